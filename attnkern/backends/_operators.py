@@ -1,0 +1,125 @@
+"""The fused backends as PyTorch operators, with their shapes, derivatives and vmap rules."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnkern.backends import _buffers, _vmap
+from attnkern.backends._call import Call, Gradients
+from attnkern.backends._select import load
+
+_CALL = (
+    "Tensor query, Tensor key, Tensor? value, Tensor? mask, Tensor? bias, Tensor? map, Tensor? permute_seeds, "
+    "Tensor? dropout_seeds, float scale, float dropout_p, int causal, int op, bool on_weights, int[] compose_heads, "
+    "int[] kinds, int[] kind_heads, str backend"
+)
+_library = torch.library.Library("attnkern", "DEF")
+# Returns the N outputs and then the statistics.
+_library.define(f"attention({_CALL}) -> Tensor[]")
+# For one output. A gradient that is not needed comes back empty: `is_grads_batched` can only batch plain tensors.
+_library.define(
+    f"attention_backward(Tensor grad, Tensor output, Tensor stats, bool[] needs, {_CALL})"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
+)
+attention = torch.ops.attnkern.attention.default
+attention_backward = torch.ops.attnkern.attention_backward.default
+
+
+def _allocate_forward(*args: Any) -> list[Tensor]:
+    call = Call(*args[:-1])
+    return [*_buffers.outputs(call), _buffers.stats(call, load(args[-1]).STATS)]
+
+
+def _forward(*args: Any) -> list[Tensor]:
+    results = _allocate_forward(*args)
+    load(args[-1]).forward(Call(*args[:-1]), results[:-1], results[-1])
+    return results
+
+
+def _as_results(call: Call, gradients: Gradients) -> tuple[Tensor, ...]:
+    return tuple(
+        call.query.new_empty(0) if gradient is None else gradient.to(x.dtype)
+        for gradient, x in zip(gradients, call[:6], strict=True)
+    )
+
+
+def _allocate_backward(grad: Tensor, output: Tensor, stats: Tensor, needs: list[bool], *args: Any) -> Any:
+    call = Call(*args[:-1])
+    return _as_results(call, _buffers.gradients(call, needs))
+
+
+def _backward(grad: Tensor, output: Tensor, stats: Tensor, needs: list[bool], *args: Any) -> Any:
+    call = Call(*args[:-1])
+    gradients = _buffers.gradients(call, needs)
+    load(args[-1]).backward(call, grad, output, stats.contiguous(), gradients)
+    return _as_results(call, gradients)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:8], *output)
+    ctx.settings = inputs[8:]
+    ctx.mark_non_differentiable(output[-1])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, grads: Sequence[Tensor | None], operator: Any = attention_backward) -> tuple[Any, ...]:
+    saved = ctx.saved_tensors
+    call, backend = Call(*saved[:8], *ctx.settings[:-1]), ctx.settings[-1]
+    *outputs, stats = saved[8:]
+    needs = list(ctx.needs_input_grad[:6])
+    totals: list[Tensor | None] = [None] * (len(call) + 1)
+    for index, (grad, output) in enumerate(zip(grads[:-1], outputs, strict=True)):
+        if grad is None:
+            continue
+        parts = operator(grad, output, stats[index], needs, *call.only(index), backend)
+        for place, part in enumerate(parts):
+            if needs[place]:
+                totals[place] = part if totals[place] is None else totals[place] + part
+    return tuple(totals)
+
+
+def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
+    raise RuntimeError("attnkern's fused backends have no second derivative; pass backend='reference' to get one")
+
+
+class Transformable(torch.autograd.Function):
+    """`attention` for `torch.func`, whose transforms refuse the autograd formula of a registered operator."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*args: Any) -> tuple[Tensor, ...]:
+        return tuple(attention(*args))
+
+    setup_context = staticmethod(_save)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
+        return _differentiate(ctx, grads, _TransformableBackward.apply)
+
+
+class _TransformableBackward(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*args: Any) -> tuple[Tensor, ...]:
+        return attention_backward(*args)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        """There is nothing to save."""
+
+    backward = staticmethod(_refuse_second_derivative)
+
+
+for _operator, _kernel, _allocate, _rule in (
+    (attention, _forward, _allocate_forward, _vmap.forward_rule),
+    (attention_backward, _backward, _allocate_backward, _vmap.backward_rule),
+):
+    _library.impl(_operator, _kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(_operator, _allocate, lib=_library)
+    torch.library.register_vmap(_operator, _rule, lib=_library)
+torch.library.register_autograd(attention, _differentiate, setup_context=_save, lib=_library)
+torch.library.register_autograd(attention_backward, _refuse_second_derivative, lib=_library)

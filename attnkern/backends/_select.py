@@ -1,0 +1,65 @@
+"""The one place that picks a backend."""
+
+import functools
+import importlib
+import warnings
+from typing import cast
+
+import torch
+
+from attnkern.backends._call import Call, Fused
+
+NAMES = ("auto", "triton", "cuda", "cpu", "reference")
+
+_GPU_WIDTH = 1024
+_warned: set[str] = set()
+
+
+@functools.cache
+def load(name: str) -> Fused:
+    return cast(Fused, importlib.import_module(f"attnkern.backends._{name}"))
+
+
+@functools.cache
+def refusal(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why a fused backend cannot serve such queries, or `None` if it can."""
+    try:
+        backend = load(name)
+    except ImportError as error:
+        return f"it could not be loaded ({error})"
+    if dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        return f"it takes float32, float16 and bfloat16, not {dtype}"
+    return backend.refusal(device, dtype)
+
+
+def select(name: str, call: Call) -> str:
+    """The backend that serves `call` when the user asks for `name`."""
+    query = call.query
+    wide = False
+    if query.shape[3] > _GPU_WIDTH or (call.value is not None and call.value.shape[3] > _GPU_WIDTH):
+        wide = True  # a plain bool, also where torch.compile has made the sizes symbolic
+    return resolve(name, query.device, query.dtype, wide)
+
+
+def resolve(name: str, device: torch.device, dtype: torch.dtype, wide: bool = False) -> str:
+    """The backend for queries of this device and dtype. Raises if a named one cannot serve them."""
+    if name == "reference":
+        return name
+    fused = name if name != "auto" else "triton" if device.type == "cuda" else "cpu"
+    reason = refusal(fused, device, dtype)
+    if reason is None and wide and fused != "cpu":
+        reason = f"it takes head widths up to {_GPU_WIDTH}"
+    if reason is None and torch.autograd.forward_ad._current_level >= 0:
+        reason = "it has no forward-mode derivative"
+    if reason is None:
+        return fused
+    if name != "auto":
+        raise RuntimeError(f"the {name} backend cannot serve this call: {reason}")
+    if reason not in _warned:
+        _warned.add(reason)
+        warnings.warn(f"attnkern is using its slow reference backend instead of {fused}: {reason}", stacklevel=6)
+    return "reference"
+
+
+# What torch.compiler.assume_constant_result sets. Calling that would import torch._dynamo, and with it triton.
+resolve._dynamo_marked_constant = True  # type: ignore[attr-defined]

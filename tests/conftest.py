@@ -1,0 +1,35 @@
+import os
+
+import pytest
+import torch
+
+from attnkern.backends import _buffers
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when triton is first imported
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA card"))
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _poison_buffers(monkeypatch):
+    """Whatever a kernel fails to write shows up as NaN."""
+    empty = _buffers.empty
+
+    def poisoned(*args, **kwargs):
+        buffer = empty(*args, **kwargs)
+        return buffer.fill_(torch.nan if buffer.is_floating_point() else -1)
+
+    monkeypatch.setattr(_buffers, "empty", poisoned)
