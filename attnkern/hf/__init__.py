@@ -1,0 +1,11 @@
+"""Hugging Face models. Importing this registers `attn_implementation="attnkern"` with transformers."""
+
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from attnkern.hf import _attention, _families, _masks
+
+__all__: list[str] = []
+
+AttentionInterface.register(_families.IMPLEMENTATION, _attention.attend)
+# Without a mask function of the same name, transformers silently passes no mask at all.
+AttentionMaskInterface.register(_families.IMPLEMENTATION, _masks.build)

@@ -1,0 +1,57 @@
+"""Which Hugging Face models the kernels can serve."""
+
+import re
+import sys
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+IMPLEMENTATION = "attnkern"
+
+# Model types whose layers are tested to hand the mask to the attention function untouched.
+TESTED = frozenset({"bart", "bert", "gpt2", "llama", "m2m_100", "marian", "mbart", "mt5", "t5"})
+
+# Keywords by which a model asks its attention function for something that the kernels do not compute.
+UNSERVED = {
+    "softcap": "soft-capped scores",
+    "s_aux": "attention sinks",
+    "sinks": "attention sinks",
+    "indices": "sparse attention",
+    "block_indices": "block-sparse attention",
+    "head_mask": "a head mask",
+}
+
+
+def check_config(config: Any) -> None:
+    """Raise unless the model that `config` describes has plain attention, reached through `AttentionInterface`."""
+    if config is None or config.model_type in TESTED:
+        return
+    reason = _refusal(type(config).__module__)
+    if getattr(config, "attn_logit_softcapping", None) is not None:
+        reason = f"it needs {UNSERVED['softcap']}"
+    if reason is not None:
+        raise NotImplementedError(f"attnkern cannot serve a {config.model_type} model: {reason}")
+
+
+@torch.compiler.assume_constant_result
+def _refusal(config_module: str) -> str | None:
+    if config_module not in _refusals:
+        _refusals[config_module] = _inspect(re.sub(r"\.configuration_(\w+)$", r".modeling_\1", config_module))
+    return _refusals[config_module]
+
+
+_refusals: dict[str, str | None] = {}
+
+
+def _inspect(name: str) -> str | None:
+    names = vars(sys.modules[name]) if name in sys.modules else {}
+    classes = [x for x in names.values() if isinstance(x, type) and x.__module__ == name]
+    models = [x for x in classes if issubclass(x, PreTrainedModel)]
+    if not models or not any(x.__name__.endswith("Attention") for x in classes):
+        return None  # a composite, whose parts are checked by their own configs
+    if "ALL_ATTENTION_FUNCTIONS" not in names:
+        return "it computes attention itself, without transformers' AttentionInterface"
+    if not any(model._supports_sdpa for model in models):
+        return "transformers marks its attention as more than scaled dot-product attention"
+    return None

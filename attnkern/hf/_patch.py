@@ -1,0 +1,53 @@
+"""Switch one Hugging Face model, and no other, to the kernels."""
+
+import copy
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from attnkern.hf import _families, _sites
+
+
+def patch(model: nn.Module) -> None:
+    """`model` is a Hugging Face model, or holds some."""
+    _check(model)
+    if all(_sites.is_patched(module) for _, module in _sites.sites(model)):
+        return
+    # `set_attn_implementation` misses T5's stacks in some versions, and only logs a refusal.
+    for config in own_configs(model):
+        config._attn_implementation = _families.IMPLEMENTATION
+
+
+def own_configs(model: nn.Module) -> list[Any]:
+    """Give `model` copies of its configs, which other models may share, and return them."""
+    copies: dict[int, Any] = {}  # one memo, so that configs shared within the model stay shared
+    configs = {}
+    for module in model.modules():
+        for name, value in list(vars(module).items()):
+            if isinstance(value, PreTrainedConfig):
+                config = vars(module)[name] = copy.deepcopy(value, copies)
+                configs[id(config)] = config
+    return list(configs.values())
+
+
+def _check(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            _families.check_config(module.config)
+    if not _count_served(model, "", False):
+        raise NotImplementedError(f"{type(model).__name__} has no attention that uses transformers' AttentionInterface")
+
+
+def _count_served(module: nn.Module, path: str, in_hf_model: bool) -> int:
+    """The attention modules under `module` that will reach the kernels. Raises at one that will not."""
+    if _sites.uses_interface(type(module)) or isinstance(module, nn.MultiheadAttention):
+        return 1
+    in_hf_model = in_hf_model or isinstance(module, PreTrainedModel)
+    count = sum(_count_served(child, f"{path}{name}.", in_hf_model) for name, child in module.named_children())
+    if in_hf_model and not count and type(module).__name__.endswith("Attention"):
+        raise NotImplementedError(
+            f"attnkern cannot serve {path[:-1]}, a {type(module).__name__}: "
+            "it computes attention itself, without transformers' AttentionInterface"
+        )
+    return count

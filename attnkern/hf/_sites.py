@@ -1,0 +1,76 @@
+"""Find the attention modules of a Hugging Face model, and say where each one sits."""
+
+import contextlib
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterator
+
+from torch import Tensor, nn
+
+from attnkern import _layers
+from attnkern.hf._families import IMPLEMENTATION
+
+_CROSS = re.compile(r"(^|\.)(encoder_attn|EncDecAttention|cross_?att(n|ention))(\.|$)")
+_DECODER = re.compile(r"(^|\.)decoder\.")
+
+
+def attention_modules(model: nn.Module, site: str, layers: _layers.Layers = None) -> dict[int, nn.Module]:
+    """The attention modules at `site`, by layer, in order. Negative `layers` count from the last; keys never do."""
+    return _layers.select(sites(model), site, layers, type(model).__name__)
+
+
+@contextlib.contextmanager
+def override(module: nn.Module, function: Callable[..., Tensor]) -> Iterator[None]:
+    """Have one attention module of a patched model call `function` in place of `attnkern.attention`.
+
+    It gets query, key and value, then `attn_mask`, `dropout_p`, `is_causal`, `scale`, `enable_gqa`, `causal_align`,
+    `bias`, `compose` and `counterfactual` by keyword, and returns `[B, H, T, Dv]`. `output_attentions` still gives
+    the weights of those arguments. A checkpointed backward pass must run inside the block.
+    """
+    if not uses_interface(type(module)) or not is_patched(module):
+        raise ValueError(f"{type(module).__name__} is not an attention module of a patched model")
+    outer = module.__dict__.get("_attnkern_override")
+    module.__dict__["_attnkern_override"] = function
+    try:
+        yield
+    finally:
+        module.__dict__["_attnkern_override"] = outer
+
+
+def sites(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    """(site, module) for each attention module, in order. `layer_idx` is no guide: most encoders leave it unset."""
+    return [(_site(name, module), module) for name, module in model.named_modules() if uses_interface(type(module))]
+
+
+def _site(name: str, module: nn.Module) -> str:
+    if _CROSS.search(name) or getattr(module, "is_cross_attention", False):
+        return "cross"
+    if getattr(module, "is_causal", False) or getattr(module, "is_decoder", False) or _DECODER.search(name):
+        return "decoder"
+    return "encoder"
+
+
+@functools.cache
+def uses_interface(kind: type) -> bool:
+    """Whether a method of this class looks its attention function up in `AttentionInterface`."""
+    for base in kind.__mro__:
+        if base is nn.Module:
+            break
+        for method in vars(base).values():
+            code = getattr(inspect.unwrap(method), "__code__", None) if inspect.isfunction(method) else None
+            if code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names:
+                return hasattr(kind, "forward") and not hasattr(kind, "from_pretrained")
+    return False
+
+
+def is_patched(module: nn.Module) -> bool:
+    return getattr(getattr(module, "config", None), "_attn_implementation", None) == IMPLEMENTATION
+
+
+def head_count(module: nn.Module) -> int | None:
+    for owner in (module, getattr(module, "config", None)):
+        for name in ("num_heads", "n_heads", "num_attention_heads"):
+            if isinstance(count := getattr(owner, name, None), int):
+                return count
+    return None

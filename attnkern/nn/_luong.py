@@ -1,0 +1,112 @@
+"""The global attention of Luong, Pham and Manning (2015), for recurrent decoders."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from attnkern._interventions import Compose, Counterfactual, check_name
+from attnkern.functional import attention, attention_weights, counterfactuals
+from attnkern.nn._masks import allowed_keys, check_mask
+
+
+class LuongAttention(nn.Module):
+    """One head that scores a decoder state `s` against each encoder state `h`, unscaled, and mixes the `h`.
+
+    Args:
+        query_dim: the width of `s`.
+        memory_dim: the width of `h`; `query_dim` by default. The GPU kernels take up to 1,024.
+        score: `"general"` for `sᵀ W h`, where `W` is `weight`, `[query_dim, memory_dim]`; or `"dot"` for `sᵀ h`.
+    """
+
+    weight: nn.Parameter | None
+
+    def __init__(
+        self,
+        query_dim: int,
+        memory_dim: int | None = None,
+        score: str = "general",
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_name("score", score, ("general", "dot"))
+        memory_dim = query_dim if memory_dim is None else memory_dim
+        if not all(isinstance(width, int) and width > 0 for width in (query_dim, memory_dim)):
+            raise ValueError(f"query_dim and memory_dim must be positive ints, not {query_dim!r} and {memory_dim!r}")
+        if score == "dot" and query_dim != memory_dim:
+            raise ValueError(f"score='dot' needs one width, not {query_dim} and {memory_dim}; use score='general'")
+        self.query_dim, self.memory_dim, self.score = query_dim, memory_dim, score
+        if score == "general":
+            self.weight = nn.Parameter(torch.empty(query_dim, memory_dim, device=device, dtype=dtype))
+        else:
+            self.register_parameter("weight", None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if self.weight is not None:
+            nn.init.uniform_(self.weight, -(self.query_dim**-0.5), self.query_dim**-0.5)
+
+    def extra_repr(self) -> str:
+        return f"query_dim={self.query_dim}, memory_dim={self.memory_dim}, score={self.score!r}"
+
+    def forward(
+        self,
+        query: Tensor,
+        memory: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = False,
+        *,
+        compose: Compose | None = None,
+        counterfactual: str | Counterfactual | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The context `[B, T, memory_dim]` and, if `need_weights`, the weights `[B, T, S]`.
+
+        Args:
+            query: `[B, T, query_dim]`, or `[B, query_dim]` for one step, whose results then have no `T` axis either.
+            memory: `[B, S, memory_dim]`.
+            key_padding_mask: `[B, S]`. `True` forbids a position; floats are added to the scores.
+        """
+        q, h, mask = self._operands(query, memory, key_padding_mask)
+        context = attention(q, h, h, mask, scale=1.0, compose=compose, counterfactual=counterfactual)
+        if not need_weights:
+            return _like(query, context), None
+        weights = attention_weights(q, h, mask, scale=1.0, compose=compose, counterfactual=counterfactual)
+        return _like(query, context), _like(query, weights)
+
+    def counterfactuals(
+        self,
+        query: Tensor,
+        memory: Tensor,
+        key_padding_mask: Tensor | None = None,
+        *,
+        kinds: Sequence[str | Counterfactual | None],
+        compose: Compose | None = None,
+    ) -> tuple[Tensor, ...]:
+        """One context for each entry of `kinds`, from shared scores. `None` stands for plain attention."""
+        q, h, mask = self._operands(query, memory, key_padding_mask)
+        contexts = counterfactuals(q, h, h, mask, kinds=kinds, scale=1.0, compose=compose)
+        return tuple(_like(query, context) for context in contexts)
+
+    def _operands(self, query: Tensor, memory: Tensor, padding: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+        if (
+            query.dim() not in (2, 3)
+            or memory.dim() != 3
+            or (query.shape[0], query.shape[-1], memory.shape[2]) != (memory.shape[0], self.query_dim, self.memory_dim)
+        ):
+            raise ValueError(
+                f"query must be [B, T, {self.query_dim}] or [B, {self.query_dim}], and memory "
+                f"[B, S, {self.memory_dim}]; got {list(query.shape)} and {list(memory.shape)}"
+            )
+        if padding is not None:
+            check_mask("key_padding_mask", padding, [(memory.shape[0], memory.shape[1])])
+            padding = allowed_keys(padding)[:, None, None]
+        if self.weight is not None:
+            query = query @ self.weight  # (sᵀ W) h: a step then projects one state, not the whole source
+        return query[:, None, None] if query.dim() == 2 else query[:, None], memory[:, None], padding
+
+
+def _like(query: Tensor, x: Tensor) -> Tensor:
+    """Drop the head axis of `x`, and the step axis too if `query` has none."""
+    return x.squeeze((1, 2) if query.dim() == 2 else (1,))

@@ -1,0 +1,83 @@
+"""Tiny random models of each supported family, and batches for them."""
+
+import torch
+import transformers as tf
+
+VOCAB, PAD, EOS, START = 48, 0, 1, 2
+WIDTH, HEADS, LAYERS = 32, 4, 2
+
+SEQ2SEQ = ("marian", "t5", "mt5", "bart", "mbart", "m2m_100")
+CAUSAL = ("gpt2", "llama")
+FAMILIES = (*SEQ2SEQ, *CAUSAL, "bert")
+
+# Weights are larger than usual, so that attention is peaked and a wrong mask changes the tokens.
+_BART = {
+    "d_model": WIDTH, "encoder_layers": LAYERS, "decoder_layers": LAYERS, "encoder_attention_heads": HEADS,
+    "decoder_attention_heads": HEADS, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48, "max_position_embeddings": 128,
+    "dropout": 0.0, "attention_dropout": 0.0, "encoder_layerdrop": 0.0, "decoder_layerdrop": 0.0, "init_std": 0.3,
+    "decoder_start_token_id": START, "bos_token_id": START,
+}  # fmt: skip
+_UNFORCED = {**_BART, "forced_eos_token_id": None}
+_T5 = {
+    "d_model": WIDTH, "d_kv": 8, "d_ff": 48, "num_layers": LAYERS, "num_decoder_layers": LAYERS, "num_heads": HEADS,
+    "dropout_rate": 0.0, "decoder_start_token_id": START, "initializer_factor": 2.0,
+}  # fmt: skip
+_BERT = {
+    "hidden_size": WIDTH, "intermediate_size": 48, "num_hidden_layers": LAYERS, "num_attention_heads": HEADS,
+    "max_position_embeddings": 128, "initializer_range": 0.3,
+}  # fmt: skip
+_GPT2 = {
+    "n_embd": WIDTH, "n_layer": LAYERS, "n_head": HEADS, "n_positions": 128, "initializer_range": 0.3,
+    "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0, "bos_token_id": START,
+}  # fmt: skip
+_RECIPES = {
+    "marian": ("MarianMTModel", _UNFORCED),
+    "t5": ("T5ForConditionalGeneration", _T5),
+    "mt5": ("MT5ForConditionalGeneration", _T5),
+    "bart": ("BartForConditionalGeneration", _UNFORCED),
+    "mbart": ("MBartForConditionalGeneration", _UNFORCED),
+    "m2m_100": ("M2M100ForConditionalGeneration", _BART),
+    "gpt2": ("GPT2LMHeadModel", _GPT2),
+    "llama": ("LlamaForCausalLM", {**_BERT, "num_key_value_heads": 2, "bos_token_id": START}),
+    "bert": ("BertForMaskedLM", {**_BERT, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}),
+}
+
+
+def build(family, *, seed=0, attn_implementation="eager", **settings):
+    """A model in eval mode, without dropout. The same arguments give the same weights. `settings` go to its config."""
+    name, recipe = _RECIPES[family]
+    kind = getattr(tf, name)
+    settings = {"vocab_size": VOCAB, "pad_token_id": PAD, "eos_token_id": EOS, **recipe, **settings}
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        return kind(kind.config_class(**settings, attn_implementation=attn_implementation)).eval()
+
+
+def sentences(lengths, *, seed=0, left=False):
+    """Padded ids `[B, S]` of sentences that end in EOS, and their mask."""
+    generator = torch.Generator().manual_seed(seed)
+    ids = torch.full((len(lengths), max(lengths)), PAD)
+    for row, length in zip(ids, lengths, strict=True):
+        words = row[-length:] if left else row[:length]
+        words.copy_(torch.randint(START + 1, VOCAB, (length,), generator=generator))
+        words[-1] = EOS
+    return ids, (ids != PAD).long()
+
+
+def prompts(family, lengths=(7, 3, 5), *, seed=0):
+    """Arguments for `generate`. Decoder-only models are padded on the left."""
+    ids, mask = sentences(lengths, seed=seed, left=family in CAUSAL)
+    return {"input_ids": ids, "attention_mask": mask}
+
+
+def batch(family, lengths=(7, 3, 5), target_lengths=(4, 6, 2), *, seed=0):
+    """Arguments for `forward`, padded on both sides of an encoder-decoder."""
+    inputs = prompts(family, lengths, seed=seed)
+    if family in SEQ2SEQ:
+        ids, mask = sentences(target_lengths, seed=seed + 1)
+        inputs.update(decoder_input_ids=ids, decoder_attention_mask=mask)
+    return inputs
+
+
+def unpadded(logits, inputs):
+    return logits[inputs.get("decoder_attention_mask", inputs["attention_mask"]).bool()]
