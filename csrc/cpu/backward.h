@@ -1,0 +1,173 @@
+// The backward pass. It recomputes each panel, then takes the forward steps in reverse.
+#pragma once
+
+#include "panel.h"
+
+namespace attnkern {
+namespace {
+
+// Adds rows of a score-shaped gradient into a tensor that may broadcast over any axis.
+class Sink {
+ public:
+  Sink(const View& to, int64_t keys, Arena& arena) : to_(to), pending_(arena.take(round_up(keys, kLanes))) {}
+
+  void add(int64_t offset, const float* row, int64_t span, int64_t extent) {
+    if (!to_.data) return;
+    if (to_.stride[2] != 0) return write(offset, row, extent);
+    // All rows go to one place. Summing a panel first keeps the rounding error of a long sum small.
+    write_row(row, span, pending_, 1, has_pending_);
+    has_pending_ = true;
+  }
+
+  void end_panel(int64_t offset, int64_t extent) {
+    if (has_pending_) write(offset, pending_, extent);
+    has_pending_ = false;
+  }
+
+ private:
+  void write(int64_t offset, const float* row, int64_t extent) const {
+    if (to_.stride[3] != 0) return write_row(row, extent, floats_at(to_, offset), 1, true);
+    Floats sum{};
+    for (int64_t j = 0; j < extent; j += kLanes) sum += load(row + j);
+    *floats_at(to_, offset) += total(sum)[0];
+  }
+
+  const View& to_;
+  float* const pending_;
+  bool has_pending_ = false;
+};
+
+// The gradient of one head's keys or values, summed over panels.
+class Accumulator {
+ public:
+  Accumulator(const View& to, int64_t length, int64_t width, Arena& arena)
+      : to_(to), length_(length), width_(width), sums_(arena.matrix(to.data ? length : 0, width)) {}
+
+  // Adds panelᵀ · right.
+  void add(Scratch panel, Matrix right, int64_t count, int64_t extent) {
+    if (!to_.data) return;
+    const int64_t old = smaller(filled_, extent);
+    for (int64_t j = 0; j < extent;) {  // in blocks whose part of the panel stays in L1
+      const int64_t end = smaller(j + 16 * kTileRows, j < old ? old : extent);
+      matmul({panel.data + j, 1, panel.stride}, right.right(), {sums_[j], sums_.stride}, end - j, width_, count, j < old);
+      j = end;
+    }
+    filled_ = larger(filled_, extent);
+  }
+
+  void finish(const Share& share, float gain) const {
+    for (int64_t j = 0; to_.data && j < length_; ++j) {
+      float* out = floats_at(to_, offset(to_, share.batch, share.key_head, j));
+      if (j < filled_) {
+        write_row(sums_[j], width_, out, gain, !share.is_first);
+      } else if (share.is_first) {
+        std::memset(out, 0, width_ * sizeof(float));
+      }
+    }
+  }
+
+ private:
+  const View& to_;
+  const int64_t length_, width_;
+  const Scratch sums_;
+  int64_t filled_ = 0;
+};
+
+class Backward : Panel {
+ public:
+  Backward(const Problem& problem, const Gradients& gradients, Arena& arena)
+      : Panel(problem, arena),
+        g_(gradients),
+        grads_(arena.matrix(p.panel_rows, p.keys)),
+        r_(arena.matrix(kRowGroup, p.keys)),
+        spare_(arena.matrix(2, p.keys)),
+        output_spare_(arena.matrix(p.panel_rows, p.value_width)),
+        query_sums_(arena.matrix(p.panel_rows, p.width)),
+        key_sums_(g_.key, p.keys, p.width, arena),
+        value_sums_(g_.value, p.keys, p.value_width, arena),
+        mask_(g_.mask, p.keys, arena),
+        bias_(g_.bias, p.keys, arena),
+        map_(g_.map, p.keys, arena) {}
+
+  void run(const Share& share) {
+    const int64_t group = p.heads / p.key_heads;
+    for (int64_t h = share.key_head * group; h < (share.key_head + 1) * group; ++h) {
+      for (int64_t t = share.first_row; t < share.end_row; t += p.panel_rows) {
+        open(share.batch, h, t, smaller(t + p.panel_rows, share.end_row));
+        const bool has_query_gradient = extent > 0 && run_panel();
+        for (int64_t i = 0; g_.query.data && i < count; ++i) {
+          float* out = floats_at(g_.query, at(g_.query, i));
+          has_query_gradient ? write_row(query_sums_[i], p.width, out, p.scale)
+                             : void(std::memset(out, 0, p.width * sizeof(float)));
+        }
+      }
+    }
+    key_sums_.finish(share, p.scale);
+    value_sums_.finish(share, 1);
+  }
+
+ private:
+  // Returns whether it has filled query_sums_. `products` goes from q·k to the weights, and `grads_` from the
+  // gradient of the weights to that of the scores.
+  bool run_panel() {
+    const unsigned need = needs(kind(0));
+    const bool to_scores =
+        (need & kScoreGradient) && (g_.query.data || g_.key.data || g_.mask.data || g_.bias.data || g_.map.data);
+    const Matrix queries = need & kScores ? multiply_keys() : Matrix{};
+    Matrix output_grads{};
+    if (p.value.data) {
+      output_grads = read_rows(g_.output, at(g_.output, 0), count, p.value_width, output_spare_, packs);
+      if (to_scores) values.products(output_grads, count, extent, grads_);
+    } else {
+      for (int64_t i = 0; i < count; ++i) copy_row(g_.output, at(g_.output, i), extent, grads_[i]);
+    }
+
+    for (int64_t begin = 0; begin < count; begin += kRowGroup) {
+      const int64_t end = smaller(begin + kRowGroup, count);
+      if (need & kScores) softmax_rows(begin, end, need & kTop, r_);
+      for (int64_t i = begin; i < end; ++i) {
+        if (to_scores) reverse_row(i, r_[i - begin]);
+        if (g_.value.data) weigh(0, i, r_[i - begin], products[i]);
+      }
+    }
+    mask_.end_panel(at(g_.mask, 0), extent);
+    bias_.end_panel(at(g_.bias, 0), extent);
+    map_.end_panel(at(g_.map, 0), extent);
+
+    value_sums_.add(products, output_grads, count, extent);
+    if (!to_scores || (p.compose_heads[head] && p.op == Op::replace)) return false;
+    key_sums_.add(grads_, queries, count, extent);
+    if (g_.query.data) matmul(grads_.left(), keys.rows(extent).right(), query_sums_, count, p.width, extent);
+    return true;
+  }
+
+  void reverse_row(int64_t i, const float* r) {
+    const Row& row = rows[i];
+    float *grad = grads_[i], *map_grad = spare_[1];
+    const float *product = products[i], scale = p.scale, gain = row.gain;
+    const Kind chosen = kind(0);
+
+    for_keys(row, [=](int64_t j, auto keys) ATTNKERN_LAMBDA { store(grad + j, keys.only(load(grad + j))); });
+    drop(i, grad);
+    if (on_weights) {
+      const auto weight = [=](int64_t j, auto) ATTNKERN_LAMBDA { return load(r + j) * gain; };
+      compose_backward(row, p.op, weight, map(i), grad, map_grad);
+    }
+    counterfactual_backward(chosen, row, r, chosen == Kind::random_permute ? source(0, i) : nullptr, spare_[0], grad);
+    if (on_scores) {
+      const auto score = [=](int64_t j, auto keys) ATTNKERN_LAMBDA { return keys.shifted(load(product + j) * scale); };
+      compose_backward(row, p.op, score, map(i), grad, map_grad);
+    }
+    if (on_scores || on_weights) map_.add(at(g_.map, i), map_grad, row.span, extent);
+    mask_.add(at(g_.mask, i), grad, row.span, extent);
+    bias_.add(at(g_.bias, i), grad, row.span, extent);
+  }
+
+  const Gradients& g_;
+  const Scratch grads_, r_, spare_, output_spare_, query_sums_;
+  Accumulator key_sums_, value_sums_;
+  Sink mask_, bias_, map_;
+};
+
+}  // namespace
+}  // namespace attnkern

@@ -1,0 +1,86 @@
+// The steps `counterfactual` and `dropout`, on one row.
+#pragma once
+
+#include "softmax.h"
+
+namespace attnkern {
+namespace {
+
+// Every kind's weights are `rest` times r, plus `each` at every allowed key, plus `one` at the key `at`. So its output
+// is the same blend of r·V, the sum of the values and one value, and all kinds can share those.
+struct Blend {
+  float rest = 0, each = 0, one = 0;
+  int64_t at = -1;
+};
+
+// For random_permute these are the weights before they move.
+ATTNKERN_INLINE Blend blend(Kind kind, const Row& row) {
+  if (row.end == 0) return {};
+  const float n = static_cast<float>(row.count);
+  switch (kind) {
+    case Kind::plain:
+    case Kind::random_permute: return {row.gain, 0, row.top_weight, row.top};
+    case Kind::uniform: return {0, 1 / n};
+    case Kind::zero_out_max: return {n > 1 ? 1 / row.sum : 0};
+    case Kind::zero_out: break;
+    case Kind::last_state: return {0, 0, 1, row.end - 1};
+    case Kind::only_max: return {0, 0, 1 + 0 * row.top_weight, row.top};  // NaN where the scores are
+    case Kind::keep_max_uniform: {
+      const float each = n > 1 ? row.gain * row.sum / (n - 1) : 0;
+      return {0, each, row.top_weight - each, row.top};
+    }
+  }
+  return {};
+}
+
+// What a kind needs computed. Each is a bit.
+enum Needs : unsigned { kScores = 1, kTop = 2, kRestOutput = 4, kValueSum = 8, kScoreGradient = 16 };
+
+constexpr unsigned needs(Kind kind) {
+  switch (kind) {
+    case Kind::plain: return kScores | kRestOutput | kScoreGradient;
+    case Kind::random_permute: return kScores | kScoreGradient;
+    case Kind::uniform: return kValueSum;
+    case Kind::zero_out_max: return kScores | kTop | kRestOutput | kScoreGradient;
+    case Kind::only_max: return kScores | kTop;
+    case Kind::keep_max_uniform: return kScores | kTop | kValueSum | kScoreGradient;
+    case Kind::zero_out:
+    case Kind::last_state: break;
+  }
+  return 0;
+}
+
+// Writes a blend out as weights. `r` is not read unless `rest` is other than 0.
+inline void spell_out(const Row& row, Blend b, const float* r, float* weights) {
+  for_keys(row, [=](int64_t j, auto keys) ATTNKERN_LAMBDA {
+    const Floats x = b.rest != 0 ? load(r + j) * b.rest : splat(b.each);
+    store(weights + j, keys.only(is_key(j, b.at) ? x + b.one : x));
+  });
+}
+
+// Takes `grad`, of a kind's weights, back to the scores, in place. `p` is spare on entry.
+inline void counterfactual_backward(Kind kind, const Row& row, const float* r, const int32_t* source, float* p,
+                                    float* grad) {
+  if (kind == Kind::random_permute) {
+    std::memcpy(p, grad, row.end * sizeof(float));
+    for (int64_t j = 0; j < row.end; ++j) grad[source[j]] = p[j];
+  } else if (kind == Kind::keep_max_uniform && row.count > 1) {
+    Floats others{};
+    for (int64_t j = 0; j < row.span; j += kLanes) others += is_key(j, row.top) ? Floats{} : load(grad + j);
+    others = total(others) / static_cast<float>(row.count - 1);
+    for (int64_t j = 0; j < row.span; j += kLanes) store(grad + j, is_key(j, row.top) ? load(grad + j) : others);
+  }
+  spell_out(row, blend(kind == Kind::zero_out_max ? kind : Kind::plain, row), r, p);
+  softmax_backward(row, p, grad);
+}
+
+// `state` has absorbed the seed, the head and the row. Dropout is linear, so this is also its own backward pass.
+inline void dropout(const Row& row, uint32_t state, uint32_t threshold, float gain, float* x) {
+  for (int64_t j = 0; j < row.end; j += kLanes) {
+    const Ints bits = (Ints)(absorb(state, (Words)counting_from(j)) >> 8);
+    store(x + j, bits >= static_cast<int32_t>(threshold) ? load(x + j) * gain : Floats{});
+  }
+}
+
+}  // namespace
+}  // namespace attnkern

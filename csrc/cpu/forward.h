@@ -1,0 +1,104 @@
+// The forward pass, a panel at a time.
+#pragma once
+
+#include "panel.h"
+
+namespace attnkern {
+namespace {
+
+class Forward : Panel {
+ public:
+  Forward(const Problem& problem, Arena& arena)
+      : Panel(problem, arena),
+        weights_(arena.matrix(p.panel_rows, p.keys)),
+        mixed_(arena.matrix(p.panel_rows, p.value_width)),
+        rest_outputs_(arena.matrix(p.panel_rows, p.value_width)),
+        value_sums_(arena.matrix(p.panel_rows, p.value_width)) {}
+
+  void run(const View* outputs, int64_t to_batch, int64_t to_head, int64_t first_row, int64_t end_row) {
+    open(to_batch, to_head, first_row, end_row);
+    if (extent == 0) {
+      for (int64_t output = 0; output < p.outputs; ++output) clear(outputs[output], 0);
+      return;
+    }
+    unsigned all = 0, blended = 0;
+    for (int64_t output = 0; output < p.outputs; ++output) {
+      all |= needs(kind(output));
+      if (!needs_weights(output)) blended |= needs(kind(output));
+    }
+    if (all & kScores) {
+      multiply_keys();
+      for (int64_t i = 0; i < count; i += kRowGroup) {
+        softmax_rows(i, smaller(i + kRowGroup, count), all & kTop, {products[i], products.stride});
+      }
+    }
+    if (blended & kRestOutput) mix(products, count, rest_outputs_);
+    const Scratch sums = blended & kValueSum ? sum_values() : value_sums_;
+    for (int64_t output = 0; output < p.outputs; ++output) {
+      needs_weights(output) ? write_weighted(output, outputs[output]) : write_blend(output, sums, outputs[output]);
+    }
+  }
+
+ private:
+  // Whether an output is more than a blend of what the kinds share.
+  bool needs_weights(int64_t output) const {
+    return !p.value.data || p.dropout_seeds || on_weights || kind(output) == Kind::random_permute;
+  }
+
+  void mix(Scratch weights, int64_t weight_rows, Scratch to) {
+    matmul(weights.left(), values.rows(extent).right(), to, weight_rows, p.value_width, extent);
+  }
+
+  // Each row's sum over its allowed values. Under a padding mask one row serves for all.
+  Scratch sum_values() {
+    bool alike = true;
+    for (int64_t i = 1; i < count; ++i) alike &= rows[i].end == rows[0].end && same_keys(rows[i], rows[0]);
+    const int64_t distinct = alike ? 1 : count;
+    for (int64_t i = 0; i < distinct; ++i) spell_out(rows[i], {0, 1}, nullptr, weights_[i]);
+    mix(weights_, distinct, value_sums_);
+    return {value_sums_.data, alike ? 0 : value_sums_.stride};
+  }
+
+  static bool same_keys(const Row& a, const Row& b) {
+    return a.shift == b.shift || (a.count == a.end && b.count == b.end);
+  }
+
+  void write_blend(int64_t output, Scratch sums, const View& to) {
+    const Kind chosen = kind(output);
+    const Matrix value = values.rows(extent);
+    const int64_t width = p.value_width;
+    for (int64_t i = 0; i < count; ++i) {
+      const Blend b = blend(chosen, rows[i]);
+      const float* shared = b.rest != 0 ? rest_outputs_[i] : b.each != 0 ? sums[i] : nullptr;
+      const float* one = b.at >= 0 ? value[b.at] : nullptr;
+      const float gain = b.rest + b.each;
+      float* out = floats_at(to, at(to, i));
+      for (int64_t d = 0; d < width; d += kLanes) {
+        Floats x = shared ? load(shared + d) * gain : Floats{};
+        if (one) x += load_up_to(one + d, width - d) * b.one;
+        store_up_to(out + d, x, width - d);
+      }
+    }
+  }
+
+  void write_weighted(int64_t output, const View& to) {
+    // The last output may overwrite r, which spares the cache a second panel.
+    const Scratch weights = output + 1 == p.outputs ? products : weights_;
+    for (int64_t i = 0; i < count; ++i) weigh(output, i, products[i], weights[i]);
+    if (p.value.data) mix(weights, count, mixed_);
+    const Scratch result = p.value.data ? mixed_ : weights;
+    const int64_t width = p.value.data ? p.value_width : extent;
+    for (int64_t i = 0; i < count; ++i) write_row(result[i], width, floats_at(to, at(to, i)));
+    if (!p.value.data) clear(to, extent);
+  }
+
+  void clear(const View& to, int64_t from_column) const {
+    const int64_t columns = (p.value.data ? p.value_width : p.keys) - from_column;
+    for (int64_t i = 0; i < count; ++i) std::memset(floats_at(to, at(to, i)) + from_column, 0, columns * sizeof(float));
+  }
+
+  const Scratch weights_, mixed_, rest_outputs_, value_sums_;
+};
+
+}  // namespace
+}  // namespace attnkern

@@ -1,0 +1,41 @@
+// Compiled once for each instruction set, with ATTNKERN_ISA as its name and ATTNKERN_LANES as its vector length.
+// Everything included here has internal linkage or is always inlined. A function that the objects shared, such as one
+// of the standard library's templates, could be linked from the AVX-512 object and then run on a CPU without it.
+
+#include "backward.h"
+#include "forward.h"
+
+#define ATTNKERN_QUOTE(name) #name
+#define ATTNKERN_NAME(name) ATTNKERN_QUOTE(name)
+
+namespace attnkern {
+namespace {
+
+template <typename Pass, typename... Arguments>
+size_t scratch_size(const Arguments&... arguments) {
+  Arena arena(nullptr);
+  Pass pass(arguments..., arena);
+  return arena.used();
+}
+
+void forward(const Problem& p, const View* outputs, int64_t first_panel, int64_t end_panel, void* scratch) {
+  Arena arena(scratch);
+  Forward pass(p, arena);
+  const int64_t per_head = (p.rows + p.panel_rows - 1) / p.panel_rows;
+  for (int64_t panel = first_panel; panel < end_panel; ++panel) {
+    const int64_t unit = panel / per_head, row = panel % per_head * p.panel_rows;
+    pass.run(outputs, unit / p.heads, unit % p.heads, row, smaller(row + p.panel_rows, p.rows));
+  }
+}
+
+void backward(const Problem& p, const Gradients& gradients, const Share& share, void* scratch) {
+  Arena arena(scratch);
+  Backward(p, gradients, arena).run(share);
+}
+
+}  // namespace
+
+const Kernels ATTNKERN_ISA = {ATTNKERN_NAME(ATTNKERN_ISA), scratch_size<Forward, Problem>, forward,
+                              scratch_size<Backward, Problem, Gradients>, backward};
+
+}  // namespace attnkern

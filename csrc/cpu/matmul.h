@@ -1,0 +1,157 @@
+// Register-blocked matrix products.
+#pragma once
+
+#include "simd.h"
+
+namespace attnkern {
+namespace {
+
+// A tile's sums, one row of B and one element of A fill the registers: 16 of them, or 32 with AVX-512.
+constexpr int kTileRows = 6;
+constexpr int kTileVectors = kLanes == 16 ? 4 : 2;
+constexpr int kTileColumns = kTileVectors * kLanes;
+constexpr int64_t kDepth = 64;  // of one pass over the inner axis, which keeps A and a strip of B in L1
+
+// The left operand. Its elements are read one by one, so a transpose costs nothing.
+struct Left {
+  const float* data;
+  int64_t row_stride, inner_stride;
+};
+
+// The right operand, in strips of kTileColumns. Row-major storage has a strip_stride of kTileColumns.
+struct Right {
+  const float* data;
+  int64_t inner_stride, strip_stride;
+};
+
+// Row-major, with room in each row for whole vectors.
+struct Scratch {
+  float* data;
+  int64_t stride;
+  float* operator[](int64_t row) const { return data + row * stride; }
+  Left left() const { return {data, stride, 1}; }
+  Left transposed() const { return {data, 1, stride}; }
+};
+
+// Row-major, and perhaps the user's own memory.
+struct Matrix {
+  const float* data;
+  int64_t stride;
+  const float* operator[](int64_t row) const { return data + row * stride; }
+  Left left() const { return {data, stride, 1}; }
+  Right right() const { return {data, stride, kTileColumns}; }
+};
+
+// With Ragged, the tile is one vector of which only `columns` lanes exist in B.
+template <int Rows, int Vectors, bool Ragged>
+ATTNKERN_INLINE void tile(Left a, const float* b, int64_t b_stride, Scratch c, int64_t inner, int64_t columns, bool add) {
+  Floats sums[Rows][Vectors] = {};
+  const Ints present = first_lanes(columns);
+  _Pragma("GCC unroll 4")
+  for (int64_t k = 0; k < inner; ++k) {
+    Floats right[Vectors];
+    ATTNKERN_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      right[v] = Ragged ? load(b + k * b_stride, present) : load(b + k * b_stride + v * kLanes);
+    }
+    ATTNKERN_UNROLL
+    for (int i = 0; i < Rows; ++i) {
+      const Floats left = splat(a.data[i * a.row_stride + k * a.inner_stride]);
+      ATTNKERN_UNROLL
+      for (int v = 0; v < Vectors; ++v) sums[i][v] += left * right[v];
+    }
+  }
+  ATTNKERN_UNROLL
+  for (int i = 0; i < Rows; ++i) {
+    ATTNKERN_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      float* to = c[i] + v * kLanes;
+      store(to, add ? load(to) + sums[i][v] : sums[i][v]);
+    }
+  }
+}
+
+// All the rows of one strip of C, in tiles of Rows and then smaller ones.
+template <int Vectors, bool Ragged, int Rows = kTileRows>
+__attribute__((noinline)) void strip(Left a, const float* b, int64_t b_stride, Scratch c, int64_t rows, int64_t inner,
+                                     int64_t columns, bool add) {
+  // Under four rows a tile waits on its own sums, so 8 rows go as 4 + 4 and not as 6 + 2.
+  for (; rows >= Rows && !(Rows > 4 && rows == 8); rows -= Rows) {
+    tile<Rows, Vectors, Ragged>(a, b, b_stride, c, inner, columns, add);
+    a.data += Rows * a.row_stride;
+    c.data += Rows * c.stride;
+  }
+  if constexpr (Rows > 1) {
+    if (rows > 0) strip<Vectors, Ragged, Rows - 1>(a, b, b_stride, c, rows, inner, columns, add);
+  }
+}
+
+// C = A B, or C += A B. Each element adds in the same order wherever it lies, and `inner` is at least 1.
+inline void matmul(Left a, Right b, Scratch c, int64_t rows, int64_t columns, int64_t inner, bool add = false) {
+  for (int64_t k = 0; k < inner; k += kDepth, add = true) {
+    const Left part{a.data + k * a.inner_stride, a.row_stride, a.inner_stride};
+    const int64_t depth = smaller(kDepth, inner - k);
+    for (int64_t j = 0; j < columns;) {
+      const float* from = b.data + k * b.inner_stride + j / kTileColumns * b.strip_stride + j % kTileColumns;
+      const Scratch to{c.data + j, c.stride};
+      const int64_t left = columns - j;
+      const auto run = [&](auto kernel, int vectors) {
+        kernel(part, from, b.inner_stride, to, rows, depth, left, add);
+        j += vectors * kLanes;
+      };
+      if (rows == 1 && b.strip_stride == kTileColumns && left >= 8 * kLanes) {
+        run(strip<8, false, 1>, 8);
+      } else if (left >= kTileColumns) {
+        run(strip<kTileVectors, false>, kTileVectors);
+      } else if (left >= 2 * kLanes) {
+        run(strip<2, false>, 2);
+      } else if (left >= kLanes) {
+        run(strip<1, false>, 1);
+      } else {
+        run(strip<1, true>, 1);
+      }
+    }
+  }
+}
+
+// Writes rows [first, end) of `b`, transposed, where a Right{to, kTileColumns, width * kTileColumns} reads them.
+// `first` is a multiple of kLanes, and b[0] is that row.
+inline void pack_transposed(Matrix b, int64_t first, int64_t end, int64_t width, float* to) {
+  for (int64_t j = first; j < end; j += kLanes) {
+    float* column = to + j / kTileColumns * width * kTileColumns + j % kTileColumns;
+    const float* from[kLanes];
+    for (int i = 0; i < kLanes; ++i) from[i] = b[smaller(j + i, end - 1) - first];
+    Floats square[kLanes];
+    int64_t k = 0;
+    for (; k + kLanes <= width; k += kLanes) {
+      ATTNKERN_UNROLL
+      for (int i = 0; i < kLanes; ++i) square[i] = load(from[i] + k);
+      transpose(square);
+      ATTNKERN_UNROLL
+      for (int i = 0; i < kLanes; ++i) store(column + (k + i) * kTileColumns, square[i]);
+    }
+    for (; k < width; ++k) {
+      for (int i = 0; i < kLanes; ++i) column[k * kTileColumns + i] = from[i][k];
+    }
+  }
+}
+
+// C = A Bᵀ with no packing, for an A of very few rows.
+inline void dot_products(Matrix a, Matrix b, Scratch c, int64_t rows, int64_t columns, int64_t inner) {
+  for (int64_t j = 0; j < columns; j += kLanes) {
+    const float* from[kLanes];
+    for (int i = 0; i < kLanes; ++i) from[i] = b[smaller(j + i, columns - 1)];
+    for (int64_t row = 0; row < rows; ++row) {
+      Floats sums[kLanes] = {};
+      for (int64_t k = 0; k < inner; k += kLanes) {
+        const Floats left = load_up_to(a[row] + k, inner - k);
+        ATTNKERN_UNROLL
+        for (int i = 0; i < kLanes; ++i) sums[i] += left * load_up_to(from[i] + k, inner - k);
+      }
+      store(c[row] + j, totals(sums));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace attnkern

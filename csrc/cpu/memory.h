@@ -1,0 +1,153 @@
+// A thread's scratch memory, and the way from tensors of any dtype and strides to rows of floats.
+#pragma once
+
+#if defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/asan_interface.h>
+#endif
+
+#include "matmul.h"
+
+namespace attnkern {
+namespace {
+
+// Hands out pieces of one allocation, on cache lines. With no memory behind it, it only measures.
+class Arena {
+ public:
+  explicit Arena(void* memory) : memory_(static_cast<char*>(memory)) {}
+  size_t used() const { return used_; }
+
+  template <typename T = float>
+  T* take(int64_t count) {
+    const size_t bytes = count * sizeof(T);
+    char* piece = memory_ ? memory_ + used_ : nullptr;
+    used_ += round_up(bytes, 64);
+#if defined(__SANITIZE_ADDRESS__)
+    used_ += 64;
+    if (piece) ASAN_POISON_MEMORY_REGION(piece + bytes, memory_ + used_ - piece - bytes);
+#endif
+    return reinterpret_cast<T*>(piece);
+  }
+
+  Scratch matrix(int64_t rows, int64_t columns) {
+    int64_t stride = round_up(columns, kLanes);
+    if (stride % 128 == 0) stride += 16;  // or a column would fall into very few cache sets
+    return {take(rows * stride), stride};
+  }
+
+ private:
+  char* memory_;
+  size_t used_ = 0;
+};
+
+ATTNKERN_INLINE int64_t offset(const View& x, int64_t batch, int64_t head, int64_t row) {
+  return batch * x.stride[0] + head * x.stride[1] + row * x.stride[2];
+}
+
+ATTNKERN_INLINE float* floats_at(const View& x, int64_t offset) { return static_cast<float*>(x.data) + offset; }
+
+ATTNKERN_INLINE bool holds_float_rows(const View& x) { return x.dtype == Dtype::float32 && x.stride[3] == 1; }
+
+ATTNKERN_INLINE float from_bits(uint32_t bits) {
+  float x;
+  std::memcpy(&x, &bits, sizeof x);
+  return x;
+}
+
+ATTNKERN_INLINE float from_float16(uint16_t bits) {
+  const uint32_t sign = static_cast<uint32_t>(bits & 0x8000) << 16, size = bits & 0x7FFF;
+  const uint32_t rebias = size >= 0x7C00 ? 224 : 112;  // infinities and NaNs keep an exponent of all ones
+  const float subnormal = static_cast<float>(static_cast<int32_t>(size)) * 0x1p-24f;
+  return __builtin_copysignf(size < 0x400 ? subnormal : from_bits((size << 13) + (rebias << 23)), from_bits(sign));
+}
+
+template <typename T, typename Widen>
+ATTNKERN_INLINE void widen(const View& x, int64_t offset, int64_t count, float* __restrict to, Widen widen_one) {
+  const T* from = static_cast<const T*>(x.data) + offset;
+  if (const int64_t step = x.stride[3]; step != 1) {
+    for (int64_t i = 0; i < count; ++i) to[i] = widen_one(from[i * step]);
+  } else {
+    for (int64_t i = 0; i < count; ++i) to[i] = widen_one(from[i]);
+  }
+}
+
+// A bool becomes the float mask that means the same.
+inline void copy_row(const View& x, int64_t offset, int64_t count, float* to) {
+  switch (x.dtype) {
+    case Dtype::float32: return widen<float>(x, offset, count, to, [](float e) { return e; });
+    case Dtype::float64: return widen<double>(x, offset, count, to, [](double e) { return static_cast<float>(e); });
+    case Dtype::float16: return widen<uint16_t>(x, offset, count, to, [](uint16_t e) { return from_float16(e); });
+    case Dtype::bfloat16:
+      return widen<uint16_t>(x, offset, count, to, [](uint32_t e) { return from_bits(e << 16); });
+    case Dtype::boolean: return widen<uint8_t>(x, offset, count, to, [](uint8_t e) { return e ? 0 : -kInfinity; });
+  }
+}
+
+// The row itself where that is possible, and otherwise a copy in `spare`.
+ATTNKERN_INLINE const float* read_row(const View& x, int64_t offset, int64_t count, float* spare) {
+  if (holds_float_rows(x)) return floats_at(x, offset);
+  copy_row(x, offset, count, spare);
+  return spare;
+}
+
+// Rows that are read many times are worth a copy if they lie far apart, as the heads of a model's projection do.
+inline Matrix read_rows(const View& x, int64_t offset, int64_t rows, int64_t width, Scratch spare, bool read_often) {
+  if (holds_float_rows(x) && (!read_often || x.stride[2] <= width)) return {floats_at(x, offset), x.stride[2]};
+  for (int64_t row = 0; row < rows; ++row) copy_row(x, offset + row * x.stride[2], width, spare[row]);
+  return {spare.data, spare.stride};
+}
+
+// to = gain * from, or to += gain * from. `from` is scratch, so it has whole vectors.
+ATTNKERN_INLINE void write_row(const float* from, int64_t count, float* to, float gain = 1, bool add = false) {
+  for (int64_t j = 0; j < count; j += kLanes) {
+    const Floats x = load(from + j) * gain;
+    store_up_to(to + j, add ? load_up_to(to + j, count - j) + x : x, count - j);
+  }
+}
+
+// The keys or the values of one head, prepared only as far as they are asked for: a padded tail is never read.
+class Operand {
+ public:
+  Operand(const View& x, int64_t length, int64_t width, bool read_often, Arena& arena)
+      : x_(x),
+        width_(width),
+        read_often_(read_often),
+        copy_(arena.matrix(length, width)),
+        packed_(arena.take(read_often ? round_up(length, kTileColumns) * width : 0)) {}
+
+  void choose(int64_t batch, int64_t head) {
+    const int64_t start = offset(x_, batch, head, 0);
+    if (start != start_) copied_ = packed_rows_ = 0;
+    start_ = start;
+  }
+
+  Matrix rows(int64_t count) {
+    const int64_t done = smaller(copied_, count);
+    const Matrix rest = read_rows(x_, start_ + done * x_.stride[2], count - done, width_, {copy_[done], copy_.stride},
+                                  read_often_);
+    copied_ = larger(copied_, count);
+    return {rest.data - done * rest.stride, rest.stride};
+  }
+
+  // to[i][j] = a[i] · row j, for j < count.
+  void products(Matrix a, int64_t a_rows, int64_t count, Scratch to) {
+    if (!read_often_) return dot_products(a, rows(count), to, a_rows, count, width_);
+    if (packed_rows_ < count) {
+      const int64_t first = packed_rows_ / kLanes * kLanes;
+      const Matrix all = holds_float_rows(x_) ? Matrix{floats_at(x_, start_), x_.stride[2]} : rows(count);
+      pack_transposed({all[first], all.stride}, first, count, width_, packed_);
+      packed_rows_ = count;
+    }
+    matmul(a.left(), {packed_, kTileColumns, width_ * kTileColumns}, to, a_rows, round_up(count, kLanes), width_);
+  }
+
+ private:
+  const View& x_;
+  const int64_t width_;
+  const bool read_often_;
+  const Scratch copy_;
+  float* const packed_;
+  int64_t start_ = -1, copied_ = 0, packed_rows_ = 0;
+};
+
+}  // namespace
+}  // namespace attnkern

@@ -1,0 +1,112 @@
+// A panel is a few dozen query rows of one head against all their keys. It stays in cache, and since it holds whole
+// rows, the softmax needs no rescaling and the backward pass no saved statistics. This is what both passes share.
+#pragma once
+
+#include "counterfactual.h"
+#include "derangement.h"
+#include "forbid.h"
+
+namespace attnkern {
+namespace {
+
+class Panel {
+ protected:
+  static constexpr int64_t kRowGroup = 8;  // rows that take a step together, so that their latencies overlap
+
+  Panel(const Problem& problem, Arena& arena)
+      : p(problem),
+        packs(p.rows * (p.heads / p.key_heads) > 3),
+        keys(p.key, p.keys, p.width, packs, arena),
+        values(p.value, p.keys, p.value_width, packs, arena),
+        rows(arena.take<Row>(p.panel_rows)),
+        products(arena.matrix(p.panel_rows, p.keys)),
+        forbidder_(p, arena),
+        deranger_(p.permute_seeds ? p.outputs : 0, p.keys, arena),
+        query_spare_(arena.matrix(p.panel_rows, p.width)),
+        map_spare_(arena.take(p.keys)),
+        unmoved_(arena.take(round_up(p.keys, kLanes))) {}
+
+  // Moves to another panel, and takes the step `forbid`.
+  void open(int64_t to_batch, int64_t to_head, int64_t first_row, int64_t end_row) {
+    batch = to_batch, head = to_head, first = first_row, count = end_row - first_row;
+    const int64_t key_head = head / (p.heads / p.key_heads);
+    keys.choose(batch, key_head);
+    values.choose(batch, key_head);
+    extent = forbidder_.forbid(batch, head, first, count, rows);
+    on_scores = p.compose_heads[head] && !p.on_weights;
+    on_weights = p.compose_heads[head] && p.on_weights;
+  }
+
+  Kind kind(int64_t output) const {
+    return p.kind_heads[output * p.heads + head] ? static_cast<Kind>(p.kinds[output]) : Kind::plain;
+  }
+
+  int64_t at(const View& x, int64_t i) const { return offset(x, batch, head, first + i); }
+
+  const float* map(int64_t i) { return read_row(p.map, at(p.map, i), rows[i].end, map_spare_); }
+
+  // Fills `products` with q·k, and returns the queries.
+  Matrix multiply_keys() {
+    const Matrix queries = read_rows(p.query, at(p.query, 0), count, p.width, query_spare_, packs);
+    keys.products(queries, count, extent, products);
+    return queries;
+  }
+
+  // Takes rows [begin, end) from `products` to r, whose row 0 is row `begin`.
+  void softmax_rows(int64_t begin, int64_t end, bool split, Scratch r) {
+    split ? softmax_rows<true>(begin, end, r) : softmax_rows<false>(begin, end, r);
+  }
+
+  const int32_t* source(int64_t output, int64_t i) {
+    return deranger_.source(output, p.permute_seeds[output * p.batch + batch], rows[i], forbidder_.version(rows[i]));
+  }
+
+  // The weights of row i that meet the values: the steps `compose` or `counterfactual`, and `dropout`.
+  void weigh(int64_t output, int64_t i, const float* r, float* weights) {
+    const Row& row = rows[i];
+    const Kind chosen = kind(output);
+    if (chosen == Kind::random_permute) {
+      spell_out(row, blend(chosen, row), r, unmoved_);
+      const int32_t* from = source(output, i);
+      for (int64_t j = 0; j < row.end; ++j) weights[j] = unmoved_[from[j]];
+      for (int64_t j = row.end; j < row.span; ++j) weights[j] = 0;
+    } else {
+      spell_out(row, blend(chosen, row), r, weights);
+    }
+    if (on_weights) compose_weights(row, p.op, map(i), weights);
+    drop(i, weights);
+  }
+
+  void drop(int64_t i, float* x) const {
+    if (!p.dropout_seeds) return;
+    const uint32_t of_head = absorb(absorb_seed(p.dropout_seeds[batch]), static_cast<uint32_t>(head));
+    dropout(rows[i], absorb(of_head, static_cast<uint32_t>(first + i)), p.dropout_threshold, p.dropout_gain, x);
+  }
+
+  const Problem& p;
+  const bool packs;  // whether enough rows read a key head to pay for packing it
+  Operand keys, values;
+  Row* const rows;
+  const Scratch products;
+
+  int64_t batch = 0, head = 0, first = 0, count = 0;
+  int64_t extent = 0;                          // no row of the panel sees a key from here on
+  bool on_scores = false, on_weights = false;  // where this head composes the map
+
+ private:
+  template <bool Split>
+  void softmax_rows(int64_t begin, int64_t end, Scratch r) {
+    for (int64_t i = begin; i < end; ++i) {
+      score<Split>(rows[i], products[i], p.scale, p.op, on_scores ? map(i) : nullptr, r[i - begin]);
+    }
+    for (int64_t i = begin; i < end; ++i) softmax<Split>(rows[i], r[i - begin]);
+  }
+
+  Forbidder forbidder_;
+  Deranger deranger_;
+  const Scratch query_spare_;
+  float *const map_spare_, *const unmoved_;
+};
+
+}  // namespace
+}  // namespace attnkern

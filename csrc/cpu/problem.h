@@ -1,0 +1,53 @@
+// What the threading code hands to the kernels, which are compiled once for each instruction set.
+#pragma once
+
+#include <cstddef>
+
+#include "../contract.h"
+
+namespace attnkern {
+
+// attnkern.backends._call.Call, with its sizes.
+struct Problem {
+  int64_t batch, heads, key_heads, rows, keys, width, value_width;
+  View query, key, value, mask, bias, map;
+  const int64_t* permute_seeds;  // [outputs, batch]
+  const int64_t* dropout_seeds;  // [batch]
+  float scale;
+  uint32_t dropout_threshold;
+  float dropout_gain;
+  int64_t diagonal;
+  Op op;
+  bool on_weights;
+  const int* compose_heads;  // [heads]
+  int64_t outputs;
+  const int* kinds;       // [outputs]
+  const int* kind_heads;  // [outputs, heads]
+  int64_t panel_rows;     // query rows whose scores are held at once
+};
+
+// Whatever a kernel writes is float32, with a last stride of 1 (or 0, on an axis of size 1).
+struct Gradients {
+  View output;  // read, not written
+  View query, key, value, mask, bias, map;
+};
+
+// Some query rows of all the heads that share one key head. The first share of a key head sets the gradients of its
+// keys and values, and later ones add to them.
+struct Share {
+  int64_t batch, key_head, first_row, end_row;
+  bool is_first;
+};
+
+struct Kernels {
+  const char* name;
+  size_t (*forward_scratch)(const Problem&);
+  // Panels are numbered through [batch, heads, rows / panel_rows].
+  void (*forward)(const Problem&, const View* outputs, int64_t first_panel, int64_t end_panel, void* scratch);
+  size_t (*backward_scratch)(const Problem&, const Gradients&);
+  void (*backward)(const Problem&, const Gradients&, const Share&, void* scratch);
+};
+
+extern const Kernels portable, avx2, avx512;
+
+}  // namespace attnkern

@@ -1,0 +1,121 @@
+// The steps `score`, `compose` and `softmax`, on one row.
+#pragma once
+
+#include <type_traits>
+
+#include "row.h"
+
+namespace attnkern {
+namespace {
+
+// Makes the operator a compile-time constant, so that no loop branches on it.
+template <typename Body>
+ATTNKERN_INLINE void with_op(Op op, Body body) {
+  switch (op) {
+    case Op::add: return body(std::integral_constant<Op, Op::add>{});
+    case Op::multiply: return body(std::integral_constant<Op, Op::multiply>{});
+    case Op::average: return body(std::integral_constant<Op, Op::average>{});
+    case Op::replace: return body(std::integral_constant<Op, Op::replace>{});
+  }
+}
+
+// Writes the final scores, -inf at forbidden keys, and finds the base. `compose` is (x, first key, keys) -> x.
+template <bool Split, typename Compose>
+ATTNKERN_INLINE void score_with(Row& row, const float* products, float scale, float* scores, Compose compose) {
+  Floats first = splat(-kInfinity), second = first;
+  Ints at = counting_from(0);
+  for_keys(row, [&](int64_t j, auto keys) ATTNKERN_LAMBDA {
+    const Floats x = keys.only(compose(keys.shifted(load(products + j) * scale), j, keys), -kInfinity);
+    store(scores + j, x);
+    if constexpr (Split) {
+      second = larger(smaller(first, x), second);
+      at = x > first ? counting_from(j) : at;
+    }
+    first = larger(x, first);
+  });
+  const Floats best = largest(first);
+  row.top = -1;
+  row.base = best[0];
+  if constexpr (Split) {
+    const Ints top = smallest(first == best ? at : Ints{} + INT32_MAX);
+    const float runner_up = largest(at == top ? second : first)[0];
+    row.top = top[0];
+    if (runner_up > -kInfinity) row.base = runner_up;
+    row.lead = best[0] - row.base;
+  }
+}
+
+// `map` is null unless it is composed with this head's scores. `scores` may be `products`.
+template <bool Split>
+ATTNKERN_INLINE void score(Row& row, const float* products, float scale, Op op, const float* map, float* scores) {
+  if (!map) return score_with<Split>(row, products, scale, scores, [](Floats x, int64_t, auto) { return x; });
+  with_op(op, [&](auto op) ATTNKERN_LAMBDA {
+    score_with<Split>(row, products, scale, scores, [=](Floats x, int64_t j, auto keys) ATTNKERN_LAMBDA {
+      return combine(op(), x, keys.read(map + j));
+    });
+  });
+}
+
+// Turns the scores into r, in place.
+template <bool Split>
+ATTNKERN_INLINE void softmax(Row& row, float* scores) {
+  const Floats base = splat(row.end > 0 ? row.base : 0);
+  const int64_t top = row.top, span = row.span;
+  Floats sum{};
+  for (int64_t j = 0; j < span; j += kLanes) {
+    Floats r = exponential(load(scores + j) - base);
+    if constexpr (Split) r = is_key(j, top) ? Floats{} : r;
+    store(scores + j, r);
+    sum += r;
+  }
+  row.sum = total(sum)[0];
+  if (row.end == 0) {
+    row.gain = row.top_weight = 0;
+  } else if constexpr (Split) {
+    const float behind = exponential(splat(-row.lead))[0];
+    row.top_weight = 1 / (1 + behind * row.sum);
+    row.gain = behind * row.top_weight;
+  } else {
+    row.top_weight = 0;
+    row.gain = 1 / row.sum;
+  }
+}
+
+// The step `compose` on the weights, in place.
+inline void compose_weights(const Row& row, Op op, const float* map, float* weights) {
+  with_op(op, [&](auto op) ATTNKERN_LAMBDA {
+    for_keys(row, [=](int64_t j, auto keys) ATTNKERN_LAMBDA {
+      store(weights + j, keys.only(combine(op(), load(weights + j), keys.read(map + j))));
+    });
+  });
+}
+
+// Takes `grad`, of combine(op, x, map), back to x in place and to the map in `map_grad`. `x` is (first key, keys) -> x.
+template <typename Operand>
+ATTNKERN_INLINE void compose_backward(const Row& row, Op op, Operand x, const float* map, float* grad, float* map_grad) {
+  for_keys(row, [=](int64_t j, auto keys) ATTNKERN_LAMBDA {
+    const Floats g = load(grad + j);
+    Floats to_x = g, to_map = g;
+    switch (op) {
+      case Op::add: break;
+      case Op::multiply: to_x = g * keys.read(map + j), to_map = g * keys.only(x(j, keys)); break;
+      case Op::average: to_x = to_map = g * 0.5f; break;
+      case Op::replace: to_x = Floats{}; break;
+    }
+    store(grad + j, to_x);
+    store(map_grad + j, to_map);
+  });
+}
+
+// Takes `grad`, of the softmax's result `p`, back to the scores, in place.
+inline void softmax_backward(const Row& row, const float* p, float* grad) {
+  Floats sum{};
+  for (int64_t j = 0; j < row.span; j += kLanes) sum += load(p + j) * load(grad + j);
+  sum = total(sum);
+  for_keys(row, [=](int64_t j, auto keys) ATTNKERN_LAMBDA {
+    store(grad + j, keys.only(load(p + j) * (load(grad + j) - sum)));
+  });
+}
+
+}  // namespace
+}  // namespace attnkern
