@@ -1,0 +1,51 @@
+"""`attnkern probe`. Its options are the keywords of `attnkern.probing.probe`, which holds their defaults."""
+
+import argparse
+import sys
+from typing import Any
+
+
+def add(commands: Any) -> None:
+    parser = commands.add_parser(
+        "probe",
+        help="see which tokens of a model's translations survive each counterfactual",
+        description="Translate greedily, swap the cross-attention for a counterfactual at each step, and count the "
+        "tokens that still win. With no options: t5-small, English to German, on a small bundled sample.",
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    parser.set_defaults(run=run)
+
+    option = parser.add_argument_group("what to translate").add_argument
+    option("--model", metavar="M", help="a Marian, T5, BART, mBART, M2M100 or NLLB model: its hub name or its folder")
+    option("--tokenizer", metavar="T", help="likewise (default: the model's)")
+    option("--source", metavar="FILE", help="text with one sentence on each line")
+    option("--prefix", metavar="TEXT", help="put before each sentence (default: the model's own for the two languages)")
+    option("--source-lang", metavar="CODE", help="such as en, en_XX or eng_Latn (default: en)")
+    option("--target-lang", metavar="CODE", help="likewise; needed with --model")
+    option("--function-words", metavar="FILE", help="one on each line; needed unless the target is en, de, fr or ar")
+    option("--max-new-tokens", metavar="N", type=int, help="cut a translation here (default: the model's cap, or 256)")
+    option("--max-source-tokens", metavar="N", type=int, help="skip a longer sentence (default: the model's limit)")
+
+    option = parser.add_argument_group("what to change").add_argument
+    option("--layers", metavar="LIST", help="decoder layers: all (default), last, or indices such as 0,2-4")
+    option("--heads", metavar="LIST", help="heads in each of those layers, likewise")
+    option("--kinds", metavar="LIST", help="counterfactuals, such as uniform,only_max (default: all seven)")
+    option("--seed", metavar="N", type=int, help="for random_permute (default: 0)")
+
+    option = parser.add_argument_group("how to run").add_argument
+    option("--out", metavar="DIR", help="the run's folder; the same run resumes there (default: one under runs/)")
+    option("--overwrite", action="store_true", help="discard the run that the folder holds")
+    option("--batch-size", metavar="N", type=int, help="sentences at a time (default: 64 on a CPU, 256 on a GPU)")
+    option("--device", help="such as cpu or cuda:1 (default: the GPU if there is one)")
+    option("--dtype", choices=["float32", "bfloat16", "float16"], help="default: float32")
+    option("--backend", choices=["auto", "triton", "cuda", "cpu", "reference"], help="default: auto")
+    option("--no-progress", dest="progress", action="store_false", help="show no progress bar")
+
+
+def run(**options: Any) -> int:
+    from attnkern.probing import probe
+
+    encoding = sys.stdout.encoding or "utf-8"
+    print(str(probe(**options)).encode(encoding, "backslashreplace").decode(encoding))
+    return 0

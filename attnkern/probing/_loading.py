@@ -1,0 +1,97 @@
+"""Loading a translation model, with a short message for each way in which that fails."""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from attnkern._errors import InputError
+from attnkern._interventions import check_name
+from attnkern.probing._network import check_family
+
+DTYPES = ("float32", "bfloat16", "float16")
+
+
+def pick_device(name: str | torch.device | None) -> torch.device:
+    if name is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:  # torch raises each, for one device type or another
+        raise InputError(f"cannot use the device {name!r}: {_first_line(error)}") from error
+    return device
+
+
+def load_model(name: str, device: torch.device, dtype: str) -> Any:
+    from transformers import AutoConfig, AutoModelForSeq2SeqLM
+
+    check_name("dtype", dtype, DTYPES)
+    with _loading("model", name):
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        check_family(config)
+        for saved in config.architectures or ():
+            if saved.endswith(("Classification", "QuestionAnswering", "EncoderModel", "CausalLM")):
+                raise InputError(f"{name} is a {saved}. The probe needs an encoder-decoder that generates text.")
+        model, report = AutoModelForSeq2SeqLM.from_pretrained(
+            name, dtype=getattr(torch, dtype), output_loading_info=True, trust_remote_code=False
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}. They would be random.")
+    return model.to(device)
+
+
+def load_tokenizer(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    with _loading("tokenizer", name):
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    # With no files to read, transformers makes a tokenizer that knows only its special tokens.
+    if len(set(tokenizer.get_vocab()) - set(tokenizer.all_special_tokens)) < 2:
+        raise InputError(f"{name} has no tokenizer. Save one there with tokenizer.save_pretrained().")
+    return tokenizer
+
+
+def fingerprint(model: Any, tokenizer: Any) -> str:
+    """Tells a model from the one that had the same name before it was trained further."""
+    digest = hashlib.sha256(repr(sorted(tokenizer.get_vocab().items())).encode())
+    for weight in (*model.parameters(), *model.buffers()):
+        digest.update(weight.detach().flatten().view(torch.uint8).cpu().numpy())
+    return digest.hexdigest()
+
+
+@contextlib.contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+@contextlib.contextmanager
+def _loading(what: str, name: str) -> Iterator[None]:
+    from transformers.utils import logging
+
+    bars = logging.is_progress_bar_enabled()
+    if not os.isatty(2):
+        logging.disable_progress_bar()
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # the hub, safetensors and sentencepiece share no base class
+        remedy = "" if os.path.isdir(name) else " Check the name and the network, or give the folder of a saved model."
+        raise InputError(f"cannot load the {what} {name!r}: {_first_line(error)}{remedy}") from error
+    finally:
+        if bars:
+            logging.enable_progress_bar()
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".") + "."
