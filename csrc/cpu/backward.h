@@ -44,12 +44,13 @@ class Accumulator {
       : to_(to), length_(length), width_(width), sums_(arena.matrix(to.data ? length : 0, width)) {}
 
   // Adds panelᵀ · right.
-  void add(Scratch panel, Matrix right, int64_t count, int64_t extent) {
+  void add(Scratch panel, Matrix right, int64_t count, int64_t extent, Lookahead& ahead) {
     if (!to_.data) return;
     const int64_t old = smaller(filled_, extent);
     for (int64_t j = 0; j < extent;) {  // in blocks whose part of the panel stays in L1
       const int64_t end = smaller(j + 16 * kTileRows, j < old ? old : extent);
-      matmul({panel.data + j, 1, panel.stride}, right.right(), {sums_[j], sums_.stride}, end - j, width_, count, j < old);
+      const Left transposed{panel.data + j, 1, panel.stride};
+      matmul(transposed, right.right(), {sums_[j], sums_.stride}, end - j, width_, count, ahead, j < old);
       j = end;
     }
     filled_ = larger(filled_, extent);
@@ -113,11 +114,17 @@ class Backward : Panel {
     const unsigned need = needs(kind(0));
     const bool to_scores =
         (need & kScoreGradient) && (g_.query.data || g_.key.data || g_.mask.data || g_.bias.data || g_.map.data);
+    ahead.add(g_.query, at(g_.query, 0), count, p.width);
+    if (first + count == p.rows) {
+      ahead.add(g_.key, offset(g_.key, batch, key_head, 0), p.keys, p.width);
+      ahead.add(g_.value, offset(g_.value, batch, key_head, 0), p.keys, p.value_width);
+    }
+    look_ahead(5, g_.output);
     const Matrix queries = need & kScores ? multiply_keys() : Matrix{};
     Matrix output_grads{};
     if (p.value.data) {
       output_grads = read_rows(g_.output, at(g_.output, 0), count, p.value_width, output_spare_, packs);
-      if (to_scores) values.products(output_grads, count, extent, grads_);
+      if (to_scores) values.products(output_grads, count, extent, grads_, ahead);
     } else {
       for (int64_t i = 0; i < count; ++i) copy_row(g_.output, at(g_.output, i), extent, grads_[i]);
     }
@@ -134,10 +141,10 @@ class Backward : Panel {
     bias_.end_panel(at(g_.bias, 0), extent);
     map_.end_panel(at(g_.map, 0), extent);
 
-    value_sums_.add(products, output_grads, count, extent);
+    value_sums_.add(products, output_grads, count, extent, ahead);
     if (!to_scores || (p.compose_heads[head] && p.op == Op::replace)) return false;
-    key_sums_.add(grads_, queries, count, extent);
-    if (g_.query.data) matmul(grads_.left(), keys.rows(extent).right(), query_sums_, count, p.width, extent);
+    key_sums_.add(grads_, queries, count, extent, ahead);
+    if (g_.query.data) matmul(grads_.left(), keys.rows(extent).right(), query_sums_, count, p.width, extent, ahead);
     return true;
   }
 

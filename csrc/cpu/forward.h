@@ -25,7 +25,9 @@ class Forward : Panel {
     for (int64_t output = 0; output < p.outputs; ++output) {
       all |= needs(kind(output));
       if (!needs_weights(output)) blended |= needs(kind(output));
+      ahead.add(outputs[output], at(outputs[output], 0), count, p.value_width);
     }
+    look_ahead(2);
     if (all & kScores) {
       multiply_keys();
       for (int64_t i = 0; i < count; i += kRowGroup) {
@@ -46,7 +48,7 @@ class Forward : Panel {
   }
 
   void mix(Scratch weights, int64_t weight_rows, Scratch to) {
-    matmul(weights.left(), values.rows(extent).right(), to, weight_rows, p.value_width, extent);
+    matmul(weights.left(), values.rows(extent).right(), to, weight_rows, p.value_width, extent, ahead);
   }
 
   // Each row's sum over its allowed values. Under a padding mask one row serves for all.
@@ -73,10 +75,12 @@ class Forward : Panel {
       const float* one = b.at >= 0 ? value[b.at] : nullptr;
       const float gain = b.rest + b.each;
       float* out = floats_at(to, at(to, i));
-      for (int64_t d = 0; d < width; d += kLanes) {
-        Floats x = shared ? load(shared + d) * gain : Floats{};
-        if (one) x += load_up_to(one + d, width - d) * b.one;
-        store_up_to(out + d, x, width - d);
+      if (shared && one) {
+        fill_row(out, width, [=](auto read) { return read(shared) * gain + read(one) * b.one; });
+      } else if (shared || one) {
+        write_row(shared ? shared : one, width, out, shared ? gain : b.one);
+      } else {
+        fill_row(out, width, [](auto) { return Floats{}; });
       }
     }
   }

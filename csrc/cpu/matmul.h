@@ -1,7 +1,7 @@
 // Register-blocked matrix products.
 #pragma once
 
-#include "simd.h"
+#include "lookahead.h"
 
 namespace attnkern {
 namespace {
@@ -30,7 +30,6 @@ struct Scratch {
   int64_t stride;
   float* operator[](int64_t row) const { return data + row * stride; }
   Left left() const { return {data, stride, 1}; }
-  Left transposed() const { return {data, 1, stride}; }
 };
 
 // Row-major, and perhaps the user's own memory.
@@ -74,20 +73,23 @@ ATTNKERN_INLINE void tile(Left a, const float* b, int64_t b_stride, Scratch c, i
 // All the rows of one strip of C, in tiles of Rows and then smaller ones.
 template <int Vectors, bool Ragged, int Rows = kTileRows>
 __attribute__((noinline)) void strip(Left a, const float* b, int64_t b_stride, Scratch c, int64_t rows, int64_t inner,
-                                     int64_t columns, bool add) {
-  // Under four rows a tile waits on its own sums, so 8 rows go as 4 + 4 and not as 6 + 2.
-  for (; rows >= Rows && !(Rows > 4 && rows == 8); rows -= Rows) {
+                                     int64_t columns, bool add, Lookahead& ahead) {
+  // A short tile waits on its own sums, so the last rows go in even tiles: 20 as 5 + 5 + 5 + 5, not 6 + 6 + 6 + 2.
+  const auto evens_out = [&] { return Rows > 3 && rows < Rows * (Rows - 1) && rows <= (rows + Rows - 1) / Rows * (Rows - 1); };
+  for (; rows >= Rows && !evens_out(); rows -= Rows) {
+    ahead.step();
     tile<Rows, Vectors, Ragged>(a, b, b_stride, c, inner, columns, add);
     a.data += Rows * a.row_stride;
     c.data += Rows * c.stride;
   }
   if constexpr (Rows > 1) {
-    if (rows > 0) strip<Vectors, Ragged, Rows - 1>(a, b, b_stride, c, rows, inner, columns, add);
+    if (rows > 0) strip<Vectors, Ragged, Rows - 1>(a, b, b_stride, c, rows, inner, columns, add, ahead);
   }
 }
 
 // C = A B, or C += A B. Each element adds in the same order wherever it lies, and `inner` is at least 1.
-inline void matmul(Left a, Right b, Scratch c, int64_t rows, int64_t columns, int64_t inner, bool add = false) {
+inline void matmul(Left a, Right b, Scratch c, int64_t rows, int64_t columns, int64_t inner, Lookahead& ahead,
+                   bool add = false) {
   for (int64_t k = 0; k < inner; k += kDepth, add = true) {
     const Left part{a.data + k * a.inner_stride, a.row_stride, a.inner_stride};
     const int64_t depth = smaller(kDepth, inner - k);
@@ -96,7 +98,7 @@ inline void matmul(Left a, Right b, Scratch c, int64_t rows, int64_t columns, in
       const Scratch to{c.data + j, c.stride};
       const int64_t left = columns - j;
       const auto run = [&](auto kernel, int vectors) {
-        kernel(part, from, b.inner_stride, to, rows, depth, left, add);
+        kernel(part, from, b.inner_stride, to, rows, depth, left, add, ahead);
         j += vectors * kLanes;
       };
       if (rows == 1 && b.strip_stride == kTileColumns && left >= 8 * kLanes) {

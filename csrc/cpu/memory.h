@@ -82,6 +82,22 @@ inline void copy_row(const View& x, int64_t offset, int64_t count, float* to) {
   }
 }
 
+// Writes exactly `count` floats, each vector from value(read), where read(row) gives the same columns of another row.
+template <typename Value>
+ATTNKERN_INLINE void fill_row(float* to, int64_t count, Value value) {
+  int64_t j = 0;
+  for (; j + kLanes <= count; j += kLanes) store(to + j, value([j](const float* row) { return load(row + j); }));
+  if (j == count) return;
+  const Ints present = first_lanes(count - j);
+  store_first(to + j, value([=](const float* row) { return load(row + j, present); }), count - j);
+}
+
+// to = gain * from, or to += gain * from.
+ATTNKERN_INLINE void write_row(const float* from, int64_t count, float* to, float gain = 1, bool add = false) {
+  if (add) return fill_row(to, count, [=](auto read) { return read(to) + read(from) * gain; });
+  fill_row(to, count, [=](auto read) { return read(from) * gain; });
+}
+
 // The row itself where that is possible, and otherwise a copy in `spare`.
 ATTNKERN_INLINE const float* read_row(const View& x, int64_t offset, int64_t count, float* spare) {
   if (holds_float_rows(x)) return floats_at(x, offset);
@@ -92,16 +108,10 @@ ATTNKERN_INLINE const float* read_row(const View& x, int64_t offset, int64_t cou
 // Rows that are read many times are worth a copy if they lie far apart, as the heads of a model's projection do.
 inline Matrix read_rows(const View& x, int64_t offset, int64_t rows, int64_t width, Scratch spare, bool read_often) {
   if (holds_float_rows(x) && (!read_often || x.stride[2] <= width)) return {floats_at(x, offset), x.stride[2]};
-  for (int64_t row = 0; row < rows; ++row) copy_row(x, offset + row * x.stride[2], width, spare[row]);
-  return {spare.data, spare.stride};
-}
-
-// to = gain * from, or to += gain * from. `from` is scratch, so it has whole vectors.
-ATTNKERN_INLINE void write_row(const float* from, int64_t count, float* to, float gain = 1, bool add = false) {
-  for (int64_t j = 0; j < count; j += kLanes) {
-    const Floats x = load(from + j) * gain;
-    store_up_to(to + j, add ? load_up_to(to + j, count - j) + x : x, count - j);
+  for (int64_t row = 0; row < rows; ++row, offset += x.stride[2]) {
+    holds_float_rows(x) ? write_row(floats_at(x, offset), width, spare[row]) : copy_row(x, offset, width, spare[row]);
   }
+  return {spare.data, spare.stride};
 }
 
 // The keys or the values of one head, prepared only as far as they are asked for: a padded tail is never read.
@@ -129,7 +139,7 @@ class Operand {
   }
 
   // to[i][j] = a[i] · row j, for j < count.
-  void products(Matrix a, int64_t a_rows, int64_t count, Scratch to) {
+  void products(Matrix a, int64_t a_rows, int64_t count, Scratch to, Lookahead& ahead) {
     if (!read_often_) return dot_products(a, rows(count), to, a_rows, count, width_);
     if (packed_rows_ < count) {
       const int64_t first = packed_rows_ / kLanes * kLanes;
@@ -137,7 +147,8 @@ class Operand {
       pack_transposed({all[first], all.stride}, first, count, width_, packed_);
       packed_rows_ = count;
     }
-    matmul(a.left(), {packed_, kTileColumns, width_ * kTileColumns}, to, a_rows, round_up(count, kLanes), width_);
+    const Right packed{packed_, kTileColumns, width_ * kTileColumns};
+    matmul(a.left(), packed, to, a_rows, round_up(count, kLanes), width_, ahead);
   }
 
  private:

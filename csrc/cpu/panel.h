@@ -29,12 +29,31 @@ class Panel {
   // Moves to another panel, and takes the step `forbid`.
   void open(int64_t to_batch, int64_t to_head, int64_t first_row, int64_t end_row) {
     batch = to_batch, head = to_head, first = first_row, count = end_row - first_row;
-    const int64_t key_head = head / (p.heads / p.key_heads);
+    key_head = head / (p.heads / p.key_heads);
     keys.choose(batch, key_head);
     values.choose(batch, key_head);
     extent = forbidder_.forbid(batch, head, first, count, rows);
     on_scores = p.compose_heads[head] && !p.on_weights;
     on_weights = p.compose_heads[head] && p.on_weights;
+    ahead.clear();
+    if (p.compose_heads[head]) ahead.add(p.map, at(p.map, 0), count, extent);
+  }
+
+  // Ends the list of what to fetch ahead with the panel that most likely comes next. `multiplies` is how many matrix
+  // products this panel takes, and `also` is read by row as the queries are.
+  void look_ahead(int64_t multiplies, const View& also = {}) {
+    int64_t b = batch, h = head, t = first + count;
+    if (t == p.rows) t = 0, ++h;
+    if (h == p.heads) h = 0, ++b;
+    if (b < p.batch && packs) {
+      const int64_t height = smaller(p.panel_rows, p.rows - t), group = p.heads / p.key_heads;
+      const int64_t new_keys = t == 0 && h % group == 0 ? extent : 0;
+      ahead.add(p.key, offset(p.key, b, h / group, 0), new_keys, p.width);
+      ahead.add(p.query, offset(p.query, b, h, t), height, p.width);
+      ahead.add(also, offset(also, b, h, t), height, p.value_width);
+      ahead.add(p.value, offset(p.value, b, h / group, 0), new_keys, p.value_width);
+    }
+    ahead.spread(multiplies * count * extent * p.width / (kTileRows * kTileColumns * kDepth));
   }
 
   Kind kind(int64_t output) const {
@@ -48,7 +67,7 @@ class Panel {
   // Fills `products` with q·k, and returns the queries.
   Matrix multiply_keys() {
     const Matrix queries = read_rows(p.query, at(p.query, 0), count, p.width, query_spare_, packs);
-    keys.products(queries, count, extent, products);
+    keys.products(queries, count, extent, products, ahead);
     return queries;
   }
 
@@ -88,8 +107,9 @@ class Panel {
   Operand keys, values;
   Row* const rows;
   const Scratch products;
+  Lookahead ahead;
 
-  int64_t batch = 0, head = 0, first = 0, count = 0;
+  int64_t batch = 0, head = 0, key_head = 0, first = 0, count = 0;
   int64_t extent = 0;                          // no row of the panel sees a key from here on
   bool on_scores = false, on_weights = false;  // where this head composes the map
 
@@ -99,7 +119,10 @@ class Panel {
     for (int64_t i = begin; i < end; ++i) {
       score<Split>(rows[i], products[i], p.scale, p.op, on_scores ? map(i) : nullptr, r[i - begin]);
     }
-    for (int64_t i = begin; i < end; ++i) softmax<Split>(rows[i], r[i - begin]);
+    for (int64_t i = begin; i < end; ++i) {
+      const bool fetches = (on_scores || on_weights) && holds_float_rows(p.map) && first + i + kRowGroup < p.rows;
+      softmax<Split>(rows[i], r[i - begin], fetches ? floats_at(p.map, at(p.map, i + kRowGroup)) : r[i - begin]);
+    }
   }
 
   Forbidder forbidder_;

@@ -30,6 +30,10 @@ ATTNKERN_INLINE T larger(T a, T b) { return a > b ? a : b; }
 template <typename T>
 ATTNKERN_INLINE T smaller(T a, T b) { return a < b ? a : b; }
 
+#if defined(__AVX2__) && ATTNKERN_LANES == 8  // GCC would compare and blend when one side is a constant
+ATTNKERN_INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+#endif
+
 constexpr int64_t round_up(int64_t n, int64_t step) { return (n + step - 1) / step * step; }
 
 ATTNKERN_INLINE Floats splat(float x) { return x - Floats{}; }
@@ -62,11 +66,10 @@ ATTNKERN_INLINE Floats load(const float* from, Ints mask) {
 ATTNKERN_INLINE Floats load_up_to(const float* from, int64_t left) {
   return left >= kLanes ? load(from) : load(from, first_lanes(left));
 }
-ATTNKERN_INLINE void store_up_to(float* to, Floats x, int64_t left) {
-  if (left >= kLanes) return store(to, x);
+ATTNKERN_INLINE void store_first(float* to, Floats x, int64_t count) {
   float lanes[kLanes];
   store(lanes, x);
-  std::memcpy(to, lanes, left * sizeof(float));
+  std::memcpy(to, lanes, count * sizeof(float));
 }
 
 // Lane i of the result is lane Pick::at(i) of `a` followed by `b`.
@@ -123,18 +126,30 @@ ATTNKERN_INLINE Floats totals(Floats (&square)[kLanes]) {
   return square[0];
 }
 
-// e^x for x <= 0, to about one unit in the last place. Results that would be subnormal are 0, and NaN stays NaN.
-ATTNKERN_INLINE Floats exponential(Floats x) {
+// e^x for x <= 0, to about one unit in the last place. It is 0 below -87.7, and NaN stays NaN. Each result is a long
+// chain of dependent instructions, so several are computed in step.
+template <int N>
+ATTNKERN_INLINE void exponentiate(Floats (&x)[N]) {
   constexpr float kRounder = 0x1.8p23f + 127;  // adding it leaves round(y) + 127, a float's exponent, in the low bits
   constexpr float kLn2High = 0x1.62ep-1f, kLn2Low = 3.19461833e-5f;
   // A minimax fit of e^r on |r| <= ln(2) / 2, highest power first.
   constexpr float kSeries[] = {0.0013814613f, 0.00836870984f, 0.0416683874f, 0.166665207f, 0.499999935f, 1, 1};
-  const Floats rounded = x * 1.44269504f + kRounder, n = rounded - kRounder;
-  const Floats r = x - n * kLn2High - n * kLn2Low;
-  Floats y = splat(kSeries[0]);
+  Floats power[N], r[N];
   ATTNKERN_UNROLL
-  for (int term = 1; term < 7; ++term) y = y * r + kSeries[term];
-  return (Floats)((Ints)(y * (Floats)((Words)rounded << 23)) & ~(x < -87.0f));
+  for (int i = 0; i < N; ++i) {
+    const Floats clamped = larger(splat(-88), x[i]);  // where the exponent's bits, and so the power, are 0
+    const Floats rounded = clamped * 1.44269504f + kRounder, n = rounded - kRounder;
+    power[i] = (Floats)((Words)rounded << 23);
+    r[i] = clamped - n * kLn2High - n * kLn2Low;
+    x[i] = splat(kSeries[0]);
+  }
+  ATTNKERN_UNROLL
+  for (int term = 1; term < 7; ++term) {
+    ATTNKERN_UNROLL
+    for (int i = 0; i < N; ++i) x[i] = x[i] * r[i] + kSeries[term];
+  }
+  ATTNKERN_UNROLL
+  for (int i = 0; i < N; ++i) x[i] *= power[i];
 }
 
 }  // namespace

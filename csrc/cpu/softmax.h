@@ -42,6 +42,7 @@ ATTNKERN_INLINE void score_with(Row& row, const float* products, float scale, fl
     row.top = top[0];
     if (runner_up > -kInfinity) row.base = runner_up;
     row.lead = best[0] - row.base;
+    scores[row.top] = smaller(-kInfinity, scores[row.top]);  // leaves r, unless it is a NaN, which must show
   }
 }
 
@@ -56,25 +57,38 @@ ATTNKERN_INLINE void score(Row& row, const float* products, float scale, Op op, 
   });
 }
 
-// Turns the scores into r, in place.
+// Turns the scores into r, in place. That leaves the memory bus idle, so it fetches the row `soon` meanwhile.
 template <bool Split>
-ATTNKERN_INLINE void softmax(Row& row, float* scores) {
+ATTNKERN_INLINE void softmax(Row& row, float* scores, const float* soon) {
   const Floats base = splat(row.end > 0 ? row.base : 0);
-  const int64_t top = row.top, span = row.span;
+  const int64_t span = row.span;
   Floats sum{};
-  for (int64_t j = 0; j < span; j += kLanes) {
-    Floats r = exponential(load(scores + j) - base);
-    if constexpr (Split) r = is_key(j, top) ? Floats{} : r;
-    store(scores + j, r);
-    sum += r;
-  }
+  int64_t j = 0;
+  const auto run = [&](auto vectors) ATTNKERN_LAMBDA {
+    for (; j + vectors() * kLanes <= span; j += vectors() * kLanes) {
+      Floats r[vectors()], part{};
+      ATTNKERN_UNROLL
+      for (int i = 0; i < vectors(); ++i) r[i] = load(scores + j + i * kLanes) - base;
+      exponentiate(r);
+      ATTNKERN_UNROLL
+      for (int i = 0; i < vectors(); ++i) {
+        if (i * kLanes % 16 == 0) __builtin_prefetch(soon + j + i * kLanes, 0, 2);
+        store(scores + j + i * kLanes, r[i]);
+        part = i == 0 ? r[i] : part + r[i];
+      }
+      sum += part;
+    }
+  };
+  run(std::integral_constant<int, 4>{});
+  run(std::integral_constant<int, 1>{});
   row.sum = total(sum)[0];
   if (row.end == 0) {
     row.gain = row.top_weight = 0;
   } else if constexpr (Split) {
-    const float behind = exponential(splat(-row.lead))[0];
-    row.top_weight = 1 / (1 + behind * row.sum);
-    row.gain = behind * row.top_weight;
+    Floats behind[] = {splat(-row.lead)};
+    exponentiate(behind);
+    row.top_weight = 1 / (1 + behind[0][0] * row.sum);
+    row.gain = behind[0][0] * row.top_weight;
   } else {
     row.top_weight = 0;
     row.gain = 1 / row.sum;
