@@ -1,0 +1,166 @@
+"""Loads, stores and matrix products on the tiles of one head.
+
+An index is 2-D: `[L, 1]` runs down a tile and `[1, L]` across it. So one function serves a tile of queries by keys and
+its transpose. Whatever lies out of range reads as 0.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from attnkern.backends._triton._arguments import View, reveal
+
+_STEP = tl.constexpr(32)  # columns a step, in a product over rows too wide to hold
+_GATHER_STEP = tl.constexpr(16)
+
+
+class Matrix(NamedTuple):
+    """One head of a `View`."""
+
+    data: tl.tensor
+    row: tl.tensor  # strides
+    column: tl.tensor
+    length: tl.tensor  # rows
+
+
+@triton.jit
+def locate(view: View | None, batch: tl.tensor, head: tl.tensor, length: tl.tensor) -> Matrix:
+    """An absent view gives a placeholder, because a function cannot return `None` inside a tuple."""
+    if view is None:
+        found = 0
+    else:
+        offset = batch.to(tl.int64) * reveal(view.batch) + head.to(tl.int64) * reveal(view.head)
+        row, column = reveal(view.row), reveal(view.column + tl.full([], 0, tl.int32))
+        if view.far:
+            row, column = row.to(tl.int64), column.to(tl.int64)
+        found = Matrix(view.data + offset * view.unit, row * view.unit, column, length)
+    return found
+
+
+@triton.jit
+def split(number: tl.tensor, size: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Peel the fastest axis off a program's number."""
+    return number // size, number % size
+
+
+@triton.jit
+def chunk_columns(chunk: tl.tensor, width: tl.constexpr, size: tl.constexpr) -> tl.tensor:
+    columns = tl.arange(0, size)
+    if width > size:
+        columns += chunk * size
+    return columns
+
+
+@triton.jit
+def load(x: Matrix, rows: tl.tensor, columns: tl.tensor, width: tl.tensor) -> tl.tensor:
+    return tl.load(x.data + rows * x.row + columns * x.column, (rows < x.length) & (columns < width), other=0)
+
+
+@triton.jit
+def store(x: Matrix, rows: tl.tensor, columns: tl.tensor, width: tl.tensor, tile: tl.tensor) -> None:
+    inside = (rows < x.length) & (columns < width)
+    tl.store(x.data + rows * x.row + columns * x.column, tile.to(x.data.dtype.element_ty), inside)
+
+
+@triton.jit
+def load_field(x: Matrix, rows: tl.tensor, field: tl.constexpr) -> tl.tensor:
+    """One of the few float32 values that are kept for each query row."""
+    return tl.load(x.data + rows * x.row + field, rows < x.length, other=0.0)
+
+
+@triton.jit
+def store_field(x: Matrix, rows: tl.tensor, field: tl.constexpr, content: tl.tensor) -> None:
+    tl.store(x.data + rows * x.row + field, content, rows < x.length)
+
+
+@triton.jit
+def load_term(x: Matrix, rows: tl.tensor, keys: tl.tensor, inside: tl.tensor, reach: tl.constexpr) -> tl.tensor:
+    """A tile of a mask, bias, map or derangement; only one row of it if the rows share it. `inside` tests `keys`."""
+    pointers = x.data + keys * x.column
+    if reach == "by_row":
+        pointers, inside = pointers + rows * x.row, inside & (rows < x.length)
+    return tl.load(pointers, inside, other=0)
+
+
+@triton.jit
+def hold(x: Matrix, down: tl.tensor, width: tl.constexpr, chunk: tl.constexpr) -> tl.tensor:
+    """The rows that stay fixed through a loop of `products`, loaded once if they fit in a chunk."""
+    return load(x, down, tl.arange(0, chunk)[None, :], width) if width <= chunk else tl.zeros([1, 1], tl.int32)
+
+
+@triton.jit
+def products(
+    held: tl.tensor,
+    by_row: Matrix,
+    rows: tl.tensor,
+    by_key: Matrix,
+    keys: tl.tensor,
+    width: tl.constexpr,
+    chunk: tl.constexpr,
+    precision: tl.constexpr,
+) -> tl.tensor:
+    """`by_row[rows] · by_key[keys]` in float32. `held` is the side that runs down the tile."""
+    if keys.shape[0] > 1 and keys.shape[1] > 1:
+        tile = _gathered_products(by_row, rows, by_key, keys, width)
+    elif rows.shape[1] == 1:
+        tile = _products(held, by_row, rows, by_key, keys, width, chunk, precision)
+    else:
+        tile = _products(held, by_key, keys, by_row, rows, width, chunk, precision)
+    return tile
+
+
+@triton.jit
+def _products(
+    held: tl.tensor,
+    left: Matrix,
+    down: tl.tensor,
+    right: Matrix,
+    across: tl.tensor,
+    width: tl.constexpr,
+    chunk: tl.constexpr,
+    precision: tl.constexpr,
+) -> tl.tensor:
+    if width <= chunk:
+        tile = tl.dot(held, load(right, across, tl.arange(0, chunk)[:, None], width), input_precision=precision)
+    else:
+        tile = tl.zeros([down.shape[0], across.shape[1]], tl.float32)
+        for start in range(0, width, _STEP):
+            columns = start + tl.arange(0, _STEP)
+            a, b = load(left, down, columns[None, :], width), load(right, across, columns[:, None], width)
+            tile = tl.dot(a, b, tile, input_precision=precision)
+    return tile
+
+
+@triton.jit
+def _gathered_products(
+    by_row: Matrix, rows: tl.tensor, by_key: Matrix, keys: tl.tensor, width: tl.constexpr
+) -> tl.tensor:
+    """Each row has keys of its own, so this is no matrix product."""
+    tile = tl.zeros(keys.shape, tl.float32)
+    for start in range(0, width, _GATHER_STEP):
+        columns = start + tl.arange(0, _GATHER_STEP)[None, None, :]
+        a, b = load(by_row, rows[:, :, None], columns, width), load(by_key, keys[:, :, None], columns, width)
+        tile += tl.sum(a.to(tl.float32) * b.to(tl.float32), 2)
+    return tile
+
+
+@triton.jit
+def mix(
+    total: tl.tensor,
+    weights: tl.tensor,
+    x: Matrix,
+    index: tl.tensor,
+    columns: tl.tensor,
+    width: tl.constexpr,
+    precision: tl.constexpr,
+) -> tl.tensor:
+    """`total + weights @ x[index, columns]`, where `index` runs across the weights or has their shape."""
+    if index.shape[0] > 1:
+        gathered = load(x, index[:, :, None], columns[None, None, :], width)
+        total += tl.sum(weights[:, :, None] * gathered.to(tl.float32), 1)
+    else:
+        # Loaded as `products` loads it, so that the compiler merges the two loads where they are the same.
+        tile = tl.trans(load(x, index, columns[:, None], width))
+        total = tl.dot(weights.to(tile.dtype), tile, total, input_precision=precision)
+    return total
