@@ -1,0 +1,170 @@
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from attnkern import Compose, attention
+from attnkern.backends import _cpu  # a backend that did not build fails here
+from tests.cases import MODES, Case, check, random_case
+
+DTYPES = (torch.float32, torch.float32, torch.float32, torch.float16, torch.bfloat16)
+
+
+@pytest.fixture(params=_cpu.instruction_sets())
+def _each_instruction_set(request, monkeypatch):
+    monkeypatch.setattr(_cpu, "_chosen", _cpu._choose(request.param))
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.mark.usefixtures("_each_instruction_set")
+@pytest.mark.parametrize("mode", range(len(MODES)), ids=map(str, MODES))
+def test_random_calls(mode):
+    for draw in range(30):
+        check(random_case(mode + draw * len(MODES), longest=150 if draw % 5 == 0 else 40, dtypes=DTYPES), "cpu")
+
+
+@pytest.mark.usefixtures("_each_instruction_set")
+@pytest.mark.parametrize("width", [8, 31, 80, 96, 256, 500, 1024])
+@pytest.mark.parametrize("rows", [1, 7])
+def test_widths(width, rows):
+    check(Case("zero_out_max", rows=rows, width=width, mask="padding", also="multiply"), "cpu")
+
+
+@pytest.mark.parametrize("mode", ["multiply-scores", "keep_max_uniform", "random_permute"])
+def test_long_rows(mode):
+    check(Case(mode, batch=1, rows=140, keys=1100, mask="holes", causal="bottom_right"), "cpu")
+
+
+@pytest.mark.parametrize("threads", [2, 5])
+@pytest.mark.parametrize("batch", [1, 6])
+@pytest.mark.parametrize(
+    ("bias", "maps"), [(None, "BHTS"), (None, "BTS"), ("HTS", "BHTS"), ("HTS", "BTS"), ("S", "BT")]
+)
+def test_threads_sum_shared_gradients(set_threads, threads, batch, bias, maps):
+    set_threads(threads)
+    check(Case("multiply-scores", batch, 6, 3, 83, 70, bias=bias, map=maps, causal="top_left"), "cpu")
+
+
+def test_threads_give_the_same_bits_every_time(set_threads):
+    set_threads(4)
+    shapes = [(3, 4, 100, 32)] * 3 + [(1, 4, 100, 100), (3, 100, 100)]
+    *inputs, bias, maps = leaves = [torch.randn(shape, requires_grad=True) for shape in shapes]
+
+    def run():
+        output = attention(*inputs, bias=bias, compose=Compose(maps, "multiply"), backend="cpu")
+        return output, torch.autograd.grad(output, leaves, output.detach())
+
+    first = run()
+    with ThreadPoolExecutor(3) as pool:
+        for again in [pool.submit(run) for _ in range(9)]:
+            assert_close(again.result(), first, rtol=0, atol=0)
+
+
+def test_a_learned_bias_gets_its_gradient_summed_over_a_large_batch():
+    check(Case(batch=64, bias="HTS", mask="float_padding"), "cpu")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_16_bit_value_is_widened_exactly(dtype):
+    maps = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(-1, 1, 1)
+    one = torch.ones(len(maps), 1, 1, 1)
+    got = attention(one, one, one, compose=Compose(maps, "replace", on="weights"), backend="cpu")
+    assert_close(got.flatten(), maps.float().flatten(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_offsets_beyond_32_bits():
+    rows = 130  # the last one starts past 2**31 elements; only the pages that are written take memory
+    spread = torch.empty((rows - 1) * 2**24 + 8, dtype=torch.float16).as_strided((1, 1, rows, 8), (0, 0, 2**24, 1))
+    compact = torch.randn(spread.shape, dtype=torch.float16)
+    spread.copy_(compact)
+    assert torch.equal(attention(spread, spread, spread, backend="cpu"), attention(*[compact] * 3, backend="cpu"))
+
+
+def test_more_than_65535_heads_in_a_batch():
+    x = torch.randn(8193, 8, 2, 4)
+    halves = [attention(half, half, half, backend="cpu") for half in x.chunk(2)]
+    assert torch.equal(attention(x, x, x, backend="cpu"), torch.cat(halves))
+
+
+def test_the_padded_tail_is_not_read():
+    query, key, value = torch.randn(3, 1, 2, 40, 16)
+    expected = attention(query, key[:, :, :11], value[:, :, :11], backend="cpu")
+    key[:, :, 11:] = value[:, :, 11:] = torch.nan
+    assert torch.equal(attention(query, key, value, torch.arange(40) < 11, backend="cpu"), expected)
+
+
+def test_sizes_that_cannot_be_served_raise():
+    one = torch.ones(1, 1, 1, 1)
+    with pytest.raises(ValueError, match="keys"):
+        attention(one, *[one.expand(1, 1, 2**31, 1)] * 2, backend="cpu")
+    freed = torch.ones(1, 1, 2, 1)
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="no memory"):
+        attention(one, freed, freed, backend="cpu")
+
+
+def test_python_runs_while_a_kernel_does(monkeypatch):
+    """With switching all but off, the main thread can run again only once the worker gives up the GIL itself."""
+    inside, kernel = [], _cpu._kernels.forward
+    entered = threading.Event()
+
+    def watched(*args):
+        inside.append(True)
+        entered.set()
+        kernel(*args)
+        inside.clear()
+
+    monkeypatch.setattr(_cpu._kernels, "forward", watched)
+    x = torch.randn(1, 8, 2048, 64)
+    worker = threading.Thread(target=attention, args=(x, x, x))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(100)
+    try:
+        worker.start()
+        assert entered.wait(60)
+        assert inside
+    finally:
+        sys.setswitchinterval(interval)
+        worker.join()
+
+
+MEMORY = """
+import re, torch, attnkern
+def peak():
+    return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 2**10
+def step(length):
+    shapes = [(1, 8, length, 64)] * 4 + [(1, length, length)]
+    grad, *leaves = (torch.randn(shape, requires_grad=True) for shape in shapes)
+    before = peak()
+    compose = attnkern.Compose(leaves[3], "multiply")
+    output = attnkern.attention(*leaves[:3], compose=compose, counterfactual="zero_out_max", backend="cpu")
+    results = output, *torch.autograd.grad(output, leaves, grad)
+    return peak() - before - sum(x.nbytes for x in results) / 2**20
+torch.set_num_threads(4)
+step(8)
+print(step(8192))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_training_at_length_8192_stores_no_scores():
+    extra_mib = float(subprocess.run([sys.executable, "-c", MEMORY], capture_output=True, check=True).stdout)
+    assert 0 < extra_mib < 150  # one tensor of scores would be 2,048
+
+
+def test_an_unknown_instruction_set_is_refused():
+    script = "import torch, attnkern; attnkern.attention(*torch.ones(3, 1, 1))"
+    env = {**os.environ, "ATTNKERN_CPU_ISA": "mmx"}
+    run = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
+    assert "ATTNKERN_CPU_ISA is 'mmx'" in run.stderr

@@ -1,0 +1,54 @@
+"""The C++ under AddressSanitizer and UBSan. The 16-lane kernels are emulated, so their logic is run on any x86 CPU."""
+
+import os
+import runpy
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pybind11
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+SCRIPT = """
+import importlib.util, sys, torch
+spec = importlib.util.spec_from_file_location("attnkern.backends._cpu_kernels", sys.argv[1])
+sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+from attnkern import counterfactuals
+from attnkern.backends import _cpu
+from tests.cases import COUNTERFACTUALS, Case, check, random_case
+assert _cpu._kernels.__file__ == sys.argv[1]
+torch.set_num_threads(3)
+for _cpu._chosen, name in enumerate(_cpu.instruction_sets()):
+    for seed in range(96):
+        check(random_case(seed + 96 * _cpu._chosen, dtypes=(torch.float32, torch.float32, torch.float16)), "cpu")
+    check(Case("multiply-scores", 1, 4, rows=140, keys=131, bias="HTS"), "cpu")
+    check(Case("keep_max_uniform", rows=1, width=139), "cpu")
+    x = torch.randn(2, 2, 19, 9)
+    counterfactuals(x, x, x, is_causal=True, kinds=[None, *COUNTERFACTUALS], backend="cpu")
+    print(name)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's sanitizer runtime")
+def test_sanitizers_find_nothing(tmp_path):
+    builder = runpy.run_path(str(ROOT / "csrc/cpu/build.py"))
+    library = tmp_path / "_cpu_kernels.so"
+    flags = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-Werror"]
+    builder["build"](library, [sysconfig.get_path("include"), pybind11.get_include()], flags, emulate_avx512=True)
+
+    runtimes = [
+        subprocess.check_output([*builder["find_compiler"](), f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    env = {
+        **os.environ,
+        "LD_PRELOAD": " ".join(runtimes),
+        "ASAN_OPTIONS": "detect_leaks=0",
+        "OMP_WAIT_POLICY": "passive",
+    }
+    run = subprocess.run([sys.executable, "-c", SCRIPT, library], cwd=ROOT, env=env, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr[-4000:]
+    assert "portable" in run.stdout
