@@ -7,6 +7,7 @@ from typing import cast
 
 import torch
 
+from attnkern.backends import _cuda_wins
 from attnkern.backends._call import Call, Fused
 
 NAMES = ("auto", "triton", "cuda", "cpu", "reference")
@@ -38,7 +39,10 @@ def select(name: str, call: Call) -> str:
     wide = False
     if query.shape[3] > _GPU_WIDTH or (call.value is not None and call.value.shape[3] > _GPU_WIDTH):
         wide = True  # a plain bool, also where torch.compile has made the sizes symbolic
-    return resolve(name, query.device, query.dtype, wide)
+    backend = resolve(name, query.device, query.dtype, wide)
+    if name == "auto" and backend == "triton" and _cuda_wins.covers(call):
+        return "cuda" if refusal("cuda", query.device, query.dtype) is None else backend
+    return backend
 
 
 def resolve(name: str, device: torch.device, dtype: torch.dtype, wide: bool = False) -> str:

@@ -1,0 +1,123 @@
+// Turns a call into launches.
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+
+#include "kernel.cuh"
+
+// The host tests shrink these two, to reach many tiles a row and many rows a block with small inputs.
+#ifndef ATTNKERN_MAX_TILE
+#define ATTNKERN_MAX_TILE 4096
+#endif
+#ifndef ATTNKERN_MAX_BLOCKS
+#define ATTNKERN_MAX_BLOCKS 0x7FFFFFFF
+#endif
+
+namespace attnkern::cuda {
+namespace {
+
+constexpr int kSharedBytes = 48 * 1024;  // what every card gives a block without being asked
+constexpr int64_t kMaxWidth = 1024;
+constexpr int64_t kMaxKeys = int64_t{1} << 30;  // key indices are 32-bit, though offsets are not
+static_assert(sizeof(Plan) <= 4096, "the limit on a kernel's arguments");
+
+using Kernel = void (*)(Plan);
+
+void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // so that it is not reported again
+  throw std::runtime_error(std::string("CUDA could not ") + action + ": " + cudaGetErrorString(status));
+}
+
+Kernel kernel_for(Dtype dtype) {
+  switch (dtype) {
+    case Dtype::float32: return attend<float>;
+    case Dtype::float16: return attend<__half>;
+    case Dtype::bfloat16: return attend<__nv_bfloat16>;
+    default: throw std::invalid_argument("the cuda kernel takes float32, float16 and bfloat16");
+  }
+}
+
+// The widest load that every row is aligned for and is a whole number of. Rows of 500 halves get 8 bytes.
+int load_bytes(const View& view, int64_t width) {
+  const int element = view.dtype == Dtype::float32 ? 4 : 2;
+  const auto elements = static_cast<uintptr_t>(width | view.stride[0] | view.stride[1] | view.stride[2]);
+  const uintptr_t bits = reinterpret_cast<uintptr_t>(view.data) | elements * element;
+  if (view.stride[3] != 1) return element;
+  return bits % 16 == 0 ? 16 : bits % 8 == 0 ? 8 : element;
+}
+
+void validate(const Problem& problem, const Selection& selection, size_t outputs) {
+  const auto heads = static_cast<size_t>(problem.heads);
+  if (std::max(problem.width, problem.value_width) > kMaxWidth) {
+    throw std::invalid_argument("the cuda kernel takes head widths up to " + std::to_string(kMaxWidth));
+  }
+  if (problem.keys > kMaxKeys) {
+    throw std::invalid_argument("the cuda kernel takes up to " + std::to_string(kMaxKeys) + " keys");
+  }
+  if (selection.compose_heads.size() != heads || selection.kinds.size() != outputs ||
+      selection.kind_heads.size() != outputs * heads) {
+    throw std::invalid_argument("the head flags and kinds do not match the heads and outputs");
+  }
+}
+
+// Fills in the outputs and heads that one launch serves. Returns whether any of them is permuted.
+bool select(Plan& plan, const Selection& selection, const std::vector<View>& outputs) {
+  const Problem& problem = plan.problem;
+  plan.outputs = std::min(kMaxOutputs, static_cast<int>(outputs.size()) - plan.first_output);
+  plan.heads = static_cast<int>(std::min<int64_t>(kMaxHeads, problem.heads - plan.first_head));
+  for (int head = 0; head < plan.heads; ++head) {
+    plan.chosen[head] = selection.compose_heads[plan.first_head + head] ? 1 << kComposeBit : 0;
+  }
+  bool permutes = false;
+  for (int i = 0; i < plan.outputs; ++i) {
+    const int output = plan.first_output + i;
+    plan.output[i] = outputs[output];
+    plan.kind[i] = static_cast<Kind>(selection.kinds[output]);
+    permutes |= plan.kind[i] == Kind::random_permute;
+    for (int head = 0; head < plan.heads; ++head) {
+      if (selection.kind_heads[output * problem.heads + plan.first_head + head]) plan.chosen[head] |= 1 << i;
+    }
+  }
+  if (permutes && problem.permute_seeds == nullptr) throw std::invalid_argument("random_permute needs its seeds");
+  return permutes;
+}
+
+}  // namespace
+
+void forward(const Problem& problem, const Selection& selection, const std::vector<View>& outputs, uintptr_t stream) {
+  validate(problem, selection, outputs.size());
+  const Kernel kernel = kernel_for(problem.query.dtype);
+  // A sentence's keys are too few to feed eight warps, and smaller blocks let more rows run at once.
+  const int threads = problem.keys * problem.width <= 128 * 64 ? kMaxThreads / 2 : kMaxThreads;
+
+  Plan plan{};
+  plan.problem = problem;
+  plan.key_load = load_bytes(problem.key, problem.width);
+  plan.value_load = load_bytes(problem.value, problem.value_width);
+  for (plan.first_output = 0; plan.first_output < static_cast<int>(outputs.size()); plan.first_output += kMaxOutputs) {
+    for (plan.first_head = 0; plan.first_head < problem.heads; plan.first_head += kMaxHeads) {
+      const bool permutes = select(plan, selection, outputs);
+      for (int limit = ATTNKERN_MAX_TILE;; limit /= 2) {
+        plan.tile = static_cast<int>(std::min<int64_t>(limit, problem.keys));
+        plan.layout = lay_out(problem, threads, plan.tile, permutes);
+        if (plan.layout.size <= kSharedBytes) break;
+      }
+      // The grid's first axis, because the others stop at 65,535.
+      const int64_t blocks = std::min<int64_t>(problem.batch * plan.heads * problem.rows, ATTNKERN_MAX_BLOCKS);
+      void* arguments[] = {&plan};
+      check(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)), dim3(threads), arguments, plan.layout.size,
+                             reinterpret_cast<cudaStream_t>(stream)),
+            "launch the attention kernel");
+    }
+  }
+}
+
+void load_kernels() {
+  for (const Dtype dtype : {Dtype::float32, Dtype::float16, Dtype::bfloat16}) {
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, kernel_for(dtype)), "load the attention kernel");
+  }
+}
+
+}  // namespace attnkern::cuda
