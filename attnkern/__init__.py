@@ -1,12 +1,10 @@
-"""Fused attention that can be changed inside the kernel."""
+"""Fused attention that can be changed inside the kernel.
+
+Each name is imported on first use: torch and transformers take seconds to load, and `attnkern --help` needs neither.
+"""
 
 import importlib
-from types import ModuleType
-
-from attnkern import nn
-from attnkern._interventions import Compose, Counterfactual
-from attnkern._models import intervene, patch
-from attnkern.functional import attention, attention_weights, counterfactuals
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 __all__ = [
@@ -15,13 +13,39 @@ __all__ = [
     "attention",
     "attention_weights",
     "counterfactuals",
+    "inject",
     "intervene",
     "nn",
     "patch",
 ]
 
+_HOMES = {
+    "Compose": "_interventions",
+    "Counterfactual": "_interventions",
+    "attention": "functional",
+    "attention_weights": "functional",
+    "counterfactuals": "functional",
+    "inject": "_models",
+    "intervene": "_models",
+    "patch": "_models",
+}
+_SUBMODULES = ("attribution", "backends", "corpus", "functional", "hf", "nn", "probing", "report")
 
-def __getattr__(name: str) -> ModuleType:
-    if name == "hf":  # on first use, since importing transformers takes seconds
-        return importlib.import_module("attnkern.hf")
-    raise AttributeError(f"module 'attnkern' has no attribute {name!r}")
+if TYPE_CHECKING:
+    from attnkern import hf as hf
+    from attnkern import nn
+    from attnkern._interventions import Compose, Counterfactual
+    from attnkern._models import inject, intervene, patch
+    from attnkern.functional import attention, attention_weights, counterfactuals
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in _SUBMODULES:
+            return importlib.import_module(f"attnkern.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'attnkern' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"attnkern.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -69,11 +69,51 @@ def intervene(
         yield model
 
 
+def inject(
+    model: Model,
+    op: str = "multiply",
+    site: str = "encoder",
+    heads: Heads = None,
+    layers: _layers.Layers = None,
+    on: str = "scores",
+    rows: str = "source",
+) -> Model:
+    """Make a Hugging Face model compose maps into its attention. In place; patches `model` and returns it.
+
+    From then on `forward` and `generate` need `attribution=`: a list of `[target, source]` maps, each as wide as its
+    unpadded source, or one zero-padded `[B, rows, S]` tensor as wide as `input_ids`. `save_pretrained` keeps the
+    injection, and `attnkern.hf.load` restores it.
+
+    Args:
+        model: the whole model, before anything wraps it.
+        op: `"add"`, `"multiply"`, `"average"` or `"replace"`.
+        site: `"encoder"` or `"cross"`. Each can be injected once, and both then read the same maps.
+        heads: head indices or a slice; `None` is all of them.
+        layers: layer indices, negative ones too, or a slice; `None` is all of them.
+        on: `"scores"` or `"weights"`.
+        rows: in the encoder, query `i` and key `j` read `map[j, i]` under `"source"`, and `map[i, j]` under `"target"`.
+    """
+    _check_module(model)
+    if not _is_hf_model(model):
+        raise TypeError(
+            f"inject takes a Hugging Face model, before anything wraps it, not a {type(model).__name__}; "
+            "attnkern.nn's modules take compose= directly"
+        )
+    from attnkern.hf import _inject
+
+    _inject.inject(model, op, site, heads, layers, on, rows)
+    return model
+
+
 def _check_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
 
 
 def _holds_hf_model(model: nn.Module) -> bool:
+    return any(_is_hf_model(module) for module in model.modules())
+
+
+def _is_hf_model(module: nn.Module) -> bool:
     loaded = sys.modules.get("transformers.modeling_utils")  # no such model can exist before that is imported
-    return loaded is not None and any(isinstance(module, loaded.PreTrainedModel) for module in model.modules())
+    return loaded is not None and isinstance(module, loaded.PreTrainedModel)

@@ -5,6 +5,7 @@ import transformers as tf
 
 VOCAB, PAD, EOS, START = 48, 0, 1, 2
 WIDTH, HEADS, LAYERS = 32, 4, 2
+CLOSE = {"atol": 1e-4, "rtol": 1e-4}  # float32 rounding through a whole model
 
 SEQ2SEQ = ("marian", "t5", "mt5", "bart", "mbart", "m2m_100")
 CAUSAL = ("gpt2", "llama")
@@ -33,7 +34,7 @@ _GPT2 = {
 _RECIPES = {
     "marian": ("MarianMTModel", _UNFORCED),
     "t5": ("T5ForConditionalGeneration", _T5),
-    "mt5": ("MT5ForConditionalGeneration", _T5),
+    "mt5": ("MT5ForConditionalGeneration", {**_T5, "initializer_factor": 1.0}),
     "bart": ("BartForConditionalGeneration", _UNFORCED),
     "mbart": ("MBartForConditionalGeneration", _UNFORCED),
     "m2m_100": ("M2M100ForConditionalGeneration", _BART),

@@ -3,8 +3,9 @@
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from attnkern.hf import _attention, _families, _masks
+from attnkern.hf._inject import load
 
-__all__: list[str] = []
+__all__ = ["load"]
 
 AttentionInterface.register(_families.IMPLEMENTATION, _attention.attend)
 # Without a mask function of the same name, transformers silently passes no mask at all.

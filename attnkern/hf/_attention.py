@@ -11,7 +11,7 @@ from transformers.utils import output_capturing
 from attnkern import _blocks
 from attnkern._interventions import Counterfactual
 from attnkern.functional import attention, attention_weights
-from attnkern.hf import _families, _masks
+from attnkern.hf import _families, _injection, _masks
 
 
 def attend(
@@ -45,7 +45,7 @@ def attend(
         "enable_gqa": True,
         "causal_align": "bottom_right",
         "bias": position_bias,
-        "compose": None,
+        "compose": _injection.composition(module, kwargs),
         "counterfactual": _for_beams(_blocks.counterfactual_of(module), query.shape[0]),
     }
     function = getattr(module, "_attnkern_override", None) or attention

@@ -47,7 +47,7 @@ _refusals: dict[str, str | None] = {}
 def _inspect(name: str) -> str | None:
     names = vars(sys.modules[name]) if name in sys.modules else {}
     classes = [x for x in names.values() if isinstance(x, type) and x.__module__ == name]
-    models = [x for x in classes if issubclass(x, PreTrainedModel)]
+    models: list[Any] = [x for x in classes if issubclass(x, PreTrainedModel)]
     if not models or not any(x.__name__.endswith("Attention") for x in classes):
         return None  # a composite, whose parts are checked by their own configs
     if "ALL_ATTENTION_FUNCTIONS" not in names:

@@ -41,7 +41,7 @@ def _check(model: nn.Module) -> None:
 
 def _count_served(module: nn.Module, path: str, in_hf_model: bool) -> int:
     """The attention modules under `module` that will reach the kernels. Raises at one that will not."""
-    if _sites.uses_interface(type(module)) or isinstance(module, nn.MultiheadAttention):
+    if _sites.uses_interface(module) or isinstance(module, nn.MultiheadAttention):
         return 1
     in_hf_model = in_hf_model or isinstance(module, PreTrainedModel)
     count = sum(_count_served(child, f"{path}{name}.", in_hf_model) for name, child in module.named_children())

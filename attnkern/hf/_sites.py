@@ -5,6 +5,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -28,7 +29,7 @@ def override(module: nn.Module, function: Callable[..., Tensor]) -> Iterator[Non
     `bias`, `compose` and `counterfactual` by keyword, and returns `[B, H, T, Dv]`. `output_attentions` still gives
     the weights of those arguments. A checkpointed backward pass must run inside the block.
     """
-    if not uses_interface(type(module)) or not is_patched(module):
+    if not uses_interface(module) or not is_patched(module):
         raise ValueError(f"{type(module).__name__} is not an attention module of a patched model")
     outer = module.__dict__.get("_attnkern_override")
     module.__dict__["_attnkern_override"] = function
@@ -40,7 +41,7 @@ def override(module: nn.Module, function: Callable[..., Tensor]) -> Iterator[Non
 
 def sites(model: nn.Module) -> list[tuple[str, nn.Module]]:
     """(site, module) for each attention module, in order. `layer_idx` is no guide: most encoders leave it unset."""
-    return [(_site(name, module), module) for name, module in model.named_modules() if uses_interface(type(module))]
+    return [(_site(name, module), module) for name, module in model.named_modules() if uses_interface(module)]
 
 
 def _site(name: str, module: nn.Module) -> str:
@@ -51,16 +52,21 @@ def _site(name: str, module: nn.Module) -> str:
     return "encoder"
 
 
+def uses_interface(module: nn.Module) -> bool:
+    """Whether a method of `module` looks its attention function up in `AttentionInterface`."""
+    kind: Any = type(module)
+    return _uses_interface(kind)
+
+
 @functools.cache
-def uses_interface(kind: type) -> bool:
-    """Whether a method of this class looks its attention function up in `AttentionInterface`."""
+def _uses_interface(kind: type) -> bool:
     for base in kind.__mro__:
         if base is nn.Module:
             break
         for method in vars(base).values():
             code = getattr(inspect.unwrap(method), "__code__", None) if inspect.isfunction(method) else None
             if code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names:
-                return hasattr(kind, "forward") and not hasattr(kind, "from_pretrained")
+                return not hasattr(kind, "from_pretrained")
     return False
 
 

@@ -1,0 +1,79 @@
+"""The classes that an injected model and its config are moved to. Their own classes stay as they are.
+
+A wrapper stored on the instance would not do: `DataParallel`'s replicas would all call the original.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from attnkern.hf import _maps
+from attnkern.hf._injection import first_given
+
+# `from_pretrained` reads the weights from the file that a config names under this key, whatever else it is told. No
+# file has this name, so every route but `load`, which drops the key, stops with an error that quotes it.
+GUARD_KEY = "transformers_weights"
+GUARD = "this model takes attribution maps, so load it with attnkern.hf.load(path)"
+
+
+def convert(instance: Any) -> None:
+    kind: Any = type(instance)
+    if not is_converted(kind):
+        object.__setattr__(instance, "__class__", _subclass(kind))
+
+
+def is_converted(kind: type) -> bool:
+    return hasattr(kind, "_attnkern_base")
+
+
+@functools.cache
+def _subclass(base: Any) -> Any:
+    methods = _config_methods(base) if issubclass(base, PreTrainedConfig) else _model_methods(base)
+    # Transformers finds a class's recorded outputs, its source and its saved architecture by these names.
+    names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
+    return type(base.__name__, (base,), {**names, **methods, "_attnkern_base": base, "__reduce_ex__": _reduce})
+
+
+def _reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+    """Pickle would find the base class under this class's name."""
+    return _blank, (self._attnkern_base,), self.__getstate__()
+
+
+def _blank(base: Any) -> Any:
+    return object.__new__(_subclass(base))
+
+
+def _config_methods(base: Any) -> dict[str, Callable[..., Any]]:
+    def to_dict(self: Any) -> dict[str, Any]:
+        return {**base.to_dict(self), GUARD_KEY: GUARD}
+
+    return {"to_dict": to_dict}
+
+
+def _model_methods(base: Any) -> dict[str, Callable[..., Any]]:
+    @functools.wraps(base.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return base.forward(self, *args, **kwargs)
+
+    # `generate` refuses a keyword that is not in the signature, and `Trainer` drops such a column.
+    signature = inspect.signature(base.forward)
+    *named, rest = signature.parameters.values()
+    attribution = inspect.Parameter("attribution", inspect.Parameter.KEYWORD_ONLY, default=None)
+    forward.__signature__ = signature.replace(parameters=[*named, attribution, rest])  # type: ignore[attr-defined]
+    if not hasattr(base, "generate"):
+        return {"forward": forward}
+
+    @functools.wraps(base.generate)
+    def generate(self: Any, inputs: Any = None, *args: Any, attribution: Any = None, **kwargs: Any) -> Any:
+        if attribution is not None:
+            # As one tensor, the maps are repeated for beams and samples along with the other inputs.
+            encoded = kwargs.get("encoder_outputs")
+            given = {**kwargs, "inputs": inputs, "encoder_outputs": None if encoded is None else encoded[0]}
+            source = first_given(given, "input_ids", "inputs", "inputs_embeds", "encoder_outputs")
+            kwargs["attribution"] = _maps.padded(attribution, source, kwargs.get("attention_mask"))
+        return base.generate(self, inputs, *args, **kwargs)
+
+    return {"forward": forward, "generate": generate}
