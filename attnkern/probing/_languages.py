@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import Any
 
 from attnkern._errors import InputError
+from attnkern.corpus._text import is_text
 from attnkern.probing._rules import Rules
 
 # The languages that have a word list, under the other names that models give them.
@@ -26,8 +27,12 @@ def choose_prefix(config: Any, tokenizer: Any, given: str | None, source: str, t
     if own in _SHORT.values() and own != language_of(target):
         raise InputError(f"this model translates into {own!r}, but --target-lang is {target!r}.")
     if given is not None:
+        if not is_text(given):
+            raise InputError("--prefix is not valid text in this terminal's encoding.")
         return given
-    if codes := [code[2:-2] for code in getattr(tokenizer, "supported_language_codes", ())]:
+    codes = [code[2:-2] for code in getattr(tokenizer, "supported_language_codes", ())]
+    # A model with one target may share its vocabulary, codes and all, with the model for the other direction.
+    if codes and (own != language_of(target) or own in map(language_of, codes)):
         return f">>{_match(target, codes, '--target-lang')}<< "
     tasks = getattr(config, "task_specific_params", None) or {}
     prefixes = {

@@ -65,10 +65,12 @@ def fingerprint(model: Any, tokenizer: Any) -> str:
 
 @contextlib.contextmanager
 def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """Without dropout, and in the model's own dtype, which is the one that the run records."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
-        yield
+        with torch.autocast(next(model.parameters()).device.type, enabled=False):
+            yield
     finally:
         for module, training in modes:
             module.training = training

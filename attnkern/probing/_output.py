@@ -36,7 +36,7 @@ class OutputLayer:
             if pairs := [(row, token) for row, tokens in enumerate(banned[start : start + size]) for token in tokens]:
                 rows, tokens = torch.tensor(pairs, device=logits.device).T
                 logits[rows, tokens] = -torch.inf
-            best = _argmax(logits)
+            best = argmax(logits)
             if not logits.gather(1, best[:, None]).isfinite().all():  # a NaN counts as the largest
                 raise InputError(
                     f"the model gave no token a finite score in {str(logits.dtype).removeprefix('torch.')}. "
@@ -46,7 +46,7 @@ class OutputLayer:
         return winners
 
 
-def _argmax(logits: Tensor) -> Tensor:
+def argmax(logits: Tensor) -> Tensor:
     if logits.is_cpu and logits.dtype == torch.float32:
         return torch.from_numpy(logits.numpy().argmax(1))  # vectorised, which torch's is not
     return logits.argmax(1)

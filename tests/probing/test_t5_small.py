@@ -1,0 +1,34 @@
+import os
+from pathlib import Path
+
+import pytest
+import transformers as tf
+
+from attnkern.probing import probe
+from attnkern.probing._engine import Experiment
+from tests.probing.stepwise import step_by_step
+
+pytestmark = pytest.mark.pretrained
+
+KINDS = ("uniform", "zero_out_max", "zero_out", "last_state", "only_max", "keep_max_uniform")
+
+
+def test_the_default_model_translates_and_agrees_with_the_plain_loop(tmp_path):
+    [sentence] = probe(source=["The house is small."], out=tmp_path).sentences()
+    assert sentence["translation"] == "Das Haus ist klein."
+    assert sentence["classes"] == ["function", "content", "function", "content", "function", "function"]
+    model = tf.AutoModelForSeq2SeqLM.from_pretrained("google-t5/t5-small")
+    tokens, winners = step_by_step(model, sentence["source_ids"], Experiment(tuple(range(6))), 20)
+    assert sentence["preserved"] == {k: [a == b for a, b in zip(w, tokens, strict=True)] for k, w in winners.items()}
+
+
+@pytest.mark.skipif("ATTNKERN_MULTI30K" not in os.environ, reason="set ATTNKERN_MULTI30K to a folder with val.en")
+@pytest.mark.parametrize(
+    ("layers", "expected"),
+    [("all", (397, 1235, 752, 403, 1836, 1809)), ("last", (1811, 1843, 1834, 1768, 1872, 1946))],
+)
+def test_the_counts_on_multi30k(layers, expected, tmp_path):
+    lines = Path(os.environ["ATTNKERN_MULTI30K"], "val.en").read_text("utf-8").split("\n")[:96]
+    counts = probe(source=lines, layers=layers, kinds=KINDS, out=tmp_path).summary["tokens"]
+    assert counts["counted"]["all"] == 2002
+    assert [counts["preserved"][kind]["all"] for kind in KINDS] == pytest.approx(expected, abs=2)  # near-ties
