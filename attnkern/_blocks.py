@@ -54,6 +54,7 @@ def applying(module: nn.Module, counterfactual: Counterfactual) -> Iterator[None
 
 def counterfactual_of(module: nn.Module) -> Counterfactual | None:
     """The counterfactual that `intervene` wants of this call of `module`."""
+    # Not `__dict__.get`: torch.compile would not notice when the entry appears.
     blocks: _Blocks | None = getattr(module, "_attnkern_blocks", None)
     if blocks is None:
         return None

@@ -23,9 +23,13 @@ UNSERVED = {
 }
 
 
+def is_tested(config: Any) -> bool:
+    return getattr(type(config), "model_type", None) in TESTED  # a config's own attributes take microseconds to read
+
+
 def check_config(config: Any) -> None:
     """Raise unless the model that `config` describes has plain attention, reached through `AttentionInterface`."""
-    if config is None or config.model_type in TESTED:
+    if config is None or is_tested(config):
         return
     reason = _refusal(type(config).__module__)
     if getattr(config, "attn_logit_softcapping", None) is not None:

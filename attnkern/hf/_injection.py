@@ -70,8 +70,9 @@ def first_given(arguments: dict[str, Any], *names: str) -> Any:
 
 def composition(module: nn.Module, keywords: dict[str, Any]) -> Compose | None:
     """What to compose into this call of an attention module. `inject` marks every one, the unchosen with `None`."""
-    if "_attnkern_injection" not in module.__dict__:
-        if hasattr(getattr(module, "config", None), RECORD):
+    injection: Any = getattr(module, "_attnkern_injection", False)
+    if injection is False:
+        if RECORD in getattr(getattr(module, "config", None), "__dict__", ()):
             raise RuntimeError(
                 "this model was built from the config of one that takes maps, but without its injection; "
                 "load it with attnkern.hf.load, or call attnkern.inject"
@@ -79,7 +80,6 @@ def composition(module: nn.Module, keywords: dict[str, Any]) -> Compose | None:
         if keywords.get("attribution") is not None:
             raise ValueError("this model would ignore attribution=; call attnkern.inject(model) first")
         return None
-    injection = module.__dict__["_attnkern_injection"]
     if injection is None:
         return None
     if keywords.get(KEYWORD) is None:

@@ -21,7 +21,7 @@ def build(**request: Any) -> Tensor | None:
     """The entry in `AttentionMaskInterface`."""
     config = request.get("config")
     _families.check_config(config)
-    if config is None or config.model_type not in _families.TESTED:
+    if not _families.is_tested(config):
         # Such a model may slice its mask or add to it, so it gets the very mask of its eager attention.
         return masking_utils.eager_mask(**request)
 

@@ -157,12 +157,12 @@ def test_checkpointing_keeps_each_batchs_maps_and_dropout(family, site, reentran
     assert_close(gradients(), expected, **CLOSE)
 
 
-@pytest.mark.parametrize("site", SITES)
-def test_compiles_as_one_graph(site):
-    model = attnkern.inject(build("marian", encoder_layers=1, decoder_layers=1), site=site)
+def test_each_injection_compiles_to_a_graph_of_its_own():
     inputs = {**batch("marian"), "attribution": stacked(maps()), "use_cache": False}
-    with torch.no_grad():
-        assert_close(torch.compile(model, fullgraph=True, backend="eager")(**inputs).logits, model(**inputs).logits)
+    for settings in ({}, {"rows": "target"}, {"site": "cross"}):
+        model = attnkern.inject(build("marian", encoder_layers=1, decoder_layers=1), **settings)
+        with torch.no_grad():
+            assert_close(torch.compile(model, fullgraph=True, backend="eager")(**inputs).logits, model(**inputs).logits)
     torch.compiler.reset()
 
 

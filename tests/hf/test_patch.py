@@ -1,4 +1,5 @@
 import copy
+import inspect
 import pickle
 
 import pytest
@@ -81,14 +82,16 @@ def test_several_tokens_at_a_time_into_a_cache(family, static):
     eager, patched = pair(family)
     ids, _ = sentences((7, 7))
     source, name = ({}, "input_ids") if family == "llama" else (prompts(family, (4, 6)), "decoder_input_ids")
+    expected = eager(**source, **{name: ids}).logits
 
     def new(length):
         return tf.StaticCache(patched.config, max_cache_len=length) if static else tf.DynamicCache()
 
     cache = new(12) if family == "llama" else tf.EncoderDecoderCache(new(12), new(6))
+    source["cache" if "cache" in inspect.signature(patched.forward).parameters else "past_key_values"] = cache
     with torch.no_grad():
-        parts = [patched(**source, **{name: x}, past_key_values=cache).logits for x in ids.split([3, 4], 1)]
-        assert_close(torch.cat(parts, 1), eager(**source, **{name: ids}).logits, **CLOSE)
+        parts = [patched(**source, **{name: x}).logits for x in ids.split([3, 4], 1)]
+    assert_close(torch.cat(parts, 1), expected, **CLOSE)
 
 
 def test_packed_sequences_stay_apart():
@@ -159,10 +162,11 @@ def test_a_loss_on_the_weights_under_checkpointing(family):
 @pytest.mark.parametrize("family", ["marian", "t5", "llama"])
 def test_compiles_as_one_graph_on_a_padded_batch(family):
     eager, patched = pair(family)
-    inputs = batch(family)
-    with torch.no_grad():
-        found = torch.compile(patched, fullgraph=True, backend="aot_eager")(**inputs, use_cache=False).logits
-        assert_close(unpadded(found, inputs), unpadded(eager(**inputs).logits, inputs), **CLOSE)
+    compiled = torch.compile(patched, fullgraph=True, backend="eager", dynamic=True)
+    for inputs in (batch(family), batch(family, (9, 4, 2), (3, 8, 5))):
+        with torch.no_grad():
+            found = compiled(**inputs, use_cache=False).logits
+            assert_close(unpadded(found, inputs), unpadded(eager(**inputs).logits, inputs), **CLOSE)
     torch.compiler.reset()
 
 
@@ -258,3 +262,14 @@ def test_one_layer_that_bypasses_the_interface_is_refused():
     model.model.layers[1].self_attn = OwnAttention()
     with pytest.raises(NotImplementedError, match=r"model\.layers\.1\.self_attn"):
         attnkern.patch(model)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", SEQ2SEQ + CAUSAL)
+@pytest.mark.parametrize("options", [{}, {"cache_implementation": "static", "disable_compile": True}], ids=str)
+def test_generation_matches_eager_on_a_gpu(family, options):
+    inputs = {name: x.cuda() for name, x in prompts(family).items()}
+    steps = {"max_new_tokens": 5, "min_new_tokens": 5, "return_dict_in_generate": True, "output_logits": True}
+    expected, found = (model.cuda().generate(**inputs, **steps, **options) for model in pair(family))
+    assert torch.equal(found.sequences, expected.sequences)
+    assert_close(found.logits, expected.logits, **CLOSE)
