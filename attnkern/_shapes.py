@@ -54,13 +54,17 @@ def inputs(
         raise ValueError(f"key and value must have one length; got {k[-2]} and {v[-2]}")
 
     lead = None
-    if len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and q[1] == k[1] == v[1]:
+    if len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1] and _serves(k[1], q[1], enable_gqa):
         if mask is not None:
             check_broadcasts("attn_mask", mask, (q[0], q[1], q[2], k[2]))
             mask = mask if mask.dim() == 4 else _with_rank(mask, 4)
     else:
         query, key, value, mask, lead = _to_four_axes(query, key, value, mask, enable_gqa)
     return query, key, value, mask, lead
+
+
+def _serves(key_heads: int, heads: int, enable_gqa: bool) -> bool:
+    return key_heads == heads or (enable_gqa and key_heads > 0 and heads % key_heads == 0)
 
 
 def _common_dtype(query: Tensor, key: Tensor, value: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -79,12 +83,12 @@ def _to_four_axes(
     query: Tensor, key: Tensor, value: Tensor | None, mask: Tensor | None, enable_gqa: bool
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Sequence[int]]:
     given = [query, key, key if value is None else value]
-    found = _describe(*(x.shape for x in given))
+    shapes = [x.shape for x in given]
     rank = max(x.dim() for x in given)
     q, k, v = (_with_rank(x, max(rank, 4)) for x in given)
 
-    heads = _query_heads(q.shape[-3], k.shape[-3], v.shape[-3], enable_gqa, found)
-    batch = [_broadcast(sizes, found) for sizes in zip(q.shape[:-3], k.shape[:-3], v.shape[:-3], strict=True)]
+    heads = _query_heads(q.shape[-3], k.shape[-3], v.shape[-3], enable_gqa, shapes)
+    batch = [_broadcast(sizes, shapes) for sizes in zip(q.shape[:-3], k.shape[:-3], v.shape[:-3], strict=True)]
     lead = [*batch, heads][len(batch) + 3 - rank :]
     if mask is not None:
         check_broadcasts("attn_mask", mask, (*lead, q.shape[-2], k.shape[-2]))
@@ -105,17 +109,19 @@ def _to_four_axes(
     return q, k, None if value is None else v, mask, lead
 
 
-def _query_heads(query: int, key: int, value: int, enable_gqa: bool, found: str) -> int:
+def _query_heads(query: int, key: int, value: int, enable_gqa: bool, shapes: Sequence[torch.Size]) -> int:
     if not enable_gqa:
-        return _broadcast((query, key, value), found + " (grouped-query heads need enable_gqa=True)")
-    if any(count != query and (count == 0 or query % count) for count in (key, value)):
+        return _broadcast((query, key, value), shapes, " (grouped-query heads need enable_gqa=True)")
+    if not (_serves(key, query, True) and _serves(value, query, True)):
+        found = _describe(*shapes)
         raise ValueError(f"the numbers of key and value heads must divide that of the query heads; got {found}")
     return query
 
 
-def _broadcast(sizes: Sequence[int], found: str) -> int:
+def _broadcast(sizes: Sequence[int], shapes: Sequence[torch.Size], hint: str = "") -> int:
     larger = [size for size in sizes if size != 1]
     if any(size != larger[0] for size in larger):
+        found = _describe(*shapes) + hint
         raise ValueError(f"the batch and head axes of query, key and value do not broadcast; got {found}")
     return larger[0] if larger else 1
 

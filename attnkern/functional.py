@@ -149,6 +149,8 @@ def _attend(
     # Drawn on the device, so that checkpointing replays it and a CUDA graph draws anew.
     dropout_seeds = torch.randint(2**62, (batch,), device=query.device) if dropout_p > 0 else None
 
+    if isinstance(is_causal, str):
+        raise TypeError(f"is_causal must be True or False, not {is_causal!r}; causal_align chooses the alignment")
     causal = ALIGNMENTS.index(causal_align) if is_causal else 0
     call = Call(
         query, key, value, mask, bias, map_, permute_seeds, dropout_seeds,

@@ -1,3 +1,4 @@
+import importlib
 import os
 
 import pytest
@@ -7,6 +8,7 @@ from attnkern.backends import _buffers
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when triton is first imported
+    importlib.import_module("tests.triton_interpreter")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

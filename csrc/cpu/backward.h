@@ -112,15 +112,15 @@ class Backward : Panel {
   // gradient of the weights to that of the scores.
   bool run_panel() {
     const unsigned need = needs(kind(0));
-    const bool to_scores =
-        (need & kScoreGradient) && (g_.query.data || g_.key.data || g_.mask.data || g_.bias.data || g_.map.data);
+    const bool to_inputs = !replaces && (g_.query.data || g_.key.data || g_.mask.data || g_.bias.data);
+    const bool to_scores = (need & kScoreGradient) && (to_inputs || g_.map.data);
     ahead.add(g_.query, at(g_.query, 0), count, p.width);
     if (first + count == p.rows) {
       ahead.add(g_.key, offset(g_.key, batch, key_head, 0), p.keys, p.width);
       ahead.add(g_.value, offset(g_.value, batch, key_head, 0), p.keys, p.value_width);
     }
     look_ahead(5, g_.output);
-    const Matrix queries = need & kScores ? multiply_keys() : Matrix{};
+    const Matrix queries = (need & kScores) && !replaces ? multiply_keys() : Matrix{};
     Matrix output_grads{};
     if (p.value.data) {
       output_grads = read_rows(g_.output, at(g_.output, 0), count, p.value_width, output_spare_, packs);
@@ -142,7 +142,7 @@ class Backward : Panel {
     map_.end_panel(at(g_.map, 0), extent);
 
     value_sums_.add(products, output_grads, count, extent, ahead);
-    if (!to_scores || (p.compose_heads[head] && p.op == Op::replace)) return false;
+    if (!to_scores || replaces) return false;
     key_sums_.add(grads_, queries, count, extent, ahead);
     if (g_.query.data) matmul(grads_.left(), keys.rows(extent).right(), query_sums_, count, p.width, extent, ahead);
     return true;

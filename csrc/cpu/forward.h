@@ -13,7 +13,8 @@ class Forward : Panel {
         weights_(arena.matrix(p.panel_rows, p.keys)),
         mixed_(arena.matrix(p.panel_rows, p.value_width)),
         rest_outputs_(arena.matrix(p.panel_rows, p.value_width)),
-        value_sums_(arena.matrix(p.panel_rows, p.value_width)) {}
+        value_sums_(arena.matrix(p.panel_rows, p.value_width)),
+        moved_values_(arena.matrix(p.permute_seeds ? p.keys : 0, p.value_width)) {}
 
   void run(const View* outputs, int64_t to_batch, int64_t to_head, int64_t first_row, int64_t end_row) {
     open(to_batch, to_head, first_row, end_row);
@@ -21,6 +22,8 @@ class Forward : Panel {
       for (int64_t output = 0; output < p.outputs; ++output) clear(outputs[output], 0);
       return;
     }
+    alike_ = true;
+    for (int64_t i = 1; i < count; ++i) alike_ &= same_keys(rows[i], rows[0]);
     unsigned all = 0, blended = 0;
     for (int64_t output = 0; output < p.outputs; ++output) {
       all |= needs(kind(output));
@@ -29,49 +32,61 @@ class Forward : Panel {
     }
     look_ahead(2);
     if (all & kScores) {
-      multiply_keys();
+      if (!replaces) multiply_keys();
       for (int64_t i = 0; i < count; i += kRowGroup) {
         softmax_rows(i, smaller(i + kRowGroup, count), all & kTop, {products[i], products.stride});
       }
     }
-    if (blended & kRestOutput) mix(products, count, rest_outputs_);
+    if (blended & kRestOutput) mix(products, count, values.rows(extent), rest_outputs_);
     const Scratch sums = blended & kValueSum ? sum_values() : value_sums_;
     for (int64_t output = 0; output < p.outputs; ++output) {
-      needs_weights(output) ? write_weighted(output, outputs[output]) : write_blend(output, sums, outputs[output]);
+      if (needs_weights(output)) {
+        write_weighted(output, outputs[output]);
+      } else if (kind(output) == Kind::random_permute) {
+        const Matrix moved = move_values(output);
+        mix(products, count, moved, mixed_);
+        write_blend(Kind::plain, moved, mixed_, sums, outputs[output]);
+      } else {
+        write_blend(kind(output), values.rows(extent), rest_outputs_, sums, outputs[output]);
+      }
     }
   }
 
  private:
   // Whether an output is more than a blend of what the kinds share.
   bool needs_weights(int64_t output) const {
-    return !p.value.data || p.dropout_seeds || on_weights || kind(output) == Kind::random_permute;
+    return !p.value.data || p.dropout_seeds || on_weights || (kind(output) == Kind::random_permute && !(alike_ && packs));
   }
 
-  void mix(Scratch weights, int64_t weight_rows, Scratch to) {
-    matmul(weights.left(), values.rows(extent).right(), to, weight_rows, p.value_width, extent, ahead);
+  void mix(Scratch weights, int64_t weight_rows, Matrix value, Scratch to) {
+    matmul(weights.left(), value.right(), to, weight_rows, p.value_width, extent, ahead);
+  }
+
+  // Where all rows share one derangement, moving the values one way is cheaper than moving the weights the other.
+  Matrix move_values(int64_t output) {
+    const Matrix value = values.rows(extent);
+    const int32_t* from = source(output, 0);
+    for (int64_t j = 0; j < extent; ++j) write_row(value[j], p.value_width, moved_values_[from[j]]);
+    return {moved_values_.data, moved_values_.stride};
   }
 
   // Each row's sum over its allowed values. Under a padding mask one row serves for all.
   Scratch sum_values() {
-    bool alike = true;
-    for (int64_t i = 1; i < count; ++i) alike &= rows[i].end == rows[0].end && same_keys(rows[i], rows[0]);
-    const int64_t distinct = alike ? 1 : count;
+    const int64_t distinct = alike_ ? 1 : count;
     for (int64_t i = 0; i < distinct; ++i) spell_out(rows[i], {0, 1}, nullptr, weights_[i]);
-    mix(weights_, distinct, value_sums_);
-    return {value_sums_.data, alike ? 0 : value_sums_.stride};
+    mix(weights_, distinct, values.rows(extent), value_sums_);
+    return {value_sums_.data, alike_ ? 0 : value_sums_.stride};
   }
 
   static bool same_keys(const Row& a, const Row& b) {
-    return a.shift == b.shift || (a.count == a.end && b.count == b.end);
+    return a.end == b.end && (a.shift == b.shift || (a.count == a.end && b.count == b.end));
   }
 
-  void write_blend(int64_t output, Scratch sums, const View& to) {
-    const Kind chosen = kind(output);
-    const Matrix value = values.rows(extent);
+  void write_blend(Kind chosen, Matrix value, Scratch rest_outputs, Scratch sums, const View& to) {
     const int64_t width = p.value_width;
     for (int64_t i = 0; i < count; ++i) {
       const Blend b = blend(chosen, rows[i]);
-      const float* shared = b.rest != 0 ? rest_outputs_[i] : b.each != 0 ? sums[i] : nullptr;
+      const float* shared = b.rest != 0 ? rest_outputs[i] : b.each != 0 ? sums[i] : nullptr;
       const float* one = b.at >= 0 ? value[b.at] : nullptr;
       const float gain = b.rest + b.each;
       float* out = floats_at(to, at(to, i));
@@ -89,7 +104,7 @@ class Forward : Panel {
     // The last output may overwrite r, which spares the cache a second panel.
     const Scratch weights = output + 1 == p.outputs ? products : weights_;
     for (int64_t i = 0; i < count; ++i) weigh(output, i, products[i], weights[i]);
-    if (p.value.data) mix(weights, count, mixed_);
+    if (p.value.data) mix(weights, count, values.rows(extent), mixed_);
     const Scratch result = p.value.data ? mixed_ : weights;
     const int64_t width = p.value.data ? p.value_width : extent;
     for (int64_t i = 0; i < count; ++i) write_row(result[i], width, floats_at(to, at(to, i)));
@@ -101,7 +116,8 @@ class Forward : Panel {
     for (int64_t i = 0; i < count; ++i) std::memset(floats_at(to, at(to, i)) + from_column, 0, columns * sizeof(float));
   }
 
-  const Scratch weights_, mixed_, rest_outputs_, value_sums_;
+  const Scratch weights_, mixed_, rest_outputs_, value_sums_, moved_values_;
+  bool alike_ = false;  // whether all rows of the panel allow the same keys
 };
 
 }  // namespace

@@ -35,6 +35,7 @@ class Panel {
     extent = forbidder_.forbid(batch, head, first, count, rows);
     on_scores = p.compose_heads[head] && !p.on_weights;
     on_weights = p.compose_heads[head] && p.on_weights;
+    replaces = p.compose_heads[head] && p.op == Op::replace;
     ahead.clear();
     if (p.compose_heads[head]) ahead.add(p.map, at(p.map, 0), count, extent);
   }
@@ -73,6 +74,7 @@ class Panel {
 
   // Takes rows [begin, end) from `products` to r, whose row 0 is row `begin`.
   void softmax_rows(int64_t begin, int64_t end, bool split, Scratch r) {
+    if (replaces && on_weights) return;  // a gain of 0 stays in each row, and nothing reads r
     split ? softmax_rows<true>(begin, end, r) : softmax_rows<false>(begin, end, r);
   }
 
@@ -112,6 +114,7 @@ class Panel {
   int64_t batch = 0, head = 0, key_head = 0, first = 0, count = 0;
   int64_t extent = 0;                          // no row of the panel sees a key from here on
   bool on_scores = false, on_weights = false;  // where this head composes the map
+  bool replaces = false;                       // so that q·k does not matter
 
  private:
   template <bool Split>

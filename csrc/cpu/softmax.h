@@ -65,13 +65,14 @@ ATTNKERN_INLINE void softmax(Row& row, float* scores, const float* soon) {
   Floats sum{};
   int64_t j = 0;
   const auto run = [&](auto vectors) ATTNKERN_LAMBDA {
-    for (; j + vectors() * kLanes <= span; j += vectors() * kLanes) {
-      Floats r[vectors()], part{};
+    constexpr int kVectors = decltype(vectors)::value;
+    for (; j + kVectors * kLanes <= span; j += kVectors * kLanes) {
+      Floats r[kVectors], part{};
       ATTNKERN_UNROLL
-      for (int i = 0; i < vectors(); ++i) r[i] = load(scores + j + i * kLanes) - base;
+      for (int i = 0; i < kVectors; ++i) r[i] = load(scores + j + i * kLanes) - base;
       exponentiate(r);
       ATTNKERN_UNROLL
-      for (int i = 0; i < vectors(); ++i) {
+      for (int i = 0; i < kVectors; ++i) {
         if (i * kLanes % 16 == 0) __builtin_prefetch(soon + j + i * kLanes, 0, 2);
         store(scores + j + i * kLanes, r[i]);
         part = i == 0 ? r[i] : part + r[i];

@@ -1,0 +1,56 @@
+# Every target but gpu-check sets up .venv for itself. PYTHON is the interpreter that .venv is made from.
+PYTHON ?= python3
+OUT ?= runs/$@
+BIN := .venv/bin
+# Without an NVIDIA driver, take the version of torch that CI tests, and skip the CUDA extension.
+ifeq ($(shell command -v nvidia-smi),)
+TORCH ?= torch==2.13.0
+export ATTNKERN_CUDA ?= 0
+else
+TORCH ?= torch>=2.11
+endif
+NATIVE := setup.py $(wildcard csrc/*.h csrc/*/*.*)
+
+.PHONY: demo test lint bench gpu-compile gpu-check clean
+
+demo: .venv/installed
+	$(BIN)/attnkern probe
+
+test: .venv/dev
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: OUT = bench/results
+bench: .venv/dev
+	$(BIN)/python -m bench --out $(OUT) $(ARGS)
+	$(BIN)/python -m bench.training --out $(OUT)
+	$(BIN)/python -m bench.probe --out $(OUT)
+
+gpu-compile: .venv/dev
+	$(BIN)/python -m tools.gpu_compile $(ARGS)
+
+# Offline, with the Python and the packages that are already installed.
+gpu-check:
+	$(PYTHON) -m tools.gpu_check --out $(OUT) $(ARGS)
+
+clean:
+	rm -rf .venv build *.egg-info attnkern/backends/*.so
+
+.venv/torch:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet '$(TORCH)'
+	touch $@
+
+.venv/installed: .venv/torch pyproject.toml $(NATIVE)
+	ATTNKERN_REQUIRE_KERNELS=1 $(BIN)/pip install --quiet --editable .
+	touch $@
+
+# Inseq goes in without its dependencies, which include CUDA 11 wheels that it does not need.
+.venv/dev: .venv/torch pyproject.toml tests/inseq-requirements.txt $(NATIVE)
+	ATTNKERN_REQUIRE_KERNELS=1 $(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps --requirement tests/inseq-requirements.txt
+	touch .venv/installed $@
