@@ -57,7 +57,7 @@ class Inputs(NamedTuple):
     scale: float
     compose_heads: HeadSet
     heads: int
-    group: int  # query heads that share a key head
+    group: tl.constexpr  # query heads that share a key head
     first_row: int  # a launch serves the query rows from this one up to `end_row`
     end_row: int
     keys: int  # in `key_unit`s
@@ -65,14 +65,14 @@ class Inputs(NamedTuple):
     diagonal: int
 
 
-def inputs(call: Call, rows: range) -> Inputs:
-    heads, (_, key_heads, keys, _) = call.query.shape[1], call.key.shape
+def inputs(call: Call) -> Inputs:
+    (_, heads, rows, _), (_, key_heads, keys, _) = call.query.shape, call.key.shape
     by_key = call.value is None or call.mask is not None or call.bias is not None or call.map is not None
     key_unit = 8 if by_key and keys % 8 == 0 else 1
     return Inputs(
         matrix(call.query),
         matrix(call.key),
-        None if call.value is None else matrix(call.value),
+        matrix_or_none(call.value),
         None if call.mask is None else term(call.mask),
         None if call.bias is None else term(call.bias),
         None if call.map is None else term(call.map),
@@ -82,9 +82,9 @@ def inputs(call: Call, rows: range) -> Inputs:
         call.scale,
         head_set(tuple(call.compose_heads)),
         hide(heads),
-        hide(heads // key_heads),
-        hide(rows.start),
-        hide(rows.stop),
+        _constant(heads // key_heads),
+        hide(0),
+        hide(rows),
         hide(keys // key_unit),
         _constant(key_unit),
         hide(call.diagonal),
@@ -94,6 +94,10 @@ def inputs(call: Call, rows: range) -> Inputs:
 def matrix(x: Tensor) -> View:
     """`[B, H, length, width]`. The width belongs to the model, so any alignment that it gives is worth a variant."""
     return View(x, *_layout(x.shape, x.stride(), (8, 4, 2)))
+
+
+def matrix_or_none(x: Tensor | None) -> View | None:
+    return None if x is None else matrix(x)
 
 
 def term(x: Tensor) -> View:
@@ -116,10 +120,20 @@ def _constant(x: int) -> tl.constexpr:
     return tl.constexpr(x)
 
 
+class Constants(str):
+    """The text of a named tuple, with each field as a `tl.constexpr` attribute.
+
+    Triton 3.6 wants shapes and strings as `tl.constexpr`, but a tuple of those breaks the JSON that Triton makes for
+    compile hooks. Text also hashes faster.
+    """
+
+
 @functools.lru_cache(maxsize=None, typed=True)
-def constants(fields: Any) -> Any:
-    """A named tuple with each field as a `tl.constexpr`, which is how Triton 3.6 wants shapes and strings."""
-    return type(fields)(*(tuple(map(tl.constexpr, x)) if isinstance(x, tuple) else tl.constexpr(x) for x in fields))
+def constants(fields: Any) -> Constants:
+    text = Constants(fields)
+    for name, x in fields._asdict().items():
+        setattr(text, name, tuple(map(tl.constexpr, x)) if isinstance(x, tuple) else tl.constexpr(x))
+    return text
 
 
 def varies(x: Tensor | None, axis: int) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from attnkern.backends import _buffers
 from attnkern.backends._call import Call
-from attnkern.backends._triton._arguments import Inputs, View, constants, hide, inputs, reveal, term, varies
+from attnkern.backends._triton._arguments import Inputs, View, constants, hide, reveal, term, varies
 from attnkern.backends._triton._device import ceil_div, launch
 from attnkern.backends._triton._hash import absorb, seeded
 from attnkern.backends._triton._memory import Matrix, locate, split
@@ -43,11 +43,11 @@ class _Rule(NamedTuple):
     causal: bool
 
 
-def bands(call: Call, seeds: Tensor | None) -> Iterator[Band]:
+def bands(call: Call, x: Inputs, seeds: Tensor | None) -> Iterator[Band]:
     """`seeds` is `[B]`, or `None` where no table is needed. A band's tables last until the next band is drawn."""
     batch, heads, rows, _ = call.query.shape
     if seeds is None:
-        yield Band(range(rows), inputs(call, range(rows)), None, None)
+        yield Band(range(rows), x, None, None)
         return
     keys = call.key.shape[2]
     per_head = varies(call.mask, 1) or varies(call.bias, 1)
@@ -60,7 +60,7 @@ def bands(call: Call, seeds: Tensor | None) -> Iterator[Band]:
     rule = constants(_Rule(reach(call.mask), reach(call.bias), is_causal(call)))
     for start in range(0, rows, step):
         band = range(start, min(start + step, rows))
-        x, filled = inputs(call, band), min(height, len(band))
+        x, filled = x._replace(first_row=hide(band.start), end_row=hide(band.stop)), min(height, len(band))
         programs = batch * heads * filled * ceil_div(keys, _KEYS.value)
         arguments = (x, seeds, targets, sources, hide(heads), hide(filled), rule)
         launch(derangement_kernel, call.query.device, programs, *arguments, warps=4, stages=1)
@@ -72,7 +72,8 @@ def locate_table(view: View | None, x: Inputs, batch: tl.tensor, head: tl.tensor
     """Indexed by query row, although it starts at the band's first."""
     table = locate(view, batch, head, reveal(x.end_row))
     if view is not None:
-        table = Matrix(table.data - reveal(x.first_row).to(tl.int64) * table.row, table.row, table.column, table.length)
+        stride = table.row.to(tl.int64)
+        table = Matrix(table.data - reveal(x.first_row) * stride, stride, table.column, table.length)
     return table
 
 
@@ -118,5 +119,5 @@ def derangement_kernel(
         seen += tl.sum(others)
 
     forth, back = locate_table(targets, x, batch, head), locate_table(sources, x, batch, head)
-    tl.store(forth.data + row.to(tl.int64) * forth.row + keys, target - keys, keys < at.keys)
-    tl.store(back.data + row.to(tl.int64) * back.row + target, keys - target, keys < at.keys)
+    tl.store(forth.data + row * forth.row + keys, target - keys, keys < at.keys)
+    tl.store(back.data + row * back.row + target, keys - target, keys < at.keys)

@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
+# Without a stated limit, ptxas spills a few registers to reach a round number of them.
+_OPTIONS = {"maxnreg": 255, "enable_fp_fusion": True}
 
 
 def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -40,7 +42,7 @@ def launch(kernel: Any, device: torch.device, programs: int, *args: Any, warps: 
     """On one grid axis, since the other two end at 65,535."""
     # A forbidden key's score may overflow before it is discarded, which numpy would report.
     with np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(-1 if device.index is None else device.index):
-        kernel.run(*args, grid=(programs,), warmup=False, num_warps=warps, num_stages=stages, enable_fp_fusion=True)
+        kernel.run(*args, grid=(programs,), warmup=False, num_warps=warps, num_stages=stages, **_OPTIONS)
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -9,11 +9,22 @@ import triton.language as tl
 from torch import Tensor
 
 from attnkern.backends._call import KINDS, Call
-from attnkern.backends._triton._arguments import HeadSet, Inputs, View, constants, head_set, includes, matrix, reveal
+from attnkern.backends._triton._arguments import (
+    HeadSet,
+    Inputs,
+    View,
+    constants,
+    head_set,
+    includes,
+    inputs,
+    matrix,
+    matrix_or_none,
+    reveal,
+)
 from attnkern.backends._triton._derangement import bands, locate_table
 from attnkern.backends._triton._device import ceil_div, launch
 from attnkern.backends._triton._memory import chunk_columns, locate, split, store
-from attnkern.backends._triton._plan import Plan, differs_by_row, plan
+from attnkern.backends._triton._plan import Plan, differs_by_row, plan, traits
 from attnkern.backends._triton._scan import compose_output, finite, scan, survey, value_of
 from attnkern.backends._triton._steps import Head, Stats, end_of_keys, exp, open_head, store_stats
 
@@ -53,22 +64,22 @@ class Needs(NamedTuple):
 
 def attend(call: Call, outputs: Sequence[Tensor | None], stats: Tensor | None) -> None:
     """Without values, this fills only the statistics."""
-    heads = len(call.compose_heads)
+    heads, x = len(call.compose_heads), inputs(call)
     for group in _groups(call):
         flags = [tuple(call.kind_heads[i * heads : (i + 1) * heads]) for i in group]
         part = call
         if len(group) < len(call.kinds):
             part = call._replace(kinds=[call.kinds[i] for i in group], kind_heads=[f for own in flags for f in own])
         slots = tuple(
-            Slot(None if (x := outputs[i]) is None else matrix(x), None if stats is None else matrix(stats[i]), chosen)
-            for i, chosen in zip(group, map(head_set, flags), strict=True)
+            Slot(matrix_or_none(outputs[i]), None if stats is None else matrix(stats[i]), head_set(own))
+            for i, own in zip(group, flags, strict=True)
         )
-        p = plan(part, "forward")
+        p = plan(traits(part, x), "forward")
         needs = _needs(p, tuple(slot.heads is not None for slot in slots))
         seeds = None
         if needs.moved and call.permute_seeds is not None:
             seeds = call.permute_seeds[group[p.kinds.index("random_permute")]]
-        for band in bands(call, seeds):
+        for band in bands(call, x, seeds):
             tiles = ceil_div(len(band.rows), p.rows) * max(1, ceil_div(p.value_width, p.value_chunk))
             programs = call.query.shape[0] * heads * tiles
             arguments = (band.inputs, slots, band.targets, constants(p), constants(needs))

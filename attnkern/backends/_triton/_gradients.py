@@ -97,9 +97,8 @@ def _sums_by_tile(
     for start in range(0, end, plan.keys):
         keys = start + tl.arange(0, plan.keys)[None, :]
         tile = recompute(at, query, stats, flow.chosen, rows, keys, plan)
-        d_weights = weights_gradient(
-            at, grad, flow.grad, rows, move(at, flow.table, flow.chosen, rows, keys, plan), plan
-        )
+        targets = move(at, flow.table, flow.chosen, rows, keys, plan)
+        d_weights = weights_gradient(at, tile, grad, flow.grad, rows, targets, plan)
         terms = tile.p * softmax_gradient(at, tile, d_weights, plan)
         if plan.kinds[0] == "keep_max_uniform":
             terms = tl.where(flow.chosen, tile.weights * d_weights, terms)
@@ -152,10 +151,10 @@ def queries_kernel(x: Inputs, up: Upstream, output: View | None, d_query: View |
             keys = start + tl.arange(0, plan.keys)[None, :]
             tile = recompute(at, query, stats, flow.chosen, rows, keys, plan)
             targets = move(at, flow.table, flow.chosen, rows, keys, plan)
-            d_weights = weights_gradient(at, grad, flow.grad, rows, targets, plan)
+            d_weights = weights_gradient(at, tile, grad, flow.grad, rows, targets, plan)
             others = flow.chosen & (keys != stats.key)
             d_scores, _ = differentiate(at, tile, d_weights, mean[:, None], spread[:, None], others, plan)
-            total = mix(total, d_scores, at.key, keys, columns, plan.width, plan.precision)
+            total = mix(total, d_scores, at.key, keys, columns, plan.width, plan.precision, plan.merges)
         store(locate(d_query, batch, head, at.rows), rows, columns[None, :], plan.width, total * at.scale)
 
 
@@ -164,9 +163,9 @@ def keys_kernel(
     x: Inputs, up: Upstream, d_key: View | None, d_value: View | None, chunks: tl.constexpr, plan: tl.constexpr
 ) -> None:
     """The gradients of the keys and the values, on tiles of keys by queries. Under a derangement, only one of them."""
-    length, group = reveal(x.keys) * x.key_unit, reveal(x.group)
+    length = reveal(x.keys) * x.key_unit
     program, chunk = split(tl.program_id(0), chunks)
-    program, key_head = split(program, reveal(x.heads) // group)
+    program, key_head = split(program, reveal(x.heads) // x.group)
     batch, key_tile = split(program, tl.cdiv(length, plan.keys))
     own = key_tile * plan.keys + tl.arange(0, plan.keys)[:, None]
     key_columns = chunk_columns(chunk, plan.width, plan.key_chunk)
@@ -177,8 +176,8 @@ def keys_kernel(
     if plan.causal:
         first = tl.maximum(first, key_tile * plan.keys - reveal(x.diagonal))
 
-    for head in range(key_head * group, (key_head + 1) * group):
-        head = tl.cast(head, tl.int32)
+    for member in range(x.group):
+        head = key_head * x.group + member
         at, flow = open_head(x, batch, head), _open_flow(up, x, batch, head)
         keys, targets = own, own  # the weight of each of `keys` lands on the value at `targets`
         if plan.moves == "shared":
@@ -193,12 +192,16 @@ def keys_kernel(
             tile = recompute(at, key, stats, flow.chosen, rows, tile_keys, plan)
             if d_value is not None:
                 kept = dropout(at, tile.weights, rows, tile_targets, plan)
-                value_total = mix(value_total, kept, flow.grad, rows, value_columns, plan.value_width, plan.precision)
+                value_total = mix(
+                    value_total, kept, flow.grad, rows, value_columns, plan.value_width, plan.precision, plan.merges
+                )
             if d_key is not None:
-                d_weights = weights_gradient(at, value, flow.grad, rows, tile_targets, plan)
+                d_weights = weights_gradient(at, tile, value, flow.grad, rows, tile_targets, plan)
                 mean, spread = _load_sums(flow, rows, plan)
                 d_scores, _ = differentiate(at, tile, d_weights, mean, spread, flow.chosen & (own != stats.key), plan)
-                key_total = mix(key_total, d_scores, at.query, rows, key_columns, plan.width, plan.precision)
+                key_total = mix(
+                    key_total, d_scores, at.query, rows, key_columns, plan.width, plan.precision, plan.merges
+                )
 
     if d_key is not None:
         into = locate(d_key, batch, key_head, tl.where(chunk * plan.key_chunk < plan.width, length, 0))
@@ -258,7 +261,7 @@ def term_kernel(
         stats = load_stats(flow.stats, rows)
         tile = recompute(at, hold(at.query, rows, plan.width, plan.key_chunk), stats, flow.chosen, rows, keys, plan)
         targets = move(at, flow.table, flow.chosen, rows, keys, plan)
-        d_weights = weights_gradient(at, _hold_values(flow.grad, rows, plan), flow.grad, rows, targets, plan)
+        d_weights = weights_gradient(at, tile, _hold_values(flow.grad, rows, plan), flow.grad, rows, targets, plan)
         mean, spread = _load_sums(flow, rows, plan)
         d_scores, d_map = differentiate(at, tile, d_weights, mean, spread, flow.chosen & (keys != stats.key), plan)
         total += d_map if of_map else d_scores

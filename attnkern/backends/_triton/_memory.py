@@ -4,7 +4,7 @@ An index is 2-D: `[L, 1]` runs down a tile and `[1, L]` across it. So one functi
 its transpose. Whatever lies out of range reads as 0.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -25,13 +25,13 @@ class Matrix(NamedTuple):
 
 
 @triton.jit
-def locate(view: View | None, batch: tl.tensor, head: tl.tensor, length: tl.tensor) -> Matrix:
+def locate(view: View | None, batch: tl.tensor, head: tl.tensor, length: tl.tensor) -> Any:
     """An absent view gives a placeholder, because a function cannot return `None` inside a tuple."""
     if view is None:
-        found = 0
+        found = tl.full([], 0, tl.int32)
     else:
         offset = batch.to(tl.int64) * reveal(view.batch) + head.to(tl.int64) * reveal(view.head)
-        row, column = reveal(view.row), reveal(view.column + tl.full([], 0, tl.int32))
+        row, column = reveal(view.row), reveal(tl.full([], 0, tl.int32) + view.column)
         if view.far:
             row, column = row.to(tl.int64), column.to(tl.int64)
         found = Matrix(view.data + offset * view.unit, row * view.unit, column, length)
@@ -154,13 +154,19 @@ def mix(
     columns: tl.tensor,
     width: tl.constexpr,
     precision: tl.constexpr,
+    again: tl.constexpr,
 ) -> tl.tensor:
-    """`total + weights @ x[index, columns]`, where `index` runs across the weights or has their shape."""
+    """`total + weights @ x[index, columns]`, where `index` runs across the weights or has their shape.
+
+    `again` loads the tile as `products` did, so that the compiler merges the two loads.
+    """
     if index.shape[0] > 1:
         gathered = load(x, index[:, :, None], columns[None, None, :], width)
         total += tl.sum(weights[:, :, None] * gathered.to(tl.float32), 1)
     else:
-        # Loaded as `products` loads it, so that the compiler merges the two loads where they are the same.
-        tile = tl.trans(load(x, index, columns[:, None], width))
+        if again:
+            tile = tl.trans(load(x, index, columns[:, None], width))
+        else:
+            tile = load(x, tl.trans(index), columns[None, :], width)
         total = tl.dot(weights.to(tile.dtype), tile, total, input_precision=precision)
     return total

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attnkern.backends._call import KINDS, OPS, Call
 from attnkern.backends._triton import _device, _tiles
-from attnkern.backends._triton._arguments import varies
+from attnkern.backends._triton._arguments import Inputs, View, varies
 
 FLAT = ("uniform", "zero_out", "last_state", "only_max")  # kinds whose weights have no derivative in the scores
 
@@ -35,31 +35,64 @@ class Plan(NamedTuple):
     value_chunk: int
     warps: int
     stages: int
+    apart: bool
+    merges: bool  # whether one load serves a tile and its transpose. Before Hopper, that load would be waited for.
 
 
-def plan(call: Call, kernel: str) -> Plan:
-    """`kernel` is one of `_tiles.KERNELS`."""
+class Traits(NamedTuple):
+    """All that a plan depends on. It holds no length, stride or seed."""
+
+    capability: int
+    work: _tiles.Work
+    width: int
+    value_width: int
+    reaches: tuple[str, str, str]
+    causal: bool
+    op: str
+    on: str
+    softmax: bool
+
+
+def traits(call: Call, x: Inputs, grad: View | None = None) -> Traits:
     query = call.query
-    ieee = query.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
-    return _plan(
-        kernel,
-        _device.capability(query.device),
-        query.element_size(),
+    width, value_width = query.shape[3], 0 if call.value is None else call.value.shape[3]
+    reaches = (reach(call.mask), reach(call.bias), reach(call.map))
+    kinds = tuple([KINDS[code] for code in call.kinds])
+    on = "" if call.map is None else "weights" if call.on_weights else "scores"
+    replaced = on == "weights" and OPS[call.op] == "replace" and all(call.compose_heads)
+    softmax = not replaced and not (all(call.kind_heads) and all(kind in FLAT for kind in kinds))
+    moves = "" if "random_permute" not in kinds else "by_row" if differs_by_row(call) else "shared"
+
+    matrices = [x.query, x.key, x.value, grad if value_width else None]
+    terms = [view for view, by in zip((x.mask, x.bias, x.map), reaches, strict=True) if view and by == "by_row"]
+    if grad is not None and not value_width:
+        terms.append(grad)
+    work = _tiles.Work(
+        _arithmetic(query.dtype),
+        max(width, value_width),
+        all(view is None or _loads_whole(view) for view in matrices),
         _tiles.length_class(query.shape[2]),
-        query.shape[3],
-        0 if call.value is None else call.value.shape[3],
-        (reach(call.mask), reach(call.bias), reach(call.map)),
-        _tile_bytes(call.mask) + _tile_bytes(call.bias) + _tile_bytes(call.map),
-        is_causal(call),
+        tuple([view.data.element_size() for view in terms]),
+        sum([not _loads_whole(view) for view in terms]),
         call.dropout_seeds is not None,
-        call.op,
-        call.on_weights,
-        all(call.compose_heads),
-        tuple(call.kinds),
-        all(call.kind_heads),
-        call.permute_seeds is not None and differs_by_row(call),
-        ieee,
+        kinds,
+        moves,
+        x.group.value > 1,
     )
+    capability = _device.capability(query.device)
+    return Traits(capability, work, width, value_width, reaches, is_causal(call), OPS[call.op], on, softmax)
+
+
+@functools.cache
+def plan(t: Traits, kernel: str) -> Plan:
+    work = t.work
+    rows, keys, chunk, warps, stages, apart = _tiles.choose(kernel, t.capability, work)
+    precision = "ieee" if work.arithmetic == "ieee" else "tf32"  # it applies to float32 factors only
+    return Plan(
+        t.width, t.value_width, *t.reaches, t.causal, work.dropout, t.op, t.on, work.kinds, t.softmax, work.moves,
+        precision, rows, keys, _chunk(t.width, chunk), _chunk(t.value_width, chunk), warps, stages, apart,
+        merges=t.capability == 90,
+    )  # fmt: skip
 
 
 def is_causal(call: Call) -> bool:
@@ -76,41 +109,16 @@ def reach(term: Tensor | None) -> str:
     return "" if term is None else "by_row" if varies(term, 2) else "shared"
 
 
-def _tile_bytes(term: Tensor | None) -> int:
-    return term.element_size() if term is not None and varies(term, 2) else 0
+def _loads_whole(view: View) -> bool:
+    """Whether one instruction loads several elements, and needs few registers for their addresses."""
+    wide = view.unit.value == 8 or (view.unit.value == 4 and view.data.element_size() == 4)
+    return wide and view.data.data_ptr() % 16 == 0 and not view.far.value
 
 
-@functools.cache
-def _plan(
-    kernel: str,
-    capability: int,
-    element_size: int,
-    length: str,
-    width: int,
-    value_width: int,
-    reaches: tuple[str, str, str],
-    term_bytes: int,
-    causal: bool,
-    dropout: bool,
-    op: int,
-    on_weights: bool,
-    composes_all: bool,
-    codes: tuple[int, ...],
-    changes_all: bool,
-    by_row: bool,
-    ieee: bool,
-) -> Plan:
-    kinds = tuple(KINDS[code] for code in codes)
-    on = "" if not reaches[2] else "weights" if on_weights else "scores"
-    replaced = on == "weights" and OPS[op] == "replace" and composes_all
-    softmax = not replaced and not (changes_all and all(kind in FLAT for kind in kinds))
-    moves = "" if "random_permute" not in kinds else "by_row" if by_row else "shared"
-    work = _tiles.Work(element_size, max(width, value_width), length, term_bytes, dropout, kinds, moves)
-    tiles = _tiles.choose(kernel, capability, work)
-    return Plan(
-        width, value_width, *reaches, causal, dropout, OPS[op], on, kinds, softmax, moves, "ieee" if ieee else "tf32",
-        tiles.rows, tiles.keys, _chunk(width, tiles.chunk), _chunk(value_width, tiles.chunk), tiles.warps, tiles.stages,
-    )  # fmt: skip
+def _arithmetic(dtype: torch.dtype) -> str:
+    if dtype != torch.float32:
+        return "half"
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
 
 
 def _chunk(width: int, most: int) -> int:

@@ -46,11 +46,13 @@ def recompute(
 
 @triton.jit
 def weights_gradient(
-    at: Head, held: tl.tensor, grad: Matrix, rows: tl.tensor, targets: tl.tensor, plan: tl.constexpr
+    at: Head, tile: Tile, held: tl.tensor, grad: Matrix, rows: tl.tensor, targets: tl.tensor, plan: tl.constexpr
 ) -> tl.tensor:
     """The gradient of a tile's weights, which land on the values `targets`."""
     if plan.value_width == 0:
-        d_weights = load(grad, rows, targets, at.keys).to(tl.float32)
+        # A weight that is fixed at 0 passes nothing on, not even the infinity that a logarithm gives it.
+        live = tile.allowed & ((tile.weights != 0) | at.composed) if plan.on == "weights" else tile.weights != 0
+        d_weights = tl.where(live, load(grad, rows, targets, at.keys).to(tl.float32), 0.0)
     else:
         d_weights = products(held, grad, rows, at.value, targets, plan.value_width, plan.value_chunk, plan.precision)
     if plan.dropout:

@@ -98,7 +98,7 @@ def _mix_values(
     plan: tl.constexpr,
 ) -> tl.tensor:
     weights = dropout(at, weights, rows, keys, plan)
-    return mix(total, weights, at.value, keys, columns, plan.value_width, plan.precision)
+    return mix(total, weights, at.value, keys, columns, plan.value_width, plan.precision, again=False)
 
 
 @triton.jit
@@ -154,9 +154,10 @@ def survey(
     summed = tl.zeros([plan.rows, plan.value_chunk], tl.float32)
     for start in range(0, end, plan.keys):
         down, keys = rows[:, None], start + tl.arange(0, plan.keys)[None, :]
-        allowed = tl.broadcast_to(forbid(at, down, keys, plan), [plan.rows, plan.keys])
+        allowed = forbid(at, down, keys, plan)
         n += tl.sum(allowed.to(tl.int32), 1)
         last = tl.maximum(last, tl.max(tl.where(allowed, keys, -1), 1))
         if needs.summed:
-            summed = _mix_values(at, summed, tl.where(allowed, 1.0, 0.0), down, keys, columns, plan)
+            ones = tl.broadcast_to(tl.where(allowed, 1.0, 0.0), [plan.rows, plan.keys])
+            summed = _mix_values(at, summed, ones, down, keys, columns, plan)
     return n, last, summed

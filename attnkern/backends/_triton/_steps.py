@@ -48,7 +48,7 @@ class Stats(NamedTuple):
 
 @triton.jit
 def open_head(x: Inputs, batch: tl.tensor, head: tl.tensor) -> Head:
-    rows, keys, key_head = reveal(x.end_row), reveal(x.keys) * x.key_unit, head // reveal(x.group)
+    rows, keys, key_head = reveal(x.end_row), reveal(x.keys) * x.key_unit, head // x.group
     state = 0
     if x.dropout_seeds is not None:
         state = absorb(seeded(tl.load(x.dropout_seeds + batch)), head)

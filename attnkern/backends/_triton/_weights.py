@@ -12,6 +12,7 @@ from attnkern.backends._triton._arguments import (
     constants,
     head_set,
     includes,
+    inputs,
     matrix,
     reveal,
     term,
@@ -19,17 +20,18 @@ from attnkern.backends._triton._arguments import (
 from attnkern.backends._triton._derangement import bands, locate_table
 from attnkern.backends._triton._device import ceil_div, launch
 from attnkern.backends._triton._memory import hold, locate, split, store
-from attnkern.backends._triton._plan import plan
+from attnkern.backends._triton._plan import plan, traits
 from attnkern.backends._triton._recompute import recompute
 from attnkern.backends._triton._steps import dropout, load_stats, move, open_head
 
 
 def write_weights(call: Call, output: Tensor, stats: Tensor) -> None:
     """For a call with one kind."""
-    p = plan(call, "weights")
+    x = inputs(call)
+    p = plan(traits(call, x), "weights")
     batch, heads, _, keys = output.shape
     seeds = call.permute_seeds[0] if p.moves and call.permute_seeds is not None else None
-    for band in bands(call, seeds):
+    for band in bands(call, x, seeds):
         programs = batch * heads * ceil_div(len(band.rows), p.rows) * ceil_div(keys, p.keys)
         arguments = (band.inputs, term(output), matrix(stats), head_set(tuple(call.kind_heads)), band.targets)
         launch(weights_kernel, output.device, programs, *arguments, constants(p), warps=p.warps, stages=p.stages)

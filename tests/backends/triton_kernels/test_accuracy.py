@@ -1,0 +1,77 @@
+"""The accuracy rule, for outputs and gradients, over random calls and over each path through the kernels."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.cases import DIFFERENTIABLE, MODES, Case, check, random_case
+
+HALVES = (torch.float16, torch.bfloat16) if torch.cuda.is_available() else (torch.float16,)
+
+
+@pytest.mark.parametrize("seed", range(2 * len(MODES)))
+def test_random_calls(seed, device):
+    dtypes = HALVES if seed < len(MODES) else (torch.float32,)
+    case = random_case(seed, longest=40, widths=(1, 8, 16, 31, 64, 80), dtypes=dtypes)
+    if case.mode == "random_permute":  # the interpreter takes long over a table for each row
+        case = replace(case, batch=1, heads=2, key_heads=1, chosen=None, rows=min(case.rows, 5))
+    check(case, "triton", device)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_several_tiles_of_keys_on_some_heads(mode, device):
+    case = Case(mode, batch=1, key_heads=1, rows=5, keys=70, mask="holes", chosen=(1,), dropout_p=0.3)
+    check(case, "triton", device)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(
+    ("mode", "causal", "rows", "keys"),
+    [("multiply-scores", "top_left", 140, 136), ("keep_max_uniform", "bottom_right", 130, 70)],
+)
+def test_the_tiles_of_long_sentences(mode, causal, rows, keys, dtype, device):
+    check(Case(mode, batch=1, heads=1, rows=rows, keys=keys, causal=causal, dtype=dtype), "triton", device)
+
+
+@pytest.mark.parametrize(
+    ("mode", "width", "value_width", "dtype"),
+    [
+        ("multiply-scores", 500, 500, HALVES[-1]),
+        ("zero_out_max", 1024, 1024, HALVES[-1]),
+        ("keep_max_uniform", 130, 8, torch.float32),
+        ("add-weights", 8, 130, torch.float32),
+        ("random_permute", 300, 40, HALVES[-1]),
+        (None, 128, 128, HALVES[-1]),
+    ],
+)
+def test_wide_heads(mode, width, value_width, dtype, device):
+    case = Case(mode, 1, 1, rows=2, keys=9, width=width, value_width=value_width, mask="padding", dtype=dtype)
+    check(case, "triton", device)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_weights_themselves(mode, device):
+    check(Case(mode, batch=1, rows=3, keys=9, mask="float", chosen=(0,), weights=True), "triton", device)
+
+
+@pytest.mark.parametrize("axes", ["BHTS", "HTS", "BS", "BHT", "H"])
+def test_gradients_are_summed_over_broadcast_axes(axes, device):
+    check(Case("multiply-scores", rows=33, keys=34, bias=axes, map=axes, needs=("bias", "map")), "triton", device)
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_each_gradient_alone(name, device):
+    case = Case("average-scores", batch=1, mask="float", bias="HTS", needs=(name,), dtype=HALVES[-1])
+    check(case, "triton", device)
+
+
+@pytest.mark.parametrize("mask", [None, "per_head"])
+def test_a_derangement_for_each_row(mask, device):
+    case = Case("random_permute", 1, 2, 1, rows=9, keys=11, mask=mask, causal="bottom_right", dropout_p=0.3)
+    check(replace(case, also="multiply", bias="BS", seed=2), "triton", device)
+
+
+def test_more_heads_than_one_word_of_flags(device):
+    case = Case("zero_out", batch=1, heads=33, rows=1, keys=2, chosen=(0, 28, 29, 32))
+    check(case, "triton", device, backward=False)
