@@ -1,0 +1,126 @@
+"""Repeats for races, CUDA graphs, streams, threads, a second card and torch.compile."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import attnkern
+from attnkern import Compose, Counterfactual
+from tests.cases import COUNTERFACTUALS, Case, evaluate, tensors_of
+from tests.gpu.card import BFLOAT16, DEVICE, REHEARSAL, captured, needs_card, randn, size, sized, synchronize
+
+pytestmark = needs_card
+
+
+def decoding_inputs():
+    """Query, key, value, mask and map."""
+    mask = torch.arange(40, device=DEVICE) < torch.tensor([40, 23], device=DEVICE).view(2, 1, 1, 1)
+    return [randn(2, 2, 1, 64), randn(2, 2, 40, 64), randn(2, 2, 40, 64), mask, randn(2, 1, 40)]
+
+
+def step(backend, query, key, value, mask, map_, **options):
+    """Both head selections and a seed: all that a careless launcher would copy to the card."""
+    compose, counterfactual = Compose(map_, "multiply", [0]), Counterfactual("random_permute", [1], seed=3)
+    return attnkern.attention(
+        query, key, value, mask, compose=compose, counterfactual=counterfactual, backend=backend, **options
+    )
+
+
+@pytest.mark.parametrize("mode", ["multiply-scores", "random_permute", "zero_out_max"])
+def test_repeats_give_the_same_bits(mode, backend):
+    case = sized(Case(mode, batch=16, heads=8, rows=150, keys=275, width=64, mask="padding", dtype=BFLOAT16))
+    tensors = tensors_of(case, DEVICE)
+    leaves = [x.requires_grad_() for x in tensors.values() if x.is_floating_point() and backend == "triton"]
+
+    def run():
+        output = evaluate(case, tensors, backend)
+        return [output, *(torch.autograd.grad(output, leaves, output.detach()) if leaves else ())]
+
+    first = run()
+    for _ in range(size(100, 1)):
+        assert all(map(torch.equal, run(), first))
+
+
+def test_all_counterfactuals_at_once_equal_each_alone(backend):
+    query, key, value, mask, _ = decoding_inputs()
+    kinds = [None, *COUNTERFACTUALS]
+    together = attnkern.counterfactuals(query, key, value, mask, kinds=kinds, backend=backend)
+    for kind, output in zip(kinds, together, strict=True):
+        alone = attnkern.attention(query, key, value, mask, counterfactual=kind, backend=backend)
+        torch.testing.assert_close(output, alone, rtol=0, atol=torch.finfo(BFLOAT16).eps * value.abs().max().item())
+
+
+def test_a_cuda_graph_follows_its_inputs(backend):
+    inputs = decoding_inputs()
+    replay = captured(lambda: step(backend, *inputs))
+    for _ in range(2):
+        for x in inputs:
+            x.copy_(torch.randn_like(x) if x.is_floating_point() else torch.rand(x.shape, device=DEVICE) < 0.7)
+        assert torch.equal(replay(), step(backend, *inputs))
+
+
+def test_a_cuda_graph_draws_dropout_anew(backend):
+    inputs = decoding_inputs()
+    replay = captured(lambda: step(backend, *inputs, dropout_p=0.5))
+    first, second = replay(), replay()
+    assert first.isfinite().all()
+    assert not torch.equal(first, second)
+
+
+def test_a_cuda_graph_of_the_backward_pass(backend):
+    query, *others = decoding_inputs()
+
+    def gradient():
+        leaf = query.detach().requires_grad_()
+        return torch.autograd.grad(step(backend, leaf, *others), leaf, query)[0]
+
+    replay = captured(gradient)
+    query.normal_()
+    assert torch.equal(replay(), gradient())
+
+
+def test_it_runs_on_the_current_stream(backend):
+    query, *others = decoding_inputs()
+    expected, late = step(backend, query, *others), torch.zeros_like(query)
+    synchronize()
+    with contextlib.nullcontext() if REHEARSAL else torch.cuda.stream(torch.cuda.Stream()):
+        step(backend, late, *others)  # fills this stream's memory pool, since cudaMalloc may wait
+        if not REHEARSAL:
+            torch.cuda._sleep(10**9)  # cycles; a kernel on any other stream would read `late` before the copy
+        got = step(backend, late.copy_(query), *others)
+    synchronize()
+    assert torch.equal(got, expected)
+
+
+def test_a_call_never_waits_for_the_card(backend):
+    inputs = decoding_inputs()
+    expected = step(backend, *inputs)
+    set_mode = (lambda mode: None) if REHEARSAL else torch.cuda.set_sync_debug_mode
+    set_mode("error")
+    try:
+        got = step(backend, *inputs)
+    finally:
+        set_mode("default")
+    assert torch.equal(got, expected)
+
+
+def test_a_new_thread(backend):
+    inputs = decoding_inputs()
+    expected = step(backend, *inputs)
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.equal(pool.submit(step, backend, *inputs).result(), expected)
+
+
+@pytest.mark.skipif(not REHEARSAL and torch.cuda.device_count() < 2, reason="needs two cards")
+def test_a_card_that_is_not_the_current_one(backend):
+    inputs = decoding_inputs()
+    got = step(backend, *(x.to(size("cuda:1", "cpu")) for x in inputs))
+    torch.testing.assert_close(got.to(DEVICE), step(backend, *inputs))
+
+
+def test_torch_compile_takes_the_whole_graph(backend):
+    inputs = decoding_inputs()
+    compiled = torch.compile(step, fullgraph=True, backend=size("inductor", "aot_eager"))
+    assert torch.equal(compiled(backend, *inputs), step(backend, *inputs))
