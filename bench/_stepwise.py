@@ -12,10 +12,10 @@ from transformers import AttentionInterface, AttentionMaskInterface, DynamicCach
 
 from attnkern._interventions import COUNTERFACTUALS
 from attnkern.backends._hashing import derangement
+from attnkern.hf._output import argmax
+from attnkern.hf._packing import batches
+from attnkern.hf._rules import Rules
 from attnkern.probing._engine import sentence_seed
-from attnkern.probing._output import argmax
-from attnkern.probing._packing import batches
-from attnkern.probing._rules import Rules
 
 
 class Decisions(NamedTuple):

@@ -30,9 +30,9 @@ from attnkern._interventions import COUNTERFACTUALS
 from attnkern.backends._select import resolve
 from attnkern.corpus._corpus import SAMPLE
 from attnkern.corpus._text import read_lines
+from attnkern.hf._network import take_apart
+from attnkern.hf._rules import Rules, read_rules
 from attnkern.probing._engine import Engine, Experiment
-from attnkern.probing._network import take_apart
-from attnkern.probing._rules import Rules, read_rules
 from attnkern.probing._selection import select_indices
 from bench._stepwise import Decisions, step_by_step
 

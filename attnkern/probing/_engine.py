@@ -9,12 +9,12 @@ import torch
 
 from attnkern._errors import InputError
 from attnkern._interventions import COUNTERFACTUALS, Counterfactual
-from attnkern.probing._network import Network
-from attnkern.probing._output import OutputLayer
-from attnkern.probing._packing import batches, length_mask
+from attnkern.hf._network import Network
+from attnkern.hf._output import OutputLayer
+from attnkern.hf._packing import batches, length_mask
+from attnkern.hf._rules import Rules
+from attnkern.hf._translate import Decoder, Trace, translate
 from attnkern.probing._parallel import changed_states
-from attnkern.probing._rules import Rules
-from attnkern.probing._translate import Decoder, Trace, translate
 
 # A batch holds fewer sentences once they are longer than this many tokens, so that its memory stays bounded.
 _USUAL_LENGTH = 64

@@ -17,9 +17,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from attnkern._interventions import Counterfactual
 from attnkern.functional import counterfactuals
-from attnkern.probing._network import Attention, Stack
-from attnkern.probing._packing import Packing, by_head, length_mask
-from attnkern.probing._translate import Trace
+from attnkern.hf._network import Attention, Stack
+from attnkern.hf._packing import Packing, by_head, length_mask
+from attnkern.hf._translate import Trace
 
 
 def changed_states(

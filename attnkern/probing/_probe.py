@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from attnkern._errors import InputError
+from attnkern._errors import InputError, check_counts
 from attnkern._interventions import check_name
 from attnkern._runs import FORMAT_VERSION, Json, Run, open_run, read_log, write_json, write_text
 from attnkern.backends._select import NAMES
 from attnkern.corpus._corpus import SAMPLE, Corpus, Source, open_corpus
-from attnkern.probing._languages import language_of
-from attnkern.probing._loading import evaluating, load_model, load_tokenizer, pick_device
+from attnkern.hf._languages import language_of
+from attnkern.hf._loading import evaluating, resolve_model
 from attnkern.probing._result import REPORT, SKIPPED, SUMMARY, TOKENS, ProbeResult
 from attnkern.probing._selection import Selection, select_kinds
 from attnkern.probing._study import Study
@@ -85,7 +85,7 @@ def probe(
         ValueError: for a file, model or setting that cannot be used. The message says what to do.
     """
     check_name("backend", backend, NAMES)
-    _check_counts(batch_size=batch_size, max_new_tokens=max_new_tokens, max_source_tokens=max_source_tokens)
+    check_counts(batch_size=batch_size, max_new_tokens=max_new_tokens, max_source_tokens=max_source_tokens)
     if not isinstance(seed, int):
         raise TypeError(f"seed must be an int, not {type(seed).__name__}")
     chosen_kinds = select_kinds(kinds)
@@ -97,7 +97,7 @@ def probe(
     words = FunctionWords(target_lang, function_words)
 
     with open_corpus(SAMPLE if source is None else source) as corpus:
-        name, loaded, tokenizer = _load(model, tokenizer, device, dtype)
+        name, loaded, tokenizer = resolve_model(model, tokenizer, device, dtype)
         with evaluating(loaded):
             study = Study(
                 loaded, tokenizer, words, prefix=prefix, source_lang=source_lang, target_lang=target_lang,
@@ -118,30 +118,6 @@ def probe(
                 size = batch_size or (64 if study.environment["device"] == "cpu" else 256)
                 _work_through(corpus, study, run, size, progress)
                 return _finish(run)
-
-
-def _check_counts(**counts: int | None) -> None:
-    for name, count in counts.items():
-        if count is not None and (not isinstance(count, int) or count < 1):
-            raise InputError(f"--{name.replace('_', '-')} must be a whole number, at least 1, not {count!r}.")
-
-
-def _load(model: Any, tokenizer: Any, device: str | torch.device | None, dtype: str | None) -> tuple[str, Any, Any]:
-    """The model's name, the model and the tokenizer."""
-    if isinstance(model, str | os.PathLike):
-        name = os.fspath(model)
-        model = load_model(name, pick_device(device), dtype or "float32")
-    elif not hasattr(model, "config"):
-        raise TypeError(f"model must be a name, a folder or a Hugging Face model, not {type(model).__name__}")
-    elif device is not None or dtype is not None:
-        raise InputError("a loaded model is used as it is. Call model.to() in place of giving device or dtype.")
-    else:
-        name = model.name_or_path
-    if tokenizer is None and not name:
-        raise InputError("this model was not loaded by name, so its tokenizer must be given too.")
-    if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
-        tokenizer = load_tokenizer(os.fspath(tokenizer or name))
-    return name or type(model).__name__, model, tokenizer
 
 
 def _default_folder(model: str, settings: Json) -> Path:

@@ -9,15 +9,13 @@ from attnkern._errors import InputError
 from attnkern._runs import Json, versions
 from attnkern.backends._select import resolve
 from attnkern.corpus._corpus import Line
+from attnkern.hf._languages import choose_prefix, set_languages
+from attnkern.hf._loading import fingerprint, source_limit
+from attnkern.hf._network import take_apart
+from attnkern.hf._rules import read_rules, unused_penalties
 from attnkern.probing._engine import Engine, Experiment, Outcome, check_against_model
-from attnkern.probing._languages import choose_prefix, set_languages
-from attnkern.probing._loading import fingerprint
-from attnkern.probing._network import take_apart
-from attnkern.probing._rules import read_rules, unused_penalties
 from attnkern.probing._selection import Selection, select_indices
 from attnkern.probing._words import FunctionWords, Labeller
-
-_USUAL_SOURCE_LIMIT = 512  # for a model with relative positions whose tokenizer states none
 
 
 class Study:
@@ -48,7 +46,7 @@ class Study:
         self._tokenizer = copy.deepcopy(tokenizer) if hasattr(tokenizer, "src_lang") else tokenizer
         self._vocabulary = model.get_encoder().embed_tokens.num_embeddings
         self._prefix = choose_prefix(model.config, tokenizer, prefix, source_lang, target_lang)
-        self._limit = _source_limit(max_source_tokens, network.positions, tokenizer)
+        self._limit = source_limit(max_source_tokens, network.positions, tokenizer)
         rules = read_rules(model.generation_config, max_new_tokens, network.positions)
         rules = set_languages(model.config, self._tokenizer, rules, source_lang, target_lang)
         decoder = network.decoder.layers
@@ -123,12 +121,3 @@ class Study:
             "preserved": {kind: [new is None for new in names] for kind, names in replaced.items()},
             "replaced_by": replaced,
         }
-
-
-def _source_limit(given: int | None, positions: int | None, tokenizer: Any) -> int:
-    if given is None:
-        stated = tokenizer.model_max_length  # an absurdly large number where there is none
-        return positions or (stated if stated < 10**6 else _USUAL_SOURCE_LIMIT)
-    if positions is not None and given > positions:
-        raise InputError(f"--max-source-tokens is {given}, but the model has only {positions} positions.")
-    return given

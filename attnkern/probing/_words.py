@@ -11,7 +11,7 @@ import regex
 
 from attnkern._errors import InputError
 from attnkern.corpus._text import read_lines
-from attnkern.probing._languages import language_of
+from attnkern.hf._languages import language_of
 
 _LISTS = Path(__file__).with_name("function_words")
 

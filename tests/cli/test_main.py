@@ -72,4 +72,10 @@ def test_help_does_not_import_the_work():
     assert "--function-words" in done.stdout
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "attnkern.cli" in imported
-    assert not imported & {"transformers", "attnkern.probing"}
+    assert not imported & {"torch", "transformers"}
+
+
+@pytest.mark.parametrize(("healthy", "status"), [(True, 0), (False, 1)])
+def test_doctor_sets_the_exit_status(healthy, status, monkeypatch):
+    monkeypatch.setattr("attnkern._doctor.doctor", lambda: healthy)
+    assert main(["doctor"]) == status

@@ -5,11 +5,11 @@ import torch
 
 from attnkern._errors import InputError
 from attnkern._interventions import COUNTERFACTUALS
-from attnkern.probing import _output, _translate
+from attnkern.hf import _output, _translate
+from attnkern.hf._network import take_apart
+from attnkern.hf._packing import batches
+from attnkern.hf._rules import read_rules, unused_penalties
 from attnkern.probing._engine import Engine, Experiment, check_against_model
-from attnkern.probing._network import take_apart
-from attnkern.probing._packing import batches
-from attnkern.probing._rules import read_rules, unused_penalties
 from tests.models import EOS, SEQ2SEQ, START, build
 from tests.probing.stepwise import step_by_step
 from tests.probing.translators import sources, translator

@@ -2,9 +2,9 @@ import pytest
 import transformers as tf
 
 from attnkern._errors import InputError
+from attnkern.hf._languages import choose_prefix
 from attnkern.probing import probe
 from attnkern.probing._engine import Experiment
-from attnkern.probing._languages import choose_prefix
 from tests.probing.stepwise import step_by_step
 from tests.probing.translators import marian_tokenizer, multilingual_tokenizer, translator
 

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from attnkern._errors import InputError
 from attnkern._interventions import COUNTERFACTUALS
+from attnkern.hf._loading import load_model
 from attnkern.probing import probe
-from attnkern.probing._loading import load_model
 from attnkern.probing._selection import select_indices
 from attnkern.probing._study import Study
 from attnkern.probing._summary import summarise

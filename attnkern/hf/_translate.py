@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from attnkern.functional import attention
-from attnkern.probing._network import Attention, Network
-from attnkern.probing._output import OutputLayer
-from attnkern.probing._packing import Packing, by_head, length_mask
-from attnkern.probing._rules import Rules
+from attnkern.hf._network import Attention, Network
+from attnkern.hf._output import OutputLayer
+from attnkern.hf._packing import Packing, by_head, length_mask
+from attnkern.hf._rules import Rules
 
 _FIRST_CAPACITY = 32
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from attnkern._errors import InputError
 from attnkern.corpus._text import is_text
-from attnkern.probing._rules import Rules
+from attnkern.hf._rules import Rules
 
 # The languages that have a word list, under the other names that models give them.
 _SHORT = {"eng": "en", "deu": "de", "ger": "de", "fra": "fr", "fre": "fr", "ara": "ar", "arb": "ar"}

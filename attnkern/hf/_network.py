@@ -1,4 +1,4 @@
-"""An encoder-decoder Transformer as a list of parts, so that the probe can run them in its own order.
+"""An encoder-decoder Transformer as a list of parts, so that a study can run them in its own order.
 
 The parts are the Hugging Face model's own modules. Nothing is copied, and nothing in the model is changed.
 """
@@ -40,10 +40,14 @@ class Layer:
 
 @dataclass(frozen=True)
 class Stack:
-    embed: Callable[[Tensor, int], Tensor]  # ids [B, T] and the position of the first, to [B, T, width]
+    words: Step  # ids [B, T] to their scaled embeddings [B, T, width]
+    place: Callable[[Tensor, Tensor, int], Tensor]  # adds positions, given those, the ids and the position of the first
     bias: Callable[[int, int], Tensor | None]  # [1, H, count, first + count], for `count` queries from `first` on
     layers: list[Layer]
     final: Step
+
+    def embed(self, ids: Tensor, first: int) -> Tensor:
+        return self.place(self.words(ids), ids, first)
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ class Network:
 def check_family(config: Any) -> None:
     if config.model_type not in _FAMILIES:
         raise InputError(
-            f"this is a {config.model_type!r} model. The probe needs an encoder-decoder that generates text: "
+            f"this is a {config.model_type!r} model. attnkern needs an encoder-decoder that generates text: "
             "Marian, T5, mT5, BART, mBART, M2M100 or NLLB."
         )
 
@@ -85,7 +89,8 @@ def _t5(model: Any) -> Network:
     def stack(parts: Any, gain: float) -> Stack:
         relative = parts.block[0].layer[0].SelfAttention
         return Stack(
-            embed=lambda ids, first: parts.embed_tokens(ids),
+            words=parts.embed_tokens,
+            place=lambda words, ids, first: words,
             bias=lambda first, count: relative.compute_bias(count, first + count, past_seen_tokens=first).contiguous(),
             layers=[layer(block.layer) for block in parts.block],
             final=lambda x: parts.final_layer_norm(x) * gain,
@@ -117,16 +122,19 @@ def _bart(model: Any) -> Network:
         )
 
     def stack(parts: Any) -> Stack:
-        def embed(ids: Tensor, first: int) -> Tensor:
+        def scaled(ids: Tensor) -> Tensor:
             words = parts.embed_tokens(ids)
-            if family == "marian":  # the others scale inside embed_tokens
-                return words * parts.embed_scale + parts.embed_positions(ids.shape, first)
+            return words * parts.embed_scale if family == "marian" else words  # the others scale inside embed_tokens
+
+        def place(words: Tensor, ids: Tensor, first: int) -> Tensor:
+            if family == "marian":
+                return words + parts.embed_positions(ids.shape, first)
             if family == "m2m_100":
                 return words + parts.embed_positions(ids, words, first)
             return parts.layernorm_embedding(words + parts.embed_positions(ids, first))
 
         layers = [layer(block) for block in parts.layers]
-        return Stack(embed, lambda first, count: None, layers, getattr(parts, "layer_norm", _same))
+        return Stack(scaled, place, lambda first, count: None, layers, getattr(parts, "layer_norm", _same))
 
     bias = getattr(model, "final_logits_bias", None)
     return Network(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attnkern._errors import InputError
-from attnkern.probing._network import Network
+from attnkern.hf._network import Network
 
 _MOST_LOGITS = 2**25
 

@@ -7,12 +7,44 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers.utils import logging
 
 from attnkern._errors import InputError
 from attnkern._interventions import check_name
-from attnkern.probing._network import check_family
+from attnkern.hf._network import check_family
 
 DTYPES = ("float32", "bfloat16", "float16")
+_USUAL_SOURCE_LIMIT = 512  # for a model with relative positions whose tokenizer states none
+
+
+def resolve_model(
+    model: Any, tokenizer: Any, device: str | torch.device | None, dtype: str | None
+) -> tuple[str, Any, Any]:
+    """The model's name, the model and the tokenizer."""
+    if isinstance(model, str | os.PathLike):
+        name = os.fspath(model)
+        model = load_model(name, pick_device(device), dtype or "float32")
+    elif not hasattr(model, "config"):
+        raise TypeError(f"model must be a name, a folder or a Hugging Face model, not {type(model).__name__}")
+    elif device is not None or dtype is not None:
+        raise InputError("a loaded model is used as it is. Call model.to() in place of giving device or dtype.")
+    else:
+        name = model.name_or_path
+    if tokenizer is None and not name:
+        raise InputError("this model was not loaded by name, so its tokenizer must be given too.")
+    if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
+        tokenizer = load_tokenizer(os.fspath(tokenizer or name))
+    return name or type(model).__name__, model, tokenizer
+
+
+def source_limit(given: int | None, positions: int | None, tokenizer: Any) -> int:
+    if given is None:
+        stated = tokenizer.model_max_length  # an absurdly large number where there is none
+        return positions or (stated if stated < 10**6 else _USUAL_SOURCE_LIMIT)
+    if positions is not None and given > positions:
+        raise InputError(f"--max-source-tokens is {given}, but the model has only {positions} positions.")
+    return given
 
 
 def pick_device(name: str | torch.device | None) -> torch.device:
@@ -27,15 +59,13 @@ def pick_device(name: str | torch.device | None) -> torch.device:
 
 
 def load_model(name: str, device: torch.device, dtype: str) -> Any:
-    from transformers import AutoConfig, AutoModelForSeq2SeqLM
-
     check_name("dtype", dtype, DTYPES)
     with _loading("model", name):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         check_family(config)
         for saved in config.architectures or ():
             if saved.endswith(("Classification", "QuestionAnswering", "EncoderModel", "CausalLM")):
-                raise InputError(f"{name} is a {saved}. The probe needs an encoder-decoder that generates text.")
+                raise InputError(f"{name} is a {saved}. attnkern needs an encoder-decoder that generates text.")
         model, report = AutoModelForSeq2SeqLM.from_pretrained(
             name, dtype=getattr(torch, dtype), output_loading_info=True, trust_remote_code=False
         )
@@ -45,8 +75,6 @@ def load_model(name: str, device: torch.device, dtype: str) -> Any:
 
 
 def load_tokenizer(name: str) -> Any:
-    from transformers import AutoTokenizer
-
     with _loading("tokenizer", name):
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     # With no files to read, transformers makes a tokenizer that knows only its special tokens.
@@ -78,8 +106,6 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _loading(what: str, name: str) -> Iterator[None]:
-    from transformers.utils import logging
-
     bars = logging.is_progress_bar_enabled()
     if not os.isatty(2):
         logging.disable_progress_bar()
