@@ -161,7 +161,8 @@ def test_a_loss_on_the_weights_under_checkpointing(family):
 
 @pytest.mark.parametrize("family", ["marian", "t5", "llama"])
 def test_compiles_as_one_graph_on_a_padded_batch(family):
-    eager, patched = pair(family)
+    depths = {"marian": ("encoder_layers", "decoder_layers"), "t5": ("num_layers", "num_decoder_layers")}
+    eager, patched = pair(family, **dict.fromkeys(depths.get(family, ["num_hidden_layers"]), 1))
     compiled = torch.compile(patched, fullgraph=True, backend="eager", dynamic=True)
     for inputs in (batch(family), batch(family, (9, 4, 2), (3, 8, 5))):
         with torch.no_grad():
