@@ -46,8 +46,15 @@ def forward(call: Call, outputs: Sequence[Tensor], stats: Tensor | None) -> None
 
 
 def backward(call: Call, grad: Tensor, output: Tensor, stats: Tensor, into: Gradients) -> None:
+    backward_together(call, [grad], into)
+
+
+def backward_together(call: Call, grads: Sequence[Tensor], into: Gradients) -> None:
+    """The backward pass of all the outputs at once."""
     wide = [None if x is None else _as_float32(x) for x in into]
-    _kernels.backward(_problem(call), [view(x) for x in (grad, *wide)], _chosen, torch.get_num_threads())
+    _kernels.backward(
+        _problem(call), [view(x) for x in grads], [view(x) for x in wide], _chosen, torch.get_num_threads()
+    )
     _narrow(wide, into)
 
 

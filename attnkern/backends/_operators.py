@@ -1,6 +1,6 @@
 """The fused backends as PyTorch operators, with their shapes, derivatives and vmap rules."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -23,8 +23,14 @@ _library.define(
     f"attention_backward(Tensor grad, Tensor output, Tensor stats, bool[] needs, {_CALL})"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
 )
+# For all N outputs in one pass, on a backend that has `backward_together`.
+_library.define(
+    f"attention_backward_together(Tensor[] grads, bool[] needs, {_CALL})"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
+)
 attention = torch.ops.attnkern.attention.default
 attention_backward = torch.ops.attnkern.attention_backward.default
+attention_backward_together = torch.ops.attnkern.attention_backward_together.default
 
 
 def _allocate_forward(*args: Any) -> list[Tensor]:
@@ -45,8 +51,10 @@ def _as_results(call: Call, gradients: Gradients) -> tuple[Tensor, ...]:
     )
 
 
-def _allocate_backward(grad: Tensor, output: Tensor, stats: Tensor, needs: list[bool], *args: Any) -> Any:
-    call = Call(*args[:-1])
+def _allocate_backward(*args: Any) -> Any:
+    """Both backward operators end with `needs`, the call and the backend."""
+    needs, *fields = args[-2 - len(Call._fields) : -1]
+    call = Call(*fields)
     return _as_results(call, _buffers.gradients(call, needs))
 
 
@@ -55,6 +63,24 @@ def _backward(grad: Tensor, output: Tensor, stats: Tensor, needs: list[bool], *a
     gradients = _buffers.gradients(call, needs)
     load(args[-1]).backward(call, grad, output, stats.contiguous(), gradients)
     return _as_results(call, gradients)
+
+
+def _backward_together(grads: list[Tensor], needs: list[bool], *args: Any) -> Any:
+    call = Call(*args[:-1])
+    gradients = _buffers.gradients(call, needs)
+    load(args[-1]).backward_together(call, grads, gradients)  # type: ignore[attr-defined]
+    return _as_results(call, gradients)
+
+
+def _go_together(grads: Sequence[Tensor | None], backend: str) -> bool:
+    """`vmap` and `is_grads_batched` take the outputs one at a time, which they know how to batch."""
+    if (
+        len(grads) == 1
+        or not hasattr(load(backend), "backward_together")
+        or torch._C._are_functorch_transforms_active()
+    ):
+        return False
+    return all(grad is not None and not torch._C._functorch.is_legacy_batchedtensor(grad) for grad in grads)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
@@ -70,10 +96,16 @@ def _differentiate(ctx: Any, grads: Sequence[Tensor | None], operator: Any = att
     *outputs, stats = saved[8:]
     needs = list(ctx.needs_input_grad[:6])
     totals: list[Tensor | None] = [None] * (len(call) + 1)
-    for index, (grad, output) in enumerate(zip(grads[:-1], outputs, strict=True)):
-        if grad is None:
-            continue
-        parts = operator(grad, output, stats[index], needs, *call.only(index), backend)
+    passes: Iterable[Sequence[Tensor]]
+    if _go_together(grads[:-1], backend):
+        passes = [attention_backward_together(list(grads[:-1]), needs, *call, backend)]
+    else:
+        passes = (
+            operator(grad, output, stats[index], needs, *call.only(index), backend)
+            for index, (grad, output) in enumerate(zip(grads[:-1], outputs, strict=True))
+            if grad is not None
+        )
+    for parts in passes:
         for place, part in enumerate(parts):
             if needs[place]:
                 totals[place] = part if totals[place] is None else totals[place] + part
@@ -114,12 +146,15 @@ class _TransformableBackward(torch.autograd.Function):
     backward = staticmethod(_refuse_second_derivative)
 
 
-for _operator, _kernel, _allocate, _rule in (
-    (attention, _forward, _allocate_forward, _vmap.forward_rule),
-    (attention_backward, _backward, _allocate_backward, _vmap.backward_rule),
+for _operator, _kernel, _allocate in (
+    (attention, _forward, _allocate_forward),
+    (attention_backward, _backward, _allocate_backward),
+    (attention_backward_together, _backward_together, _allocate_backward),
 ):
     _library.impl(_operator, _kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(_operator, _allocate, lib=_library)
-    torch.library.register_vmap(_operator, _rule, lib=_library)
+torch.library.register_vmap(attention, _vmap.forward_rule, lib=_library)
+torch.library.register_vmap(attention_backward, _vmap.backward_rule, lib=_library)
 torch.library.register_autograd(attention, _differentiate, setup_context=_save, lib=_library)
 torch.library.register_autograd(attention_backward, _refuse_second_derivative, lib=_library)
+torch.library.register_autograd(attention_backward_together, _refuse_second_derivative, lib=_library)

@@ -79,7 +79,9 @@ class Backward : Panel {
   Backward(const Problem& problem, const Gradients& gradients, Arena& arena)
       : Panel(problem, arena),
         g_(gradients),
-        grads_(arena.matrix(p.panel_rows, p.keys)),
+        score_grads_(arena.matrix(p.panel_rows, p.keys)),
+        more_grads_(arena.matrix(p.outputs > 1 ? p.panel_rows : 0, p.keys)),
+        weights_(arena.matrix(p.outputs > 1 ? p.panel_rows : 0, p.keys)),
         r_(arena.matrix(kRowGroup, p.keys)),
         spare_(arena.matrix(2, p.keys)),
         output_spare_(arena.matrix(p.panel_rows, p.value_width)),
@@ -108,51 +110,68 @@ class Backward : Panel {
   }
 
  private:
-  // Returns whether it has filled query_sums_. `products` goes from q·k to the weights, and `grads_` from the
-  // gradient of the weights to that of the scores.
+  // Returns whether it has filled query_sums_.
   bool run_panel() {
-    const unsigned need = needs(kind(0));
-    const bool to_inputs = !replaces && (g_.query.data || g_.key.data || g_.mask.data || g_.bias.data);
-    const bool to_scores = (need & kScoreGradient) && (to_inputs || g_.map.data);
+    unsigned all = 0;
+    for (int64_t output = 0; output < p.outputs; ++output) all |= needs(kind(output));
     ahead.add(g_.query, at(g_.query, 0), count, p.width);
     if (first + count == p.rows) {
       ahead.add(g_.key, offset(g_.key, batch, key_head, 0), p.keys, p.width);
       ahead.add(g_.value, offset(g_.value, batch, key_head, 0), p.keys, p.value_width);
     }
-    look_ahead(5, g_.output);
-    const Matrix queries = (need & kScores) && !replaces ? multiply_keys() : Matrix{};
+    look_ahead(all & kScores ? 5 : 1, g_.outputs[0]);
+    const Matrix queries = (all & kScores) && !replaces ? multiply_keys() : Matrix{};
+
+    bool has_score_grads = false;
+    for (int64_t output = 0; output < p.outputs; ++output) {
+      if (kind(output) != Kind::zero_out) has_score_grads |= run_output(output, has_score_grads);
+    }
+    mask_.end_panel(at(g_.mask, 0), extent);
+    bias_.end_panel(at(g_.bias, 0), extent);
+    map_.end_panel(at(g_.map, 0), extent);
+
+    if (!has_score_grads || replaces) return false;
+    key_sums_.add(score_grads_, queries, count, extent, ahead);
+    if (g_.query.data) matmul(score_grads_.left(), keys.rows(extent).right(), query_sums_, count, p.width, extent, ahead);
+    return true;
+  }
+
+  // Sets score_grads_, or adds to it, and returns whether it did. The outputs then share two matrix products.
+  bool run_output(int64_t output, bool adds) {
+    const unsigned need = needs(kind(output));
+    const bool to_inputs = !replaces && (g_.query.data || g_.key.data || g_.mask.data || g_.bias.data);
+    const bool to_scores = (need & kScoreGradient) && (to_inputs || g_.map.data);
+    // A lone output works in place, which spares the cache two panels.
+    const Scratch grads = adds ? more_grads_ : score_grads_, weights = output + 1 == p.outputs ? products : weights_;
+
+    const View& given = g_.outputs[output];
     Matrix output_grads{};
     if (p.value.data) {
-      output_grads = read_rows(g_.output, at(g_.output, 0), count, p.value_width, output_spare_, packs);
-      if (to_scores) values.products(output_grads, count, extent, grads_, ahead);
-    } else {
-      for (int64_t i = 0; i < count; ++i) copy_row(g_.output, at(g_.output, i), extent, grads_[i]);
+      output_grads = read_rows(given, at(given, 0), count, p.value_width, output_spare_, packs);
+      if (to_scores) values.products(output_grads, count, extent, grads, ahead);
+    } else if (to_scores) {
+      for (int64_t i = 0; i < count; ++i) copy_row(given, at(given, i), extent, grads[i]);
     }
 
     for (int64_t begin = 0; begin < count; begin += kRowGroup) {
       const int64_t end = smaller(begin + kRowGroup, count);
       if (need & kScores) softmax_rows(begin, end, need & kTop, r_);
       for (int64_t i = begin; i < end; ++i) {
-        if (to_scores) reverse_row(i, r_[i - begin]);
-        if (g_.value.data) weigh(0, i, r_[i - begin], products[i]);
+        if (to_scores) reverse_row(output, i, r_[i - begin], grads[i]);
+        if (to_scores && adds) write_row(grads[i], rows[i].span, score_grads_[i], 1, true);
+        if (g_.value.data) weigh(output, i, r_[i - begin], weights[i]);
       }
     }
-    mask_.end_panel(at(g_.mask, 0), extent);
-    bias_.end_panel(at(g_.bias, 0), extent);
-    map_.end_panel(at(g_.map, 0), extent);
-
-    value_sums_.add(products, output_grads, count, extent, ahead);
-    if (!to_scores || replaces) return false;
-    key_sums_.add(grads_, queries, count, extent, ahead);
-    if (g_.query.data) matmul(grads_.left(), keys.rows(extent).right(), query_sums_, count, p.width, extent, ahead);
-    return true;
+    value_sums_.add(weights, output_grads, count, extent, ahead);
+    return to_scores;
   }
 
-  void reverse_row(int64_t i, const float* r) {
+  // Takes `grad` from the weights that met the values back to the scores.
+  void reverse_row(int64_t output, int64_t i, const float* r, float* grad) {
     const Row& row = rows[i];
-    float *grad = grads_[i], *map_grad = spare_[1];
+    float* map_grad = spare_[1];
     const float *product = products[i], scale = p.scale, gain = row.gain;
-    const Kind chosen = kind(0);
+    const Kind chosen = kind(output);
 
     for_keys(row, [=](int64_t j, auto keys) ATTNKERN_LAMBDA { store(grad + j, keys.only(load(grad + j))); });
     drop(i, grad);
@@ -160,7 +179,8 @@ class Backward : Panel {
       const auto weight = [=](int64_t j, auto) ATTNKERN_LAMBDA { return load(r + j) * gain; };
       compose_backward(row, p.op, weight, map(i), grad, map_grad);
     }
-    counterfactual_backward(chosen, row, r, chosen == Kind::random_permute ? source(0, i) : nullptr, spare_[0], grad);
+    const int32_t* from = chosen == Kind::random_permute ? source(output, i) : nullptr;
+    counterfactual_backward(chosen, row, r, from, spare_[0], grad);
     if (on_scores) {
       const auto score = [=](int64_t j, auto keys) ATTNKERN_LAMBDA { return keys.shifted(load(product + j) * scale); };
       compose_backward(row, p.op, score, map(i), grad, map_grad);
@@ -171,7 +191,7 @@ class Backward : Panel {
   }
 
   const Gradients& g_;
-  const Scratch grads_, r_, spare_, output_spare_, query_sums_;
+  const Scratch score_grads_, more_grads_, weights_, r_, spare_, output_spare_, query_sums_;
   Accumulator key_sums_, value_sums_;
   Sink mask_, bias_, map_;
 };

@@ -68,21 +68,23 @@ class Unpacked {
   std::array<std::vector<int>, 3> lists_;
 };
 
+std::vector<View> views_from_python(const py::list& packed) {
+  std::vector<View> views;
+  for (py::handle view : packed) views.push_back(view_from_python(view));
+  return views;
+}
+
 void forward(const py::tuple& packed, const py::list& outputs, size_t instruction_set, int threads) {
   const Unpacked call(packed);
-  std::vector<View> views;
-  for (py::handle output : outputs) views.push_back(view_from_python(output));
+  const std::vector<View> views = views_from_python(outputs);
   const py::gil_scoped_release released;
   run_forward(*usable().at(instruction_set), call.problem, views.data(), threads);
 }
 
-void backward(const py::tuple& packed, const py::list& gradients, size_t instruction_set, int threads) {
+void backward(const py::tuple& packed, const py::list& grads, const py::list& into, size_t instruction_set, int threads) {
   const Unpacked call(packed);
-  Gradients g{};
-  size_t field = 0;
-  for (View* x : {&g.output, &g.query, &g.key, &g.value, &g.mask, &g.bias, &g.map}) {
-    *x = view_from_python(gradients[field++]);
-  }
+  const std::vector<View> from = views_from_python(grads), to = views_from_python(into);
+  const Gradients g{from.data(), to.at(0), to.at(1), to.at(2), to.at(3), to.at(4), to.at(5)};
   const py::gil_scoped_release released;
   run_backward(*usable().at(instruction_set), call.problem, g, threads);
 }

@@ -28,7 +28,7 @@ struct Problem {
 
 // Whatever a kernel writes is float32, with a last stride of 1 (or 0, on an axis of size 1).
 struct Gradients {
-  View output;  // read, not written
+  const View* outputs;  // [outputs]; read, not written
   View query, key, value, mask, bias, map;
 };
 

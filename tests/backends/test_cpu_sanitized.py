@@ -26,8 +26,8 @@ for _cpu._chosen, name in enumerate(_cpu.instruction_sets()):
         check(random_case(seed + 96 * _cpu._chosen, dtypes=(torch.float32, torch.float32, torch.float16)), "cpu")
     check(Case("multiply-scores", 1, 4, rows=140, keys=131, bias="HTS"), "cpu")
     check(Case("keep_max_uniform", rows=1, width=139), "cpu")
-    x = torch.randn(2, 2, 19, 9)
-    counterfactuals(x, x, x, is_causal=True, kinds=[None, *COUNTERFACTUALS], backend="cpu")
+    x = torch.randn(2, 2, 19, 9, requires_grad=True)
+    sum(counterfactuals(x, x, x, is_causal=True, kinds=[None, *COUNTERFACTUALS], backend="cpu")).sum().backward()
     print(name)
 """
 

@@ -176,6 +176,8 @@ def test_several_kinds_equal_one_at_a_time(fused, options):
     mask = torch.arange(9) < torch.tensor([9, 6]).view(2, 1, 1, 1)
     kinds = [*COUNTERFACTUALS, None, Counterfactual("random_permute", [1], 5), Counterfactual("zero_out_max", [0])]
     grads = torch.randn(len(kinds), 2, 2, 9, 8)
+    bias, maps = (torch.randn(shape, requires_grad=True) for shape in ((1, 2, 1, 9), (2, 9, 9)))
+    options = {**options, "bias": bias, "compose": Compose(maps, "multiply", [1])}
 
     def alone(kind):
         torch.manual_seed(1)
@@ -185,4 +187,5 @@ def test_several_kinds_equal_one_at_a_time(fused, options):
     torch.manual_seed(1)
     got = torch.stack(counterfactuals(*inputs, mask, kinds=kinds, backend=fused, **options))
     assert_close(got, expected)
-    assert_close(torch.autograd.grad(got, inputs, grads), torch.autograd.grad(expected, inputs, grads))
+    leaves = [*inputs, options["bias"], options["compose"].map]
+    assert_close(torch.autograd.grad(got, leaves, grads), torch.autograd.grad(expected, leaves, grads))

@@ -106,6 +106,19 @@ def test_vmap_over_the_backward_pass(fused, way, wanted):
     assert_close(got, tuple(map(torch.stack, expected)))
 
 
+def test_batched_and_partial_gradients_of_several_outputs():
+    query, key, value, _, _ = inputs()
+    grads = torch.randn(2, 3, 2, 2, 5, 8)
+
+    def gradients(backend):
+        outputs = attnkern.counterfactuals(query, key, value, kinds=[None, "zero_out_max"], backend=backend)
+        batched = torch.autograd.grad(outputs, key, tuple(grads), is_grads_batched=True, retain_graph=True)
+        mapped = torch.vmap(lambda *g: torch.autograd.grad(outputs, key, g, retain_graph=True))(*grads)
+        return batched, mapped, torch.autograd.grad(outputs[1], key, grads[0, 0])
+
+    assert_close(gradients("cpu"), gradients("reference"))
+
+
 def test_per_example_gradients(fused):
     _, *shared = inputs()
     queries = torch.randn(2, 3, 2, 5, 8)
