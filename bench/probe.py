@@ -9,13 +9,10 @@ All contenders get the same model, the same tokens and the same batches of like 
 """
 
 import argparse
-import csv
 import functools
 import itertools
-import platform
 import statistics
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -34,6 +31,7 @@ from attnkern.hf._network import take_apart
 from attnkern.hf._rules import Rules, read_rules
 from attnkern.probing._engine import Engine, Experiment
 from attnkern.probing._selection import select_indices
+from bench._measure import hardware, race, write_csv
 from bench._stepwise import Decisions, step_by_step
 
 MODEL, PREFIX = "google-t5/t5-small", "translate English to German: "
@@ -74,14 +72,6 @@ def agreement(ours: list[Decisions], theirs: list[Decisions]) -> tuple[int, int]
     return same, steps * len(COUNTERFACTUALS)
 
 
-def processor(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    return next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, metavar="DIR", help="write probe.csv there")
@@ -108,17 +98,13 @@ def main() -> None:
             "loop_dropping": functools.partial(step_by_step, *job, drop_finished=True, stack_kinds=False),
             "loop_stacked": functools.partial(step_by_step, *job, drop_finished=True, stack_kinds=True),
         }
-        results = {name: run() for name, run in contenders.items()}  # also warms up
+        results = {name: run() for name, run in contenders.items()}
         agreed = {name: agreement(results["attnkern"], result) for name, result in results.items()}
         for name, (same, total) in agreed.items():
             if same < LEAST_AGREEMENT * total:
                 sys.exit(f"{name} agrees with attnkern on only {same:,} of {total:,} decisions")
 
-        seconds: dict[str, list[float]] = {name: [] for name in contenders}
-        for _, (name, run) in itertools.product(range(options.repeats), contenders.items()):
-            start = time.perf_counter()
-            run()  # it ends by reading its results, so a GPU has finished
-            seconds[name].append(time.perf_counter() - start)
+        seconds = race(contenders, device, 0, options.repeats)
         for name, times in seconds.items():
             median = statistics.median(times)
             ratio = median / statistics.median(seconds["attnkern"])
@@ -129,16 +115,12 @@ def main() -> None:
                 "median_s": f"{median:.3f}", "min_s": f"{min(times):.3f}", "max_s": f"{max(times):.3f}",
                 "time_over_attnkern": f"{ratio:.2f}", "agreed": same, "decisions": total, "repeats": options.repeats,
                 "sentences": count, "tokens": sum(len(one.tokens) for one in results[name]), "batch_size": size,
-                "backend": resolve("auto", device, torch.float32), "hardware": processor(device),
+                "backend": resolve("auto", device, torch.float32), "hardware": hardware(device),
                 "threads": torch.get_num_threads(), "torch": torch.__version__,
                 "transformers": transformers.__version__,
             })  # fmt: skip
     if options.out:
-        options.out.mkdir(parents=True, exist_ok=True)
-        with (options.out / "probe.csv").open("w", newline="") as file:
-            writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
-            writer.writeheader()
-            writer.writerows(rows)
+        write_csv(options.out / "probe.csv", rows)
 
 
 if __name__ == "__main__":
