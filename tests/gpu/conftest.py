@@ -1,6 +1,5 @@
 import pytest
 
-import tests.triton_interpreter  # noqa: F401
 from tests.gpu.card import REHEARSAL
 
 

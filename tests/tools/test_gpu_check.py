@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -101,3 +102,18 @@ def test_a_size_is_a_win_only_if_every_smaller_one_is():
     stored = json.loads(json.dumps(cuda_wins.table("Card", measured)))
     found = {key[3]: sorted(boxes) for key, boxes in _cuda_wins.parse(stored).items()}
     assert found == {"plain": [(8, 1, 128), (8, 4, 32)], "uniform": [(8, 4, 32)]}
+
+
+def test_a_dead_cuda_context_costs_one_test(tmp_path):
+    (tmp_path / "test_card.py").write_text(
+        "import torch\n"
+        "def dead(): raise RuntimeError('an illegal memory access')\n"
+        "def test_first():\n"
+        "    torch.cuda.is_initialized, torch.cuda.synchronize = lambda: True, dead\n"
+        "    dead()\n"
+        "def test_second(): assert torch.cuda.synchronize is not dead\n"
+    )
+    command = [sys.executable, "-m", "pytest", "-v", "-p", "tests.gpu.restart", "-n1", "--dist=worksteal", tmp_path]
+    report = subprocess.run(command, cwd=gpu_check.ROOT, capture_output=True, text=True).stdout
+    assert "RuntimeError: an illegal memory access" in report
+    assert re.search("PASSED .*test_second", report), report

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import attnkern
-import tests.triton_interpreter  # noqa: F401
 from attnkern.backends import _select
 from tests.backends.cuda_kernel import host
 from tests.cases import Case, check
