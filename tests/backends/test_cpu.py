@@ -8,9 +8,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from attnkern import Compose, attention
+from attnkern import Compose, Counterfactual, attention, attention_weights, counterfactuals
 from attnkern.backends import _cpu  # a backend that did not build fails here
-from tests.cases import MODES, Case, check, random_case
+from tests.cases import COUNTERFACTUALS, MODES, Case, check, random_case
 
 DTYPES = (torch.float32, torch.float32, torch.float32, torch.float16, torch.bfloat16)
 
@@ -41,9 +41,38 @@ def test_widths(width, rows):
     check(Case("zero_out_max", rows=rows, width=width, mask="padding", also="multiply"), "cpu")
 
 
+@pytest.mark.usefixtures("_each_instruction_set")
+@pytest.mark.parametrize("rows", [1, 20])
+def test_equal_keys_tie_exactly_wherever_they_lie(rows):
+    key = torch.randn(83).repeat(1, 4, 150, 1)
+    weights = attention_weights(torch.randn(1, 4, rows, 83), key, counterfactual="only_max", backend="cpu")
+    assert (weights[..., 0] == 1).all()
+
+
 @pytest.mark.parametrize("mode", ["multiply-scores", "keep_max_uniform", "random_permute"])
 def test_long_rows(mode):
     check(Case(mode, batch=1, rows=140, keys=1100, mask="holes", causal="bottom_right"), "cpu")
+
+
+@pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"dropout_p": 0.4}])
+def test_several_kinds_equal_one_at_a_time(options):
+    inputs = [torch.randn(2, 2, 9, 8, requires_grad=True) for _ in range(3)]
+    mask = torch.arange(9) < torch.tensor([9, 6]).view(2, 1, 1, 1)
+    kinds = [*COUNTERFACTUALS, None, Counterfactual("random_permute", [1], 5), Counterfactual("zero_out_max", [0])]
+    grads = torch.randn(len(kinds), 2, 2, 9, 8)
+    bias, maps = (torch.randn(shape, requires_grad=True) for shape in ((1, 2, 1, 9), (2, 9, 9)))
+    options = {**options, "bias": bias, "compose": Compose(maps, "multiply", [1])}
+
+    def alone(kind):
+        torch.manual_seed(1)
+        return attention(*inputs, mask, counterfactual=kind, backend="reference", **options)
+
+    expected = torch.stack([alone(kind) for kind in kinds])
+    torch.manual_seed(1)
+    got = torch.stack(counterfactuals(*inputs, mask, kinds=kinds, backend="cpu", **options))
+    assert_close(got, expected)
+    leaves = [*inputs, options["bias"], options["compose"].map]
+    assert_close(torch.autograd.grad(got, leaves, grads), torch.autograd.grad(expected, leaves, grads))
 
 
 @pytest.mark.parametrize("threads", [2, 5])

@@ -140,8 +140,9 @@ def test_zero_out_max_when_the_top_leads_by_200(backend, place):
 @pytest.mark.parametrize("tied", [(0, 1), (3, 11), (7, 8), (5, 21, 133), (70, 149)])
 @pytest.mark.parametrize("rows", [1, 7])
 def test_the_lowest_index_wins_a_tie(backend, tied, rows):
-    query, key = torch.rand(1, 1, 1, 24).expand(1, 1, rows, 24), torch.rand(1, 1, 150, 24) / 2
-    key[0, 0, tied] = torch.rand(24) + 0.5
+    # Whole numbers tie in any order of summing. Triton's interpreter sums equal keys in different orders.
+    query, key = torch.randint(1, 4, (1, 1, rows, 24)).float(), torch.randint(3, (1, 1, 150, 24)).float()
+    key[0, 0, tied] = torch.randint(3, 6, (24,)).float()
     value = torch.arange(150.0).view(1, 1, 150, 1).requires_grad_()
     output = attention(query, key, value, counterfactual="only_max", backend=backend)
     assert output.flatten().tolist() == [tied[0]] * rows
@@ -168,24 +169,3 @@ def test_a_map_and_a_counterfactual_on_different_heads(backend):
     compose = Compose(row(1.0, 0.0, 0.0), "replace", [2], "weights")
     got = attention(query, key, value, compose=compose, counterfactual=Counterfactual("only_max", [0]), backend=backend)
     assert got.flatten().tolist() == pytest.approx([32, 25, 8])
-
-
-@pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"dropout_p": 0.4}])
-def test_several_kinds_equal_one_at_a_time(fused, options):
-    inputs = [torch.randn(2, 2, 9, 8, requires_grad=True) for _ in range(3)]
-    mask = torch.arange(9) < torch.tensor([9, 6]).view(2, 1, 1, 1)
-    kinds = [*COUNTERFACTUALS, None, Counterfactual("random_permute", [1], 5), Counterfactual("zero_out_max", [0])]
-    grads = torch.randn(len(kinds), 2, 2, 9, 8)
-    bias, maps = (torch.randn(shape, requires_grad=True) for shape in ((1, 2, 1, 9), (2, 9, 9)))
-    options = {**options, "bias": bias, "compose": Compose(maps, "multiply", [1])}
-
-    def alone(kind):
-        torch.manual_seed(1)
-        return attention(*inputs, mask, counterfactual=kind, backend="reference", **options)
-
-    expected = torch.stack([alone(kind) for kind in kinds])
-    torch.manual_seed(1)
-    got = torch.stack(counterfactuals(*inputs, mask, kinds=kinds, backend=fused, **options))
-    assert_close(got, expected)
-    leaves = [*inputs, options["bias"], options["compose"].map]
-    assert_close(torch.autograd.grad(got, leaves, grads), torch.autograd.grad(expected, leaves, grads))

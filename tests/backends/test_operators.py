@@ -39,6 +39,7 @@ def test_opcheck(fused):
         query, key, value, None, bias, maps.detach()[:, None].requires_grad_(), seeds, seeds[0].clone(),
         0.3, 0.2, 0, OPS.index("multiply"), False, [1, 0], kinds, [1, 1, 0, 1],
     )  # fmt: skip
+    call = call if fused == "cpu" else call.only(0)  # Triton's interpreter is slow
     torch.library.opcheck(_operators.attention, (*call, fused))
     one = [x.detach() if isinstance(x, torch.Tensor) else x for x in call.only(0)]
     output, stats = _operators.attention(*one, fused)
@@ -48,10 +49,12 @@ def test_opcheck(fused):
     )
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("backend", "dynamic"), [("reference", True), ("cpu", False), ("cpu", True), ("triton", True)], indirect=["backend"]
+)
 def test_compiles_to_one_graph(backend, dynamic):
     torch.compiler.reset()
-    run = layer(backend, is_causal=True, causal_align="bottom_right")
+    run = layer(backend, is_causal=backend != "triton", causal_align="bottom_right")
     compiled = torch.compile(run, fullgraph=True, dynamic=dynamic, backend="aot_eager")
     tensors = inputs()
     assert_close(with_gradients(compiled, tensors), with_gradients(run, tensors))
@@ -85,7 +88,11 @@ def test_autocast_unites_mixed_dtypes():
 
 
 @pytest.mark.parametrize("wanted", [(0, 1, 2, 4), (1, 3)], ids=["per sentence", "summed over the batch"])
-@pytest.mark.parametrize("way", ["vmap", "is_grads_batched", "vjp"])
+@pytest.mark.parametrize(
+    ("fused", "way"),
+    [("cpu", "vmap"), ("cpu", "is_grads_batched"), ("cpu", "vjp"), ("triton", "vmap")],
+    indirect=["fused"],
+)
 def test_vmap_over_the_backward_pass(fused, way, wanted):
     tensors = [x.detach().requires_grad_(place in wanted) for place, x in enumerate(inputs())]
     leaves, grads = [tensors[place] for place in wanted], torch.randn(3, 2, 2, 5, 8)

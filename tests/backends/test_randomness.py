@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from attnkern import Counterfactual, attention, attention_weights
 from attnkern.backends._hashing import derangement, hash_words, kept
+from tests.test_docs import run_examples
 
 # For each key, the key whose weight it takes. Results that users have published depend on these.
 GOLDEN = {
@@ -20,15 +21,9 @@ GOLDEN = {
 }
 
 
-def documented_hash(seed, *words):
-    """The recipe in docs/api.md, in Python's own integers."""
-    x = 0
-    for word in (seed % 2**32, seed % 2**64 // 2**32, *words):
-        x = (x + 0x9E3779B9 * (word + 1)) % 2**32
-        x = (x ^ x >> 16) * 0x85EBCA6B % 2**32
-        x = (x ^ x >> 13) * 0xC2B2AE35 % 2**32
-        x ^= x >> 16
-    return x
+@pytest.fixture(scope="module")
+def documented_hash():
+    return run_examples("docs/api.md")["hash_words"]
 
 
 def sources(backend, seed, mask):
@@ -42,12 +37,12 @@ def sources(backend, seed, mask):
 
 
 @pytest.mark.parametrize("seed", [0, 1, -1, 2**40 + 3, -(2**63)])
-def test_the_hash_is_the_documented_one(seed):
+def test_the_hash_is_the_documented_one(documented_hash, seed):
     assert hash_words(*torch.tensor([seed, 7, 2**31 + 5])).item() == documented_hash(seed, 7, 2**31 + 5)
 
 
 @pytest.mark.parametrize(("seed", "n"), GOLDEN)
-def test_golden_derangements(backend, seed, n):
+def test_golden_derangements(backend, documented_hash, seed, n):
     order = sorted(range(n), key=lambda rank: documented_hash(seed, n, rank))
     assert [order[order.index(key) - 1] for key in range(n)] == GOLDEN[seed, n]
     assert sources(backend, seed, torch.ones(1, n, dtype=torch.bool))[0].tolist() == GOLDEN[seed, n]
