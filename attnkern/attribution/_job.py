@@ -1,0 +1,108 @@
+"""Working through a corpus, shard by shard, alone or as one of torchrun's ranks.
+
+Shard i holds the same lines whatever the number of ranks, and is computed from those lines alone. So the ranks need
+only a folder in common, and a run can be resumed with another number of them.
+"""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+from tqdm import tqdm
+
+from attnkern._errors import InputError
+from attnkern._runs import Json, open_run
+from attnkern.attribution import _shards
+from attnkern.attribution._guards import reduce
+from attnkern.attribution._methods import Engine
+from attnkern.attribution._result import SKIPPED, SUMMARY, AttributionResult, finish
+from attnkern.attribution._teacher import Teacher
+from attnkern.attribution._tokens import Pair
+from attnkern.corpus._pairs import Filters, Pairs, TextPair
+
+
+def rank_and_world() -> tuple[int, int]:
+    if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+        return 0, 1
+    rank, world = os.environ["RANK"], os.environ["WORLD_SIZE"]
+    if not (rank.isdecimal() and world.isdecimal() and int(rank) < int(world)):
+        raise InputError(f"RANK is {rank!r} and WORLD_SIZE is {world!r}. Unset them, or start this with torchrun.")
+    return int(rank), int(world)
+
+
+@dataclass(frozen=True)
+class Job:
+    teacher: Teacher
+    engine: Engine
+    filters: Filters
+    settings: Json
+    retarget: Callable[[Sequence[Pair]], list[Pair]] = list  # gives the pairs the targets to explain
+
+    def run(self, corpus: Pairs, folder: Path, inputs: Json, overwrite: bool, progress: bool) -> AttributionResult:
+        rank, world = rank_and_world()
+        if overwrite and world > 1:
+            raise InputError(f"with --overwrite, one rank would discard another's work. Delete {folder} first.")
+        with _holding(folder, f".rank.{rank}.lock", timeout=0):
+            with _holding(folder, ".ranks.lock"):
+                outputs = [SUMMARY, SKIPPED, *sorted(path.name for path in folder.glob(_shards.PATTERN))]
+                with open_run(
+                    folder, "attribute", self.settings, inputs=inputs, logs=[], outputs=outputs, overwrite=overwrite
+                ) as run:
+                    manifest = run.manifest
+            self._work(corpus, folder, rank, world, progress)
+            with _holding(folder, ".ranks.lock"):
+                result = finish(folder, manifest)
+        if result.summary is not None and not result.summary["pairs"]:
+            raise InputError(f"no pair was left to attribute. {str(result).splitlines()[1]}")
+        return result
+
+    def _work(self, corpus: Pairs, folder: Path, rank: int, world: int, progress: bool) -> None:
+        size, methods = self.settings["shard_size"], len(self.settings["methods"])
+        mine = range(rank, _shards.shard_count(self.settings), world)
+        lines = {index: min(size, self.settings["lines"] - index * size) for index in mine}
+        wanted = {index for index in mine if _shards.read_notes(folder, self.settings, index) is None}
+        done = sum(lines[index] for index in mine if index not in wanted)
+        label = ("Resuming" if done else "Attributing") + (f" on rank 0 of {world}" if world > 1 else "")
+        with tqdm(
+            desc=label, total=methods * sum(lines.values()), initial=methods * done, unit="map", smoothing=0,
+            disable=not progress or rank > 0,
+        ) as bar:  # fmt: skip
+            texts = iter(corpus)
+            for index in range(max(wanted, default=-1) + 1):
+                window = list(itertools.islice(texts, size))
+                if index in wanted:
+                    _shards.write(_shards.shard_path(folder, index), self._shard(index, window, bar.update), rank)
+
+    def _shard(self, index: int, texts: Sequence[TextPair], advance: Callable[[int], object]) -> bytes:
+        tokenised = {text.number: self.teacher.tokenise(text, self.filters) for text in texts}
+        skipped = [(line, reason) for line, reason in tokenised.items() if isinstance(reason, str)]
+        pairs = self.retarget([pair for pair in tokenised.values() if isinstance(pair, Pair)])
+        advance(len(skipped) * len(self.settings["methods"]))
+        if pairs:
+            self.engine.check(pairs[0])
+        maps = {}
+        for scores in self.engine.scores(pairs):
+            maps[scores.pair.line, scores.method] = reduce(scores, self.settings["reduce"])
+            advance(1)
+        notes = {"skipped": skipped, "environment": self.engine.environment}
+        return _shards.pack(self.settings, index, pairs, maps, notes)
+
+
+@contextlib.contextmanager
+def _holding(folder: Path, name: str, timeout: float = -1) -> Iterator[None]:
+    lock = filelock.FileLock(folder / name, timeout=timeout)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise InputError(f"another process is writing to {folder}. Wait for it, or choose another --out.") from None
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror}. Choose another --out.") from error
+    try:
+        yield
+    finally:
+        lock.release()

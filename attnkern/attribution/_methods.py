@@ -1,0 +1,42 @@
+"""The methods' names, and what every engine gives for one."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from attnkern._runs import Json
+from attnkern.attribution._tokens import Pair
+
+METHODS = (
+    "saliency",
+    "input_x_gradient",
+    "layer_gradient_x_activation",
+    "integrated_gradients",
+    "gradient_shap",
+    "deeplift",
+    "attention",
+    "value_zeroing",
+)
+REDUCTIONS = ("mean", "l2")
+
+
+class Scores(NamedTuple):
+    """One method's result for one pair, with the prefix's columns still in it."""
+
+    pair: Pair
+    method: str
+    values: Tensor  # [T, S, width] if it has a hidden axis to reduce, or else [T, S]
+    change: Tensor | None = None  # [T]: what each row of integrated gradients should sum to
+    saturated: Tensor | None = None  # bool [T]: rows that the rounding of a probability near 1 has moved
+
+
+class Engine(Protocol):
+    settings: Json  # whatever decides its results
+    environment: Json
+
+    def check(self, pair: Pair) -> None:
+        """Raise unless the forward pass that is attributed gives the teacher's own probabilities."""
+
+    def scores(self, pairs: Sequence[Pair]) -> Iterator[Scores]:
+        """Each method for each pair, in any order."""

@@ -1,0 +1,100 @@
+"""The native engine: it groups pairs into batches, and methods into the passes that they share."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from attnkern._errors import InputError
+from attnkern._runs import Json, versions
+from attnkern.attribution import _gradients, _internals
+from attnkern.attribution._forward import Batch
+from attnkern.attribution._jacobian import Differentiator, skip_zero_rows
+from attnkern.attribution._methods import Scores
+from attnkern.attribution._teacher import Teacher
+from attnkern.attribution._tokens import Pair
+from attnkern.backends._select import resolve
+from attnkern.hf._packing import batches
+
+# For each unit of the batch size: tokens in a forward pass, tokens in one that is differentiated, and rows that a
+# backward pass or value zeroing multiplies at once.
+_TOKENS, _GRADIENT_TOKENS, _ROWS = 64, 8, 32
+
+
+class Native:
+    def __init__(
+        self,
+        teacher: Teacher,
+        methods: Sequence[str],
+        batch_size: int,
+        *,
+        steps: int = 50,
+        samples: int = 5,
+        seed: int = 0,
+        exact_softmax: bool = False,
+        threshold: float = _internals.THRESHOLD,
+        backend: str = "auto",
+    ) -> None:
+        try:
+            backend_used = resolve(backend, teacher.device, teacher.dtype)
+        except RuntimeError as error:
+            raise InputError(f"{error}.") from error
+        self._teacher, self._methods, self._size, self._backend = teacher, methods, batch_size, backend
+        self._steps, self._samples, self._seed, self._threshold = steps, samples, seed, threshold
+        self._rows = _ROWS * batch_size
+        self._differentiate = Differentiator(self._rows, exact_softmax)
+        self._rescaled = _gradients.rescaled_modules(teacher.frozen)
+        if teacher.device.type == "cpu":  # on a GPU, finding the rows would make the host wait at every layer
+            skip_zero_rows(teacher.frozen.get_decoder())
+        self.settings: Json = {"engine": "native", "exact_softmax": exact_softmax}
+        if "integrated_gradients" in methods:
+            self.settings |= {"steps": steps}
+        if "gradient_shap" in methods:
+            self.settings |= {"samples": samples, "seed": seed}
+        self.environment: Json = {"backend": backend_used, "device": teacher.device.type, "versions": versions()}
+
+    @torch.no_grad()
+    def check(self, pair: Pair) -> None:
+        batch = Batch(self._teacher, [pair], self._backend)
+        parts = batch.logits(batch.decode(batch.encode(batch.words())))
+        found = torch.cat([logits.log_softmax(1).gather(1, tokens)[:, 0] for logits, tokens in parts])
+        remedy = "Remove any hooks, adapters or interventions; if there are none, please report this."
+        self._teacher.check(pair, found, remedy)
+
+    def scores(self, pairs: Sequence[Pair]) -> Iterator[Scores]:
+        if methods := [method for method in self._methods if method in _internals.METHODS]:
+            for _, batch in self._batches(pairs, _TOKENS):
+                yield from _internals.internals(batch, methods, self._rows, self._threshold)
+        shared = _gradients.ONE_PASS if self._rescaled else (*_gradients.ONE_PASS, "deeplift")
+        if methods := [method for method in self._methods if method in shared]:
+            for _, batch in self._batches(pairs, _GRADIENT_TOKENS):
+                yield from _gradients.one_pass(batch, methods, self._differentiate)
+        if "deeplift" in self._methods and self._rescaled:
+            for _, batch in self._batches(pairs, _GRADIENT_TOKENS):
+                yield from _gradients.deeplift(batch, self._rescaled, self._differentiate)
+        if "gradient_shap" in self._methods:
+            yield from self._sums("gradient_shap", pairs, lambda x: _gradients.draws(x, self._samples, self._seed))
+        if "integrated_gradients" in self._methods:
+            for scores in self._sums("integrated_gradients", pairs, lambda x: _gradients.quadrature(x, self._steps)):
+                yield scores._replace(change=self._teacher.change(scores.pair))
+
+    def _sums(
+        self, method: str, pairs: Sequence[Pair], path: Callable[[Pair], list[_gradients.Point]]
+    ) -> Iterator[Scores]:
+        """Sorting keeps a pair's points together and in order, so that few sums are open at a time."""
+        paths = {pair.line: path(pair) for pair in pairs}
+        left = {line: len(points) for line, points in paths.items()}
+        points = [point for points in paths.values() for point in points]
+        sums: dict[int, Tensor] = {}
+        for group, batch in self._batches([point.pair for point in points], _GRADIENT_TOKENS):
+            for term in _gradients.along_path(batch, method, [points[index] for index in group], self._differentiate):
+                line = term.pair.line
+                sums[line] = sums[line].add_(term.values) if line in sums else term.values
+                left[line] -= 1
+                if not left[line]:
+                    yield term._replace(values=sums.pop(line))
+
+    def _batches(self, pairs: Sequence[Pair], tokens: int) -> Iterator[tuple[list[int], Batch]]:
+        lengths = [len(pair.source) + len(pair.target) for pair in pairs]
+        for group in batches(lengths, self._size, tokens * self._size):
+            yield group, Batch(self._teacher, [pairs[index] for index in group], self._backend)

@@ -1,0 +1,152 @@
+"""A translation model with its tokenizer, made ready for one pair of languages."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from attnkern._errors import InputError
+from attnkern._runs import Json
+from attnkern.attribution._tokens import Pair, Side, vocabulary_digest
+from attnkern.corpus._pairs import Filters, TextPair
+from attnkern.hf._languages import choose_prefix, set_languages
+from attnkern.hf._loading import evaluating, fingerprint, source_limit
+from attnkern.hf._network import take_apart
+from attnkern.hf._output import OutputLayer
+from attnkern.hf._packing import batches
+from attnkern.hf._rules import read_rules
+from attnkern.hf._translate import Decoder, translate
+
+_MOST_LOG_ERROR = 0.01  # float32 rounding gives about 1e-5
+_MOST_LOG_ERROR_TF32 = 0.1
+
+
+class Teacher:
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        *,
+        prefix: str | None = None,
+        source_lang: str = "en",
+        target_lang: str | None = None,
+        max_length: int | None = None,
+        max_new_tokens: int | None = None,
+    ) -> None:
+        self.model = model
+        self.frozen = self.twin(differentiable=False)
+        self.network = take_apart(self.frozen)
+        self.device, self.dtype = self.network.output_weight.device, self.network.output_weight.dtype
+        if any(weight.dtype.itemsize < 4 for weight in model.parameters()):
+            raise InputError(
+                "attribution needs float32, because small gradients vanish in 16 bits. Call model.float()."
+            )
+        self.tokenizer = tokenizer = copy.deepcopy(tokenizer)  # languages are set on it
+        positions = self.network.positions
+        if max_length is not None and positions is not None and max_length > positions:
+            raise InputError(f"--max-length is {max_length}, but the model has only {positions} positions.")
+        self.limit = max_length or source_limit(None, positions, tokenizer)
+        self.rules = read_rules(model.generation_config, max_new_tokens, positions)
+        if target_lang is None:
+            _check_no_language_is_needed(model.config, tokenizer, prefix)
+            self.prefix = prefix or ""
+        else:
+            self.prefix = choose_prefix(model.config, tokenizer, prefix, source_lang, target_lang)
+            self.rules = set_languages(model.config, tokenizer, self.rules, source_lang, target_lang)
+        if hasattr(tokenizer, "src_lang"):
+            token = self.rules.forced_first if tokenizer.prefix_tokens else self.rules.start
+            codes = {index: code for code, index in getattr(tokenizer, "lang_code_to_id", {}).items()}
+            tokenizer.tgt_lang = codes.get(token) or tokenizer.convert_ids_to_tokens(token)
+        self._source = Side(tokenizer, "text", model.get_encoder().embed_tokens.num_embeddings, self.prefix)
+        self._target = Side(tokenizer, "text_target", len(self.network.output_weight))
+        self.settings: Json = {
+            "model": fingerprint(model, tokenizer),
+            "tokenizer": vocabulary_digest(tokenizer),
+            "prefix": self.prefix,
+            "source_lang": source_lang,
+            "target_lang": target_lang,
+            "decoder_start": self.rules.start,
+            "max_length": self.limit,
+        }
+
+    def twin(self, differentiable: bool) -> Any:
+        """The model in eval mode, with modules of its own and the same storage. Hooks on it never reach the user's."""
+        shared: dict[int, Any] = {id(x): nn.Parameter(x.detach(), differentiable) for x in self.model.parameters()}
+        shared |= {id(x): x for x in self.model.buffers()}
+        return copy.deepcopy(self.model, shared).eval()
+
+    def tokenise(self, text: TextPair, filters: Filters) -> Pair | str:
+        """The pair, or the reason to skip it. Its target is empty if the text has none."""
+        sides = [(self._source, text.source), *([] if text.target is None else [(self._target, text.target)])]
+        words = [side.words(sentence, text.number) if sentence else [] for side, sentence in sides]
+        if not all(words):
+            return "blank"
+        if reason := filters.drops(text, [len(ids) for ids in words]):
+            return reason
+        source, target = self._source.wrap(words[0]), [] if text.target is None else self._target.wrap(words[1])
+        if max(len(source), len(target)) > self.limit:
+            return "too_long"
+        return Pair(text.number, source, target, self._source.prefix)
+
+    def baseline(self, source: Sequence[int]) -> list[int]:
+        """`<unk>` in place of everything but the end token."""
+        unknown = self.tokenizer.pad_token_id if self.tokenizer.unk_token_id is None else self.tokenizer.unk_token_id
+        return [token if token in self.rules.ends else unknown for token in source]
+
+    @torch.no_grad()
+    def translate(self, pairs: Sequence[Pair], batch_size: int, backend: str) -> list[Pair]:
+        """The pairs with the teacher's greedy translations as their targets."""
+        output, done = OutputLayer(self.network, self.rules.never), list(pairs)
+        for group in batches([len(pair.source) for pair in pairs], batch_size, 64 * batch_size):
+            sources = [pairs[index].source for index in group]
+            decoder = Decoder(self.network, sources, len(self.network.decoder.layers) - 1, backend)
+            for row, trace in translate(decoder, output, self.rules, sources):
+                forced = self.rules.forced(len(trace.tokens) - 1) is not None
+                cut = forced or trace.tokens[-1] not in self.rules.ends
+                done[group[row]] = pairs[group[row]].translated(trace.tokens, cut)
+        return done
+
+    @torch.no_grad()
+    def log_probabilities(self, source: Sequence[int], target: Sequence[int]) -> Tensor:
+        """`[T]`, of the target's tokens, from the model's own forward pass."""
+        ids, wanted = (torch.tensor([side], device=self.device) for side in (source, [self.rules.start, *target]))
+        with evaluating(self.model):
+            logits = self.model(
+                input_ids=ids,
+                attention_mask=torch.ones_like(ids),
+                decoder_input_ids=wanted[:, :-1],
+                use_cache=False,
+                return_dict=True,
+            ).logits
+        return logits[0].log_softmax(-1).gather(1, wanted[0, 1:, None])[:, 0]
+
+    def change(self, pair: Pair) -> Tensor:
+        """`[T]`: how much likelier the source makes each target token than the baseline does."""
+        real, blank = (self.log_probabilities(ids, pair.target) for ids in (pair.source, self.baseline(pair.source)))
+        return real.exp() - blank.exp()
+
+    def check(self, pair: Pair, found: Tensor, remedy: str) -> None:
+        """Refuse log-probabilities `[T]` of the pair's target that are not the model's own."""
+        expected = self.log_probabilities(pair.source, pair.target)
+        if not expected.isfinite().all():
+            raise InputError(f"on line {pair.line}, the teacher's probabilities are not finite. Check its weights.")
+        exact = expected.is_cpu or torch.backends.cuda.matmul.fp32_precision != "tf32"
+        errors = (found.to(expected) - expected).abs().nan_to_num(torch.inf)
+        if errors.max() > (_MOST_LOG_ERROR if exact else _MOST_LOG_ERROR_TF32):
+            step = int(errors.argmax())
+            raise InputError(
+                f"on line {pair.line}, the attributed forward pass gives target token {step + 1} a probability of "
+                f"{found[step].exp():.3g} and the teacher gives {expected[step].exp():.3g}, so the maps would explain "
+                f"another model. {remedy}"
+            )
+
+
+def _check_no_language_is_needed(config: Any, tokenizer: Any, prefix: str | None) -> None:
+    if hasattr(tokenizer, "src_lang"):
+        raise InputError("this model is multilingual. Give --source-lang and --target-lang.")
+    tasks = getattr(config, "task_specific_params", None) or {}
+    prefixed = any(name.startswith("translation_") and task.get("prefix") for name, task in tasks.items())
+    if prefix is None and (prefixed or getattr(tokenizer, "supported_language_codes", None)):
+        raise InputError("this model must be told what to translate into. Give --target-lang, or --prefix.")

@@ -1,0 +1,60 @@
+"""Peak memory, each figure from a process of its own."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from attnkern.attribution import _gradients
+from attnkern.attribution._native import Native
+from attnkern.attribution._teacher import Teacher
+from attnkern.attribution._tokens import Pair
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+# getrusage would report the parent's peak, which a child inherits.
+PEAK = """
+import re, sys
+from attnkern.attribution import attribute, open_maps
+from tests.attribution.teachers import corpus
+def peak():
+    print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
+
+
+def peaks_in_mib(script, *arguments):
+    command = [sys.executable, "-c", PEAK + script, *map(str, arguments)]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return [int(line) / 1024 for line in done.stdout.split()]
+
+
+def test_the_peak_is_the_same_for_200_pairs_and_2000(marian_folder, tmp_path):
+    script = """
+for count in (200, 2000):
+    text = corpus(count, shortest=45, longest=50)  # 2,000 such maps, if they were kept, would take 20 MiB
+    attribute(sys.argv[1], *text, method="attention", out=f"{sys.argv[2]}/{count}", device="cpu", progress=False)
+    peak()
+"""
+    few, many = peaks_in_mib(script, marian_folder, tmp_path)
+    assert many - few < 12, (few, many)
+
+
+@pytest.mark.pretrained
+def test_integrated_gradients_on_128_by_128_stays_under_4_gib(tmp_path):
+    script = """
+text = ["dog " * 127], ["Hund " * 127]
+attribute("google-t5/t5-small", *text, prefix="", method="integrated_gradients", steps=1, out=sys.argv[1], device="cpu")
+assert open_maps(sys.argv[1])[0].map.shape == (128, 128)
+peak()
+"""
+    assert peaks_in_mib(script, tmp_path)[0] < 4096
+
+
+def test_long_pairs_take_their_steps_one_at_a_time(marian, monkeypatch):
+    """Which is why one step shows the peak of fifty."""
+    sizes = []
+    monkeypatch.setattr(_gradients, "along_path", lambda batch, *_: sizes.append(len(batch.pairs)) or ())
+    list(Native(Teacher(*marian), ["integrated_gradients"], 32).scores([Pair(1, [5] * 128, [5] * 128, range(0))]))
+    assert sizes == [1] * 50
