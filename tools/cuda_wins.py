@@ -6,7 +6,6 @@ writes cuda_timings.csv and cuda_wins.json. To adopt the table, add its wins to 
 """
 
 import argparse
-import csv
 import functools
 import itertools
 import json
@@ -14,7 +13,6 @@ import multiprocessing
 import os
 import statistics
 import sys
-import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -26,6 +24,7 @@ from torch import Tensor
 import attnkern
 from attnkern.backends import _accuracy, _cuda_wins, _select
 from attnkern.backends._call import KINDS
+from bench import _measure
 
 BACKENDS = ("cuda", "triton")
 MARGIN = 0.9  # a win takes at most this share of triton's time, so that noise does not make one
@@ -85,29 +84,16 @@ def make_call(sort: Sort, size: Size, device: torch.device) -> tuple[Callable[..
     return lambda backend, *inputs: attnkern.attention(*inputs, **options, backend=backend), [query, key, value]
 
 
-def microseconds(call: Callable[[], object], device: torch.device, calls: int) -> float:
-    """Wall time a call, Python and the launch included."""
-    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
-    wait()
-    start = time.perf_counter()
-    for _ in range(calls):
-        call()
-    wait()
-    return 1e6 * (time.perf_counter() - start) / calls
-
-
-def measure(sort: Sort, size: Size, device: torch.device, calls: int = 20, rounds: int = 3) -> Timing:
+def measure(sort: Sort, size: Size, device: torch.device) -> Timing:
     call, inputs = make_call(sort, size, device)
     ref, ref64 = call("reference", *inputs), call("reference", *(x.double() for x in inputs))
     for backend in BACKENDS:
         fault = _accuracy.violation(call(backend, *inputs), ref, ref64, terms=_accuracy.largest(inputs[2]))
         if fault is not None:
             return Timing(sort, size, torch.nan, torch.nan, f"{backend}: {fault}")
-    times = [
-        [microseconds(functools.partial(call, backend, *inputs), device, calls) for backend in BACKENDS]
-        for _ in range(rounds)
-    ]
-    cuda_us, triton_us = (round(statistics.median(column), 2) for column in zip(*times, strict=True))
+    runs = {backend: functools.partial(call, backend, *inputs) for backend in BACKENDS}
+    times = _measure.race(runs, device, budget=0, rounds=3)
+    cuda_us, triton_us = (round(1e6 * statistics.median(times[backend]), 2) for backend in BACKENDS)
     return Timing(sort, size, cuda_us, triton_us, "")
 
 
@@ -160,11 +146,11 @@ def main() -> int:
     parser.add_argument("--rehearse", action="store_true", help="on the CPU at toy size; the times mean nothing")
     options = parser.parse_args()
 
-    device, sorts, sizes, repeats = torch.device("cuda"), SORTS, SIZES, {}
+    device, sorts, sizes = torch.device("cuda"), SORTS, SIZES
     prepare = stand_in_for_the_card if options.rehearse else None
     if prepare is not None:
         prepare()
-        device, sizes, repeats = torch.device("cpu"), [Size(2, 1, 8)], {"calls": 1, "rounds": 1}
+        device, sizes = torch.device("cpu"), [Size(2, 1, 8)]
         sorts = [sort for sort in SORTS if sort.dtype == "float16" and sort.width == 64]
     for backend in BACKENDS:
         if reason := _select.refusal(backend, device, torch.float16):
@@ -176,21 +162,21 @@ def main() -> int:
         for sort in sorts:
             pool.submit(compile_triton, sort, sizes, device)
 
-    options.out.mkdir(parents=True, exist_ok=True)
     measured: list[list[Timing]] = []
-    with (options.out / "cuda_timings.csv").open("w", newline="", buffering=1) as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(["card", *Sort._fields, *Size._fields, *Timing._fields[2:]])
-        for sort in sorts:
-            try:
-                timings = [measure(sort, size, device, **repeats) for size in sizes]
-            except Exception as error:
-                timings = [Timing(sort, sizes[0], torch.nan, torch.nan, f"{type(error).__name__}: {error}"[:300])]
-            measured.append(timings)
-            writer.writerows([card, *timing.sort, *timing.size, *timing[2:]] for timing in timings)
-            (options.out / "cuda_wins.json").write_text(json.dumps(table(card, measured), indent=2) + "\n")
-            fault = next((timing.fault for timing in timings if timing.fault), "")
-            print(*sort, fault or f"cuda wins {sum(timing.won for timing in timings)} of {len(timings)}", flush=True)
+    rows: list[dict[str, object]] = []
+    for sort in sorts:
+        try:
+            timings = [measure(sort, size, device) for size in sizes]
+        except Exception as error:
+            timings = [Timing(sort, sizes[0], torch.nan, torch.nan, f"{type(error).__name__}: {error}"[:300])]
+        measured.append(timings)
+        for _, size, cuda_us, triton_us, fault in timings:
+            result = {"cuda_us": cuda_us, "triton_us": triton_us, "fault": fault}
+            rows.append({"card": card, **sort._asdict(), **size._asdict(), **result})
+        _measure.write_csv(options.out / "cuda_timings.csv", rows)
+        (options.out / "cuda_wins.json").write_text(json.dumps(table(card, measured), indent=2) + "\n")
+        fault = next((timing.fault for timing in timings if timing.fault), "")
+        print(*sort, fault or f"cuda wins {sum(timing.won for timing in timings)} of {len(timings)}", flush=True)
     return int(any(timing.fault for timings in measured for timing in timings))
 
 
