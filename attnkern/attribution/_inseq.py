@@ -116,6 +116,10 @@ def _load(teacher: Teacher, method: str, target_layer: str | None) -> Any:
     model.decoder_int_embeds = types.SimpleNamespace(indices_to_embeddings=decoder.embed_tokens)
     if hasattr(decoder, "embed_scale"):
         decoder.embed_scale = 1.0
+    if method.startswith("layer_"):
+        # Inseq runs the source's ids whatever ids Captum passes, so the baseline is the source and the map is zeros.
+        forward = model.forward
+        model.forward = lambda ids, embedded_target, source, *rest: forward(ids, embedded_target, ids, *rest)
     if method == "value_zeroing":
         accept_bare_outputs(model.attribution_method.method)
     return model

@@ -59,7 +59,7 @@ class Differentiator:
         """
         rivals = logits.softmax(1)
         p = rivals.gather(1, tokens)
-        F.threshold_(rivals.scatter_(1, tokens, 0), _LEAST_PROBABILITY, 0)
+        F.threshold(rivals.scatter_(1, tokens, 0), _LEAST_PROBABILITY, 0, inplace=True)
         rest, own = rivals.sum(1, keepdim=True), weight[tokens[:, 0]]
         exact = rest * own - rivals @ weight
         rounding = torch.zeros_like(own) if self.exact_softmax else (1 - p - rest) * own

@@ -53,8 +53,8 @@ class Saved:
             self._places += [(path, index) for index in range(len(entries))]
             checkable &= all(entry.probabilities is not None for entry in entries)
             for entry in entries:
-                digest.update(entry.values.contiguous().numpy())
-        self.method: str = definitions[0]["attribution_method"]
+                digest.update(entry.values.numpy().tobytes())
+        self.method = str(definitions[0]["attribution_method"])
         self.gold = bool(definitions[0]["constrained_decoding"])
         self.settings: Json = {"engine": "saved", "scores": digest.hexdigest(), **definitions[0]}
         self.environment: Json = {"versions": versions()}

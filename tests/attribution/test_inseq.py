@@ -44,10 +44,11 @@ def test_inseqs_other_methods(run, method):
     assert found.map.any()
 
 
-def test_layer_methods_default_to_the_embeddings(run):
+@pytest.mark.parametrize("method", ["integrated_gradients", "deeplift"])
+def test_layer_methods_default_to_the_embeddings(run, method):
     text = ["the dog"], ["der Hund"]
-    layer = open_maps(run(*text, "layer_integrated_gradients", engine="inseq", steps=3).folder)[0]
-    native = open_maps(run(*text, "integrated_gradients", out="native", steps=3).folder)[0]
+    layer = open_maps(run(*text, f"layer_{method}", engine="inseq", steps=3).folder)[0]
+    native = open_maps(run(*text, method, out="native", steps=3).folder)[0]
     assert oracle.error(layer.map, native.map) < oracle.TOLERANCE
 
 
