@@ -42,7 +42,13 @@ def launch(kernel: Any, device: torch.device, programs: int, *args: Any, warps: 
     """On one grid axis, since the other two end at 65,535."""
     # A forbidden key's score may overflow before it is discarded, which numpy would report.
     with np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(-1 if device.index is None else device.index):
-        kernel.run(*args, grid=(programs,), warmup=False, num_warps=warps, num_stages=stages, **_OPTIONS)
+        try:
+            kernel.run(*args, grid=(programs,), warmup=False, num_warps=warps, num_stages=stages, **_OPTIONS)
+        except triton.OutOfResources:
+            if stages == 1:
+                raise
+            # The estimate of shared memory was too low for this card or compiler. Nothing has run yet.
+            launch(kernel, device, programs, *args, warps=warps, stages=1)
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -58,9 +58,12 @@ def choose(kernel: str, capability: int, work: Work) -> Tiles:
     for shape in _candidates(kernel, capability, work):
         fits = _registers(kernel, capability, work, shape) <= _REGISTERS
         if fits and _shared_memory(kernel, capability, work, shape) <= limit:
+            warps = shape.own // 16
             break
+    else:
+        warps = 8  # too many for the products, but they share out the addresses of the loads
     rows, keys = (shape.step, shape.own) if kernel == "keys" else (shape.own, shape.step)
-    return Tiles(rows, keys, shape.chunk, shape.own // 16, shape.stages, shape.apart)
+    return Tiles(rows, keys, shape.chunk, warps, shape.stages, shape.apart)
 
 
 class _Shape(NamedTuple):
@@ -90,7 +93,7 @@ def _candidates(kernel: str, capability: int, work: Work) -> Iterator[_Shape]:
 def _registers(kernel: str, capability: int, work: Work, shape: _Shape) -> float:
     """For one thread."""
     sums = {
-        "forward": 1 + (work.moves != "" and len(work.kinds) > 1) + ("zero_out_max" in work.kinds) / 2,
+        "forward": 1 + 1.25 * (work.moves != "" and len(work.kinds) > 1) + ("zero_out_max" in work.kinds) / 2,
         "weights": 0,
         "queries": 1,
         "keys": 1 if shape.apart else 2,
@@ -105,6 +108,8 @@ def _registers(kernel: str, capability: int, work: Work, shape: _Shape) -> float
     per_score = _PER_SCORE[kernel] + sum(max(size, 2) / 4 for size in work.terms) + 4 * work.loose_terms
     per_score += work.dropout + any(kind in _TOP for kind in work.kinds) + (work.moves != "")
     per_score += 0 if work.aligned else shape.chunk / 8
+    if capability != 90:  # the keys and values pass through registers too
+        per_score += {"forward": 1.5 * (shape.chunk == 128), "queries": 1.25}.get(kernel, 0)
     return registers + per_score * shape.step / 2
 
 

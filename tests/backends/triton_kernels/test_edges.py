@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import triton
 
 import attnkern
 from attnkern.backends import _buffers, _hashing, reference
@@ -120,6 +121,21 @@ def test_a_nan_in_a_score_reaches_the_output(device):
     key[0, 0, 2, 0] = torch.nan
     kinds = [None, "zero_out_max", "keep_max_uniform", "random_permute"]
     assert all(x.isnan().all() for x in attnkern.counterfactuals(query, key, value, kinds=kinds, backend="triton"))
+
+
+def test_a_kernel_that_outgrows_shared_memory_runs_without_pipelining(device, monkeypatch):
+    kernel_type = type(_derangement.derangement_kernel)
+    run, refused = kernel_type.run, []
+
+    def cramped(self, *args, num_stages, **options):
+        if num_stages > 1:
+            refused.append(self)
+            raise triton.OutOfResources(2, 1, "shared memory")
+        return run(self, *args, num_stages=num_stages, **options)
+
+    monkeypatch.setattr(kernel_type, "run", cramped)
+    check(Case(batch=1, heads=1, dtype=torch.float16), "triton", device)
+    assert len(refused) == 3
 
 
 @pytest.mark.skipif(not _device.INTERPRETED, reason="a card computes bfloat16")

@@ -9,19 +9,21 @@ from attnkern.backends._accuracy import largest, violation
 from tests.cases import COUNTERFACTUALS
 
 
-def assert_like_reference(device, kinds, compose=None, rows=3, keys=70, **options):
-    query, key, value = (torch.randn(1, 3, length, 8, device=device) for length in (rows, keys, keys))
-    map_ = torch.rand(1, rows, keys, device=device)
+def assert_like_reference(device, kinds, compose=None, keys=70, backward=False, **options):
+    query, key, value, grad = (torch.randn(1, 3, length, 8, device=device) for length in (3, keys, keys, 3))
+    map_ = torch.rand(1, 3, keys, device=device)
 
     def run(backend, dtype):
         torch.manual_seed(1)
-        q, k, v, e = (x.to(dtype) for x in (query, key, value, map_))
+        q, k, v, e = (x.detach().to(dtype).requires_grad_(backward) for x in (query, key, value, map_))
         composed = compose and Compose(e, **compose)
-        return attnkern.counterfactuals(q, k, v, kinds=kinds, compose=composed, backend=backend, **options)
+        outputs = attnkern.counterfactuals(q, k, v, kinds=kinds, compose=composed, backend=backend, **options)
+        grads = [grad.to(dtype).roll(i, -1) for i in range(len(kinds))]
+        return *outputs, *(torch.autograd.grad(outputs, (q, k, v, e), grads) if backward else ())
 
     results = run("triton", torch.float32), run("reference", torch.float32), run("reference", torch.float64)
-    for kind, got, ref, ref64 in zip(kinds, *results, strict=True):
-        assert violation(got, ref, ref64, terms=largest(value)) is None, kind
+    for index, (got, ref, ref64) in enumerate(zip(*results, strict=True)):
+        assert violation(got, ref, ref64, gradient=index >= len(kinds), terms=largest(value)) is None, index
 
 
 def test_all_kinds_take_one_launch_and_a_table(device, launches):
@@ -40,6 +42,12 @@ def test_each_kind_keeps_its_own_heads(device, launches):
 def test_a_map_on_the_weights_of_the_other_heads(op, device):
     kinds = [Counterfactual(kind, heads=[0]) for kind in COUNTERFACTUALS]
     assert_like_reference(device, kinds, compose={"op": op, "heads": [2], "on": "weights"}, keys=40)
+
+
+@pytest.mark.parametrize(("op", "on"), [("multiply", "weights"), ("add", "weights"), ("multiply", "scores")])
+def test_backward_reads_the_statistics_of_a_shared_pass(op, on, device):
+    kinds = [None, *(Counterfactual(kind, heads=[0]) for kind in COUNTERFACTUALS)]
+    assert_like_reference(device, kinds, compose={"op": op, "heads": [2], "on": on}, keys=6, backward=True)
 
 
 def test_two_derangements_and_more_outputs_than_a_launch_holds(device):
