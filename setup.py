@@ -1,6 +1,6 @@
 """Builds the native kernels. Neither extension uses torch's headers, so the build needs no torch.
 
-ATTNKERN_CUDA=0 skips the CUDA extension. A failed build is an error if ATTNKERN_REQUIRE_KERNELS=1, and a warning if not.
+ATTNKERN_CUDA=0 skips the CUDA extension. A failed build only warns, unless ATTNKERN_REQUIRE_KERNELS=1.
 """
 
 import os

@@ -54,6 +54,10 @@ class Call(NamedTuple):
         rows, keys = self.query.shape[2], self.key.shape[2]
         return (keys, 0, keys - rows)[self.causal]
 
+    @property
+    def is_empty(self) -> bool:
+        return self.query.numel() == 0 or self.key.numel() == 0 or (self.value is not None and self.value.numel() == 0)
+
     def only(self, index: int) -> "Call":
         """The call that gives just one of the outputs."""
         heads = len(self.compose_heads)

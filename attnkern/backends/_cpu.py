@@ -1,7 +1,7 @@
 """The `cpu` backend: hands a call to the C++ kernels in csrc/cpu."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -43,6 +43,21 @@ def forward(call: Call, outputs: Sequence[Tensor], stats: Tensor | None) -> None
     # A new Python thread does not inherit OpenMP's thread count, so torch's is passed in.
     _kernels.forward(_problem(call), [view(x) for x in wide], _chosen, torch.get_num_threads())
     _narrow(wide, outputs)
+
+
+def prepare(call: Call, outputs: Sequence[Tensor]) -> Callable[[Sequence[Tensor | None]], list[Tensor]]:
+    """`forward` for any query, key, value, mask, bias and map that are laid out like those of a float32 `call`."""
+    kernel = _kernels.Prepared(_problem(call), [view(x) for x in outputs])
+    shape, count, seeds = tuple(outputs[0].shape), range(len(outputs)), call.permute_seeds
+    assert outputs[0].is_contiguous()
+
+    def run(tensors: Sequence[Tensor | None]) -> list[Tensor]:
+        results = [_buffers.empty(tensors[0], shape) for _ in count]  # type: ignore[arg-type]
+        addresses = [x.data_ptr() for x in (*tensors, seeds, *results) if x is not None]
+        kernel.forward(addresses, _chosen, torch.get_num_threads())
+        return results
+
+    return run
 
 
 def backward(call: Call, grad: Tensor, output: Tensor, stats: Tensor, into: Gradients) -> None:

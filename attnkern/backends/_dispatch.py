@@ -7,25 +7,34 @@ from torch import Tensor
 
 from attnkern.backends import _buffers, _operators, reference
 from attnkern.backends._call import Call
-from attnkern.backends._select import load, select
+from attnkern.backends._select import load, runs_while_tracing, select
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def run(call: Call, backend: str) -> Sequence[Tensor]:
     backend = select(backend, call)
-    empty = call.query.numel() == 0 or call.key.numel() == 0 or (call.value is not None and call.value.numel() == 0)
-    if backend == "reference" or empty:
+    if backend == "reference" or call.is_empty:
         return _run_reference(call)
-    if torch.compiler.is_compiling():
-        return _operators.attention(*call, backend)[:-1]
     if torch._C._are_functorch_transforms_active():
-        return _operators.Transformable.apply(*call, backend)[:-1]
-    if _needs_operator(call):
+        if torch.compiler.is_compiling():
+            _keep_transformed_whole()
+        return _transformed(*call, backend)[:-1]
+    if torch.compiler.is_compiling() or _needs_operator(call):
         return _operators.attention(*call, backend)[:-1]
     outputs = _buffers.outputs(call)
     load(backend).forward(call, outputs, None)
     return outputs
+
+
+def _transformed(*args: object) -> tuple[Tensor, ...]:
+    return _operators.Transformable.apply(*args)
+
+
+@runs_while_tracing
+def _keep_transformed_whole() -> None:
+    """Dynamo would inline the function's forward pass, and so hide its derivative from `torch.func.grad`."""
+    torch.compiler.allow_in_graph(_transformed)
 
 
 def _run_reference(call: Call) -> list[Tensor]:
@@ -40,6 +49,12 @@ def _needs_operator(call: Call) -> bool:
     """Whether anything in PyTorch has to see this call. If not, skipping the dispatcher saves about 10 µs."""
     recording = torch.is_grad_enabled()
     for x in call[:8]:
-        if x is not None and ((recording and x.requires_grad) or type(x) not in _PLAIN_TYPES or x.is_neg()):
+        if x is not None and ((recording and x.requires_grad) or type(x) not in PLAIN_TYPES or x.is_neg()):
             return True
-    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+    return is_watched()
+
+
+def is_watched() -> bool:
+    """Whether a tracer, a dispatch mode or a function transform is active."""
+    c = torch._C
+    return c._len_torch_dispatch_stack() > 0 or c._is_tracing() or c._are_functorch_transforms_active()

@@ -3,7 +3,8 @@
 import functools
 import importlib
 import warnings
-from typing import cast
+from collections.abc import Callable
+from typing import TypeVar, cast
 
 import torch
 
@@ -14,6 +15,14 @@ NAMES = ("auto", "triton", "cuda", "cpu", "reference")
 
 _GPU_WIDTH = 1024
 _warned: set[str] = set()
+
+Function = TypeVar("Function", bound=Callable[..., object])
+
+
+def runs_while_tracing(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, which itself would import torch._dynamo, and with that triton."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 @functools.cache
@@ -45,6 +54,7 @@ def select(name: str, call: Call) -> str:
     return backend
 
 
+@runs_while_tracing
 def resolve(name: str, device: torch.device, dtype: torch.dtype, wide: bool = False) -> str:
     """The backend for queries of this device and dtype. Raises if a named one cannot serve them."""
     if name == "reference":
@@ -63,7 +73,3 @@ def resolve(name: str, device: torch.device, dtype: torch.dtype, wide: bool = Fa
         _warned.add(reason)
         warnings.warn(f"attnkern is using its slow reference backend instead of {fused}: {reason}", stacklevel=6)
     return "reference"
-
-
-# What torch.compiler.assume_constant_result sets. Calling that would import torch._dynamo, and with it triton.
-resolve._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -89,6 +89,31 @@ void backward(const py::tuple& packed, const py::list& grads, const py::list& in
   run_backward(*usable().at(instruction_set), call.problem, g, threads);
 }
 
+// A forward call without dropout that can be made again at other addresses.
+class Prepared {
+ public:
+  Prepared(const py::tuple& packed, const py::list& outputs) : call_(packed), outputs_(views_from_python(outputs)) {}
+
+  // The addresses of the inputs that are present, of the permutation's seeds if it has any, and of the outputs.
+  void forward(const py::list& addresses, size_t instruction_set, int threads) const {
+    size_t field = 0;
+    const auto next = [&] { return address_from_python(addresses[field++]); };
+    Problem p = call_.problem;
+    std::vector<View> outputs = outputs_;
+    for (View* x : {&p.query, &p.key, &p.value, &p.mask, &p.bias, &p.map}) {
+      if (x->data) x->data = next();
+    }
+    if (p.permute_seeds) p.permute_seeds = static_cast<const int64_t*>(next());
+    for (View& output : outputs) output.data = next();
+    const py::gil_scoped_release released;
+    run_forward(*usable().at(instruction_set), p, outputs.data(), threads);
+  }
+
+ private:
+  const Unpacked call_;
+  const std::vector<View> outputs_;
+};
+
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
   for (const Kernels* kernels : usable()) names.emplace_back(kernels->name);
@@ -101,5 +126,8 @@ std::vector<std::string> instruction_sets() {
 PYBIND11_MODULE(_cpu_kernels, module) {
   module.def("forward", attnkern::forward);
   module.def("backward", attnkern::backward);
+  py::class_<attnkern::Prepared>(module, "Prepared", py::module_local())
+      .def(py::init<const py::tuple&, const py::list&>())
+      .def("forward", &attnkern::Prepared::forward);
   module.def("instruction_sets", attnkern::instruction_sets);
 }
