@@ -138,7 +138,7 @@ def _has_clear_winners(case, tensors):
         return True
     plain = replace(case, mode=None, weights=True, dropout_p=0.0)
     doubled = {name: x.double() if x.is_floating_point() else x for name, x in tensors.items() if name != "value"}
-    first, second = evaluate(plain, doubled, "reference", scale_of(case)).topk(2).values.unbind(-1)
+    first, second = evaluate(plain, doubled, "reference").topk(2).values.unbind(-1)
     return bool(((second == first) | (second < first * (1 - 1e-4))).all())
 
 
@@ -146,23 +146,12 @@ def tensors_of(case, device="cpu"):
     for attempt in range(100):
         torch.manual_seed(100 * case.seed + attempt)
         tensors = _draw(case)
-        if case.dtype != torch.float32 and case.mode in NEED_TOP:
-            # The reference rounds its scores to 16 bits. On a coarse grid it loses nothing, and finds the same winner.
-            tensors["query"] = tensors["query"].round().clamp(-1, 1)
-            tensors["key"] = tensors["key"].round().clamp(-1, 1)
         if _has_clear_winners(case, tensors):
             return {name: _laid_out(x.to(device), case.layout) for name, x in tensors.items()}
     raise AssertionError(f"no draw of {case} has clear winners")
 
 
-def scale_of(case):
-    """`None` for the default. Where the top key matters in 16 bits, a power of two, which rounds nothing."""
-    if case.dtype != torch.float32 and case.mode in NEED_TOP:
-        return 2.0 ** -(case.width.bit_length() // 2)
-    return None
-
-
-def evaluate(case, tensors, backend, scale=None):
+def evaluate(case, tensors, backend):
     tensors = dict(tensors)
     options = {"is_causal": case.causal is not None, "causal_align": case.causal or "top_left", "enable_gqa": True}
     if "map" in tensors:
@@ -171,7 +160,6 @@ def evaluate(case, tensors, backend, scale=None):
     if case.mode in COUNTERFACTUALS:
         seeds = torch.arange(case.batch) * (2**40 + 1) - case.seed
         options["counterfactual"] = attnkern.Counterfactual(case.mode, case.chosen, seeds if case.seed % 3 else 1)
-    options["scale"] = scale or scale_of(case)
     torch.manual_seed(case.seed)
     if case.weights:
         return attnkern.attention_weights(**tensors, **options, backend=backend)
@@ -196,7 +184,7 @@ def _terms(case, tensors, grad):
     if grad is not None:
         group = case.heads // key.shape[1]
         d_weights = gain * largest(grad if value is None else grad.double() @ value.repeat_interleave(group, 1).mT)
-        scale = scale_of(case) or case.width**-0.5
+        scale = case.width**-0.5
         multiplies = case.mode == "multiply-scores" or case.also == "multiply"
         scores = scale * largest(query @ key.repeat_interleave(group, 1).mT) if multiplies else 0.0
         terms |= {

@@ -40,13 +40,15 @@ def _allocate_forward(*args: Any) -> list[Tensor]:
 
 def _forward(*args: Any) -> list[Tensor]:
     results = _allocate_forward(*args)
-    load(args[-1]).forward(Call(*args[:-1]), results[:-1], results[-1])
+    call = Call(*args[:-1])
+    if not call.is_empty:  # which it is under a vmap over nothing
+        load(args[-1]).forward(call, results[:-1], results[-1])
     return results
 
 
 def _as_results(call: Call, gradients: Gradients) -> tuple[Tensor, ...]:
     return tuple(
-        call.query.new_empty(0) if gradient is None else gradient.to(x.dtype)
+        call.query.new_empty(0) if gradient is None or x is None else gradient.to(x.dtype)
         for gradient, x in zip(gradients, call[:6], strict=True)
     )
 
@@ -61,7 +63,8 @@ def _allocate_backward(*args: Any) -> Any:
 def _backward(grad: Tensor, output: Tensor, stats: Tensor, needs: list[bool], *args: Any) -> Any:
     call = Call(*args[:-1])
     gradients = _buffers.gradients(call, needs)
-    load(args[-1]).backward(call, grad, output, stats.contiguous(), gradients)
+    if not call.is_empty:
+        load(args[-1]).backward(call, grad, output, stats.contiguous(), gradients)
     return _as_results(call, gradients)
 
 

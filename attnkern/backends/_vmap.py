@@ -9,6 +9,7 @@ from torch import Tensor
 from attnkern.backends._call import Call
 
 _BROADCAST = ("mask", "bias", "map")
+_NO_GRADIENTS = (False,) * 6
 
 
 def _leading(x: Tensor, dim: int | None, size: int) -> Tensor:
@@ -21,7 +22,7 @@ def _fold(x: Tensor, dim: int | None, size: int, batch: int) -> Tensor:
     return x.expand(size, batch, *x.shape[2:]).flatten(0, 1)
 
 
-def _fold_call(call: Call, dims: Call, size: int, batch: int, needs: Sequence[bool] = (False,) * 6) -> Call:
+def _fold_call(call: Call, dims: Call, size: int, batch: int, needs: Sequence[bool]) -> Call:
     folded: dict[str, Any] = {}
     for name, x, dim, need in zip(Call._fields[:6], call[:6], dims[:6], needs, strict=True):
         shared = x is None or (name in _BROADCAST and dim is None and x.shape[0] == 1 and not need)
@@ -35,10 +36,29 @@ def _fold_call(call: Call, dims: Call, size: int, batch: int, needs: Sequence[bo
     return call._replace(**folded)
 
 
+def _spreads(call: Call, dims: Sequence[int | None], size: int, batch: int, needs: Sequence[bool]) -> bool:
+    """Whether folding would store a term that the batch shares, or its gradient, once for every sentence."""
+    return any(
+        x is not None and (need or dim is not None) and _leading(x, dim, size).shape[1] != batch
+        for x, dim, need in zip(call[3:6], dims[3:6], needs[3:], strict=True)
+    )
+
+
+def _one_by_one(operator: Any, args: Sequence[Any], dims: Sequence[Any], size: int) -> list[Tensor]:
+    runs = [
+        operator(*(x.select(dim, i) if isinstance(dim, int) else x for x, dim in zip(args, dims, strict=True)))
+        for i in range(size)
+    ]
+    return [torch.stack(parts) for parts in zip(*runs, strict=True)]
+
+
 def forward_rule(info: Any, in_dims: Sequence[Any], *args: Any) -> tuple[list[Tensor], list[int]]:
     size, call, dims = info.batch_size, Call(*args[:-1]), Call(*in_dims[:-1])
     batch = _leading(call.query, in_dims[0], size).shape[1]
-    *outputs, stats = torch.ops.attnkern.attention(*_fold_call(call, dims, size, batch), args[-1])
+    operator = torch.ops.attnkern.attention
+    if size > 0 and _spreads(call, in_dims, size, batch, _NO_GRADIENTS):
+        return _one_by_one(operator, args, in_dims, size), [0] * (len(call.kinds) + 1)
+    *outputs, stats = operator(*_fold_call(call, dims, size, batch, _NO_GRADIENTS), args[-1])
     results = [output.unflatten(0, (size, batch)) for output in outputs]
     return [*results, stats.unflatten(1, (size, batch))], [0] * len(results) + [1]
 
@@ -47,14 +67,8 @@ def backward_rule(info: Any, in_dims: Sequence[Any], *args: Any) -> tuple[tuple[
     size, needs, call, dims = info.batch_size, args[3], Call(*args[4:-1]), Call(*in_dims[4:-1])
     batch = _leading(args[0], in_dims[0], size).shape[1]
     operator = torch.ops.attnkern.attention_backward
-    wanted = (_leading(x, dim, size) for x, dim, need in zip(args[4:10], in_dims[4:10], needs, strict=True) if need)
-    if any(x.shape[1] != batch for x in wanted):
-        # Folding would store a gradient that is summed over the batch once for every sentence.
-        runs = [
-            operator(*(x.select(dim, i) if isinstance(dim, int) else x for x, dim in zip(args, in_dims, strict=True)))
-            for i in range(size)
-        ]
-        return tuple(torch.stack(parts) for parts in zip(*runs, strict=True)), (0,) * 6
+    if size > 0 and _spreads(call, in_dims[4:], size, batch, needs):
+        return tuple(_one_by_one(operator, args, in_dims, size)), (0,) * 6
     saved = (_fold(x, dim, size, batch) for x, dim in zip(args[:3], in_dims[:3], strict=True))
     parts = operator(*saved, needs, *_fold_call(call, dims, size, batch, needs), args[-1])
     results = tuple(x.unflatten(0, (size, batch)) if need else x for x, need in zip(parts, needs, strict=True))

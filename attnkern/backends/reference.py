@@ -31,9 +31,9 @@ def attend(call: Call) -> list[Tensor]:
 
 
 def score(call: Call) -> Tensor:
-    """`[B, H, T, S]`. The two matrix products use the inputs' dtype, and the steps between them at least float32."""
-    scores = (call.query * call.scale) @ _per_query_head(call, call.key).mT
-    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+    """`[B, H, T, S]`. From here until `mix`, the dtype is at least float32."""
+    dtype = torch.promote_types(call.query.dtype, torch.float32)
+    scores = (call.query.to(dtype) * call.scale) @ _per_query_head(call, call.key.to(dtype)).mT
     for term in (call.bias, call.mask):
         if term is not None and term.is_floating_point():
             scores = scores + term.to(scores.dtype)
@@ -54,7 +54,7 @@ def compose(call: Call, x: Tensor, allowed: Tensor) -> Tensor:
     """Combine the map with `x`, the scores or the weights."""
     if call.map is None:
         return x
-    e = torch.where(allowed, call.map.to(x.dtype), 0)
+    e = _on_heads(call.compose_heads, torch.where(allowed, call.map.to(x.dtype), 0), x.new_zeros(()))
     match OPS[call.op]:
         case "add":
             composed = x + e
@@ -68,9 +68,10 @@ def compose(call: Call, x: Tensor, allowed: Tensor) -> Tensor:
 
 
 def softmax(scores: Tensor, allowed: Tensor) -> Tensor:
-    """Over the allowed keys. A row with none gives zeros, and zero gradients."""
-    hidden = ~allowed & allowed.any(-1, keepdim=True)
-    return torch.where(allowed, scores.masked_fill(hidden, -torch.inf).softmax(-1), 0)
+    """Over the allowed keys. A row with none, or with no score above -inf, gives zeros and zero gradients."""
+    allowed = allowed & (scores != -torch.inf)
+    filler = torch.where(allowed.any(-1, keepdim=True), -torch.inf, 0)
+    return torch.where(allowed, torch.where(allowed, scores, filler).softmax(-1), 0)
 
 
 def counterfactual(call: Call, scores: Tensor, p: Tensor, allowed: Tensor) -> Tensor:
@@ -80,7 +81,8 @@ def counterfactual(call: Call, scores: Tensor, p: Tensor, allowed: Tensor) -> Te
         return p
     n = allowed.sum(-1, keepdim=True).to(p.dtype)
     keys = torch.arange(p.shape[-1], device=p.device)
-    top = allowed & (keys == scores.masked_fill(~allowed, -torch.inf).argmax(-1, keepdim=True))
+    ranked = scores.masked_fill(~allowed, -torch.inf)
+    top = (keys == ranked.argmax(-1, keepdim=True)) & (ranked != -torch.inf)
     match kind:
         case "random_permute":
             assert call.permute_seeds is not None

@@ -21,10 +21,10 @@ ATTNKERN_INLINE Blend blend(Kind kind, const Row& row) {
     case Kind::plain:
     case Kind::random_permute: return {row.gain, 0, row.top_weight, row.top};
     case Kind::uniform: return {0, 1 / n};
-    case Kind::zero_out_max: return {n > 1 ? 1 / row.sum : 0};
+    case Kind::zero_out_max: return {n > 1 ? reciprocal(row.sum) : 0};
     case Kind::zero_out: break;
     case Kind::last_state: return {0, 0, 1, row.end - 1};
-    case Kind::only_max: return {0, 0, 1 + 0 * row.top_weight, row.top};  // NaN where the scores are
+    case Kind::only_max: return {0, 0, row.top_weight > 0 ? 1 : row.top_weight, row.top};  // else 0, or NaN
     case Kind::keep_max_uniform: {
       const float each = n > 1 ? row.gain * row.sum / (n - 1) : 0;
       return {0, each, row.top_weight - each, row.top};

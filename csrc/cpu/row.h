@@ -27,7 +27,8 @@ struct Row {
 struct AllKeys {
   ATTNKERN_INLINE Floats only(Floats x, float = 0) const { return x; }
   ATTNKERN_INLINE Floats read(const float* from) const { return load(from); }
-  ATTNKERN_INLINE Floats shifted(Floats x) const { return x; }
+  // Without the addition the compiler would fuse the scale with the map here and not in SomeKeys, and break ties.
+  ATTNKERN_INLINE Floats shifted(Floats x) const { return x + Floats{}; }
 };
 
 // A vector of keys of which some may be forbidden, or lie past the end.

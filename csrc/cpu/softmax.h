@@ -8,6 +8,9 @@
 namespace attnkern {
 namespace {
 
+// Of a softmax's sum, which is 0 if every score is -inf.
+ATTNKERN_INLINE float reciprocal(float sum) { return sum == 0 ? 0 : 1 / sum; }
+
 // Makes the operator a compile-time constant, so that no loop branches on it.
 template <typename Body>
 ATTNKERN_INLINE void with_op(Op op, Body body) {
@@ -35,7 +38,7 @@ ATTNKERN_INLINE void score_with(Row& row, const float* products, float scale, fl
   });
   const Floats best = largest(first);
   row.top = -1;
-  row.base = best[0];
+  row.base = best[0] > -kInfinity ? best[0] : 0;
   if constexpr (Split) {
     const Ints top = smallest(first == best ? at : Ints{} + INT32_MAX);
     const float runner_up = largest(at == top ? second : first)[0];
@@ -60,7 +63,7 @@ ATTNKERN_INLINE void score(Row& row, const float* products, float scale, Op op, 
 // Turns the scores into r, in place. That leaves the memory bus idle, so it fetches the row `soon` meanwhile.
 template <bool Split>
 ATTNKERN_INLINE void softmax(Row& row, float* scores, const float* soon) {
-  const Floats base = splat(row.end > 0 ? row.base : 0);
+  const Floats base = splat(row.base);
   const int64_t span = row.span;
   Floats sum{};
   int64_t j = 0;
@@ -83,16 +86,18 @@ ATTNKERN_INLINE void softmax(Row& row, float* scores, const float* soon) {
   run(std::integral_constant<int, 4>{});
   run(std::integral_constant<int, 1>{});
   row.sum = total(sum)[0];
-  if (row.end == 0) {
-    row.gain = row.top_weight = 0;
-  } else if constexpr (Split) {
+  if constexpr (Split) {
+    if (row.lead == -kInfinity) {  // no score is finite
+      row.gain = row.top_weight = row.sum;  // 0, or NaN
+      return;
+    }
     Floats behind[] = {splat(-row.lead)};
     exponentiate(behind);
     row.top_weight = 1 / (1 + behind[0][0] * row.sum);
     row.gain = behind[0][0] * row.top_weight;
   } else {
     row.top_weight = 0;
-    row.gain = 1 / row.sum;
+    row.gain = reciprocal(row.sum);
   }
 }
 

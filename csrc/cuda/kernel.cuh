@@ -157,7 +157,7 @@ class Row {
     others_ = tally_.rest * exp_below(tally_.second, tally_.top);
   }
 
-  __device__ __forceinline__ float softmax(float score) const { return expf(score - tally_.top) / (1.0f + others_); }
+  __device__ __forceinline__ float softmax(float score) const { return exp_below(score, tally_.top) / (1.0f + others_); }
 
   // The weight of allowed key `first_ + j`.
   __device__ __forceinline__ float counterfactual(Kind kind, int j) const {
@@ -167,10 +167,11 @@ class Row {
       case Kind::plain: break;
       case Kind::random_permute: return shared_.weights[j];  // left there by `derange`
       case Kind::uniform: return 1.0f / tally_.count;
-      case Kind::zero_out_max: return is_top ? 0.0f : expf(shared_.scores[j] - tally_.second) / tally_.rest;
+      case Kind::zero_out_max:
+        return is_top || tally_.rest == 0.0f ? 0.0f : exp_below(shared_.scores[j], tally_.second) / tally_.rest;
       case Kind::zero_out: return 0.0f;
       case Kind::last_state: return key == tally_.last_key;
-      case Kind::only_max: return is_top;
+      case Kind::only_max: return is_top && tally_.top != -INFINITY;
       case Kind::keep_max_uniform: return softmax(tally_.top) * (is_top ? 1.0f : others_ / (tally_.count - 1));
     }
     return softmax(shared_.scores[j]);

@@ -43,9 +43,11 @@ def test_widths(width, rows):
 
 @pytest.mark.usefixtures("_each_instruction_set")
 @pytest.mark.parametrize("rows", [1, 20])
-def test_equal_keys_tie_exactly_wherever_they_lie(rows):
-    key = torch.randn(83).repeat(1, 4, 150, 1)
-    weights = attention_weights(torch.randn(1, 4, rows, 83), key, counterfactual="only_max", backend="cpu")
+@pytest.mark.parametrize("op", [None, "add", "multiply", "average"])
+def test_equal_keys_tie_exactly_wherever_they_lie(rows, op):
+    query, key = torch.randn(1, 40, rows, 83), torch.randn(83).repeat(1, 40, 150, 1)
+    compose = op and Compose(torch.full((1, rows, 150), 0.3), op)
+    weights = attention_weights(query, key, compose=compose, counterfactual="only_max", backend="cpu")
     assert (weights[..., 0] == 1).all()
 
 

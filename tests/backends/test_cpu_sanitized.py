@@ -16,6 +16,7 @@ SCRIPT = """
 import importlib.util, sys, torch
 spec = importlib.util.spec_from_file_location("attnkern.backends._cpu_kernels", sys.argv[1])
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules[spec.name])
 from attnkern import counterfactuals
 from attnkern.backends import _cpu
 from tests.cases import COUNTERFACTUALS, Case, check, random_case
@@ -28,6 +29,8 @@ for _cpu._chosen, name in enumerate(_cpu.instruction_sets()):
     check(Case("keep_max_uniform", rows=1, width=139), "cpu")
     x = torch.randn(2, 2, 19, 9, requires_grad=True)
     sum(counterfactuals(x, x, x, is_causal=True, kinds=[None, *COUNTERFACTUALS], backend="cpu")).sum().backward()
+    for _ in range(2):
+        counterfactuals(x[:, :, :1].detach(), x.detach(), x.detach(), kinds=COUNTERFACTUALS)
     print(name)
 """
 

@@ -118,9 +118,26 @@ def test_a_nan_score_is_not_hidden(backend, kind, place):
 
 
 def test_a_map_of_minus_infinity_leaves_a_key_allowed(backend):
-    compose = Compose(row(0.0, 1.0, 0.0).log())
-    outputs = counterfactuals(*example(), kinds=[None, "uniform", "only_max"], compose=compose, backend=backend)
-    assert [x.item() for x in outputs] == pytest.approx([16, 56 / 3, 16])
+    kinds = [None, "uniform", "only_max", "zero_out_max", "keep_max_uniform"]
+    for kept, expected in ((1.0, [16, 56 / 3, 16, 0, 16]), (0.0, [0, 56 / 3, 0, 0, 0])):
+        query, key, value = example()
+        options = {"compose": Compose(row(0.0, kept, 0.0).log()), "backend": backend}
+        outputs = counterfactuals(query, key.requires_grad_(), value, kinds=kinds, **options)
+        assert [x.item() for x in outputs] == pytest.approx(expected)
+        assert attention(query, key, value, **options).item() == pytest.approx(expected[0])
+        assert not torch.autograd.grad(sum(outputs), key)[0].any()
+
+
+def test_the_map_of_a_head_that_is_not_chosen_is_not_read(backend):
+    x, maps = torch.randn(1, 2, 3, 4, requires_grad=True), torch.ones(1, 2, 3, 3)
+    maps[:, 1] = torch.nan
+    got = attention(x, x, x, compose=Compose(maps, "multiply", [0]), backend=backend)
+    assert_close(torch.autograd.grad(got.sum(), x), torch.autograd.grad(sdpa(x, x, x).sum(), x))
+
+
+def test_scores_beyond_the_range_of_float16(backend):
+    x = torch.full((1, 1, 2, 64), 100.0, dtype=torch.float16)
+    assert_close(attention(x, x, x, backend=backend), x)
 
 
 @pytest.mark.parametrize("place", [0, 70, 149])

@@ -7,13 +7,13 @@ from torch.testing import assert_close
 
 import attnkern
 from attnkern import Compose, Counterfactual, attention
-from attnkern.backends import _operators
+from attnkern.backends import _cpu, _operators
 from attnkern.backends._call import KINDS, OPS, Call
 
 
 def inputs(rows=5, keys=6):
     """Query, key, value, a bias shared by the batch, and a map shared by the heads."""
-    shapes = (2, 2, rows, 8), (2, 2, keys, 8), (2, 2, keys, 8), (1, 2, rows, keys), (2, rows, keys)
+    shapes = (2, 2, rows, 8), (2, 2, keys, 8), (2, 2, keys, 8), (1, 2, 1, keys), (2, rows, keys)
     return tuple(torch.randn(shape, requires_grad=True) for shape in shapes)
 
 
@@ -135,6 +135,27 @@ def test_per_example_gradients(fused):
         return torch.vmap(loss, in_dims=(1, None, None, None, None))(queries, *shared)
 
     assert_close(gradients(fused), gradients("reference"))
+
+
+def test_vmap_over_a_bias_that_the_batch_shares_does_not_spread_it(monkeypatch):
+    query, key, value, _, maps = (x.detach() for x in inputs())
+    biases, seen, forward = torch.randn(3, 1, 2, 5, 6), [], _cpu.forward
+    monkeypatch.setattr(_cpu, "forward", lambda call, *rest: seen.append(call.bias.shape) or forward(call, *rest))
+
+    def run(backend, biases):
+        loss = torch.func.grad_and_value(lambda key, bias: layer(backend)(query, key, value, bias, maps).sin().sum())
+        return torch.vmap(loss, in_dims=(None, 0))(key, biases)
+
+    assert_close(run("cpu", biases), run("reference", biases))
+    assert set(seen) == {(1, 2, 5, 6)}
+    assert run("cpu", biases[:0])[0].shape == (0, *key.shape)
+
+
+def test_a_compiled_function_transform():
+    query, *others = (x.detach() for x in inputs())
+    gradient = torch.func.grad(lambda query: layer("cpu")(query, *others).sin().sum())
+    for run, x in ((gradient, query), (torch.vmap(gradient), torch.stack([query, -query]))):
+        assert_close(torch.compile(run, backend="aot_eager", fullgraph=True)(x), run(x))
 
 
 def test_a_second_derivative_raises(fused):
