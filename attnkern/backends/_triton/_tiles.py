@@ -109,7 +109,7 @@ def _registers(kernel: str, capability: int, work: Work, shape: _Shape) -> float
     per_score += work.dropout + any(kind in _TOP for kind in work.kinds) + (work.moves != "")
     per_score += 0 if work.aligned else shape.chunk / 8
     if capability != 90:  # the keys and values pass through registers too
-        per_score += {"forward": 1.5 * (shape.chunk == 128), "queries": 1.25}.get(kernel, 0)
+        per_score += {"forward": 1.5 if shape.chunk == 128 else work.loose_terms, "queries": 1.25}.get(kernel, 0)
     return registers + per_score * shape.step / 2
 
 

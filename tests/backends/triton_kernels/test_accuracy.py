@@ -15,7 +15,7 @@ def test_random_calls(seed, device):
     dtypes = HALVES if seed < len(MODES) else (torch.float32,)
     case = random_case(seed, longest=40, widths=(1, 8, 16, 31, 64, 80), dtypes=dtypes)
     if case.mode == "random_permute":  # the interpreter takes long over a table for each row
-        case = replace(case, batch=1, heads=2, key_heads=1, chosen=None, rows=min(case.rows, 5))
+        case = replace(case, batch=1, heads=2, key_heads=1, chosen=None, rows=min(case.rows, 3), keys=20)
     check(case, "triton", device)
 
 

@@ -74,10 +74,10 @@ def test_a_derangement_for_each_row_is_served_in_bands(device, monkeypatch, laun
 def test_no_buffer_is_as_large_as_the_scores_and_the_reference_is_not_called(mode, device, monkeypatch):
     sizes, empty = [], _buffers.empty
     monkeypatch.setattr(_buffers, "empty", lambda *args: sizes.append((x := empty(*args)).numel()) or x)
-    for step in ("attend", "score", "forbid", "softmax"):
-        monkeypatch.delattr(reference, step)
     case = Case(mode, batch=1, heads=2, rows=4, keys=20, width=1, mask="per_head")
     tensors = {name: x.requires_grad_(x.is_floating_point()) for name, x in tensors_of(case, device).items()}
+    for step in ("attend", "score", "forbid", "softmax"):
+        monkeypatch.delattr(reference, step)
     evaluate(case, tensors, "triton").sum().backward()
     assert 0 < max(sizes) <= 2 * 4 * 20 // 4
 
