@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import attnkern
 from attnkern._errors import InputError
-from attnkern.cli import _probe
+from attnkern.cli import _attribute, _probe
 
 _RESUME = "Finished work is kept, and the same command takes it up again."
 
@@ -17,6 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"attnkern {attnkern.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     _probe.add(commands)
+    _attribute.add(commands)
     about = "show which backends work on this machine, and why any do not"
     commands.add_parser("doctor", help=about, description=about).set_defaults(run=_doctor)
 
