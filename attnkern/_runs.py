@@ -79,6 +79,23 @@ class Run:
 
 
 @contextlib.contextmanager
+def holding(folder: Path, name: str, timeout: float = -1) -> Iterator[None]:
+    """Create `folder` and hold the lock of this name in it. A timeout of -1 waits for ever."""
+    lock = filelock.FileLock(folder / name, timeout=timeout)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise InputError(f"another process is writing to {folder}. Wait for it, or choose another --out.") from None
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror}. Choose another --out.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextlib.contextmanager
 def open_run(
     folder: Path,
     command: str,
@@ -98,15 +115,7 @@ def open_run(
         outputs: the other files that the run will write. No file beside these and the logs is ever touched.
         overwrite: discard whatever run is there.
     """
-    lock = filelock.FileLock(folder / ".lock", timeout=0)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except filelock.Timeout:
-        raise InputError(f"another process is writing to {folder}. Wait for it, or choose another --out.") from None
-    except OSError as error:
-        raise InputError(f"cannot write to {folder}: {error.strerror}. Choose another --out.") from error
-    try:
+    with holding(folder, ".lock", timeout=0):
         settings = json.loads(json.dumps(settings))  # tuples become the lists that they are read back as
         if (folder / MANIFEST).exists() and not overwrite:
             manifest = _resume(folder, command, settings)
@@ -125,8 +134,6 @@ def open_run(
         for name in logs:
             _keep_committed(folder / name, manifest["logs"][name])
         yield Run(folder, manifest)
-    finally:
-        lock.release()
 
 
 def _one_line(entry: Json) -> str:

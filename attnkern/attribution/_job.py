@@ -4,18 +4,16 @@ Shard i holds the same lines whatever the number of ranks, and is computed from 
 only a folder in common, and a run can be resumed with another number of them.
 """
 
-import contextlib
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import filelock
 from tqdm import tqdm
 
 from attnkern._errors import InputError
-from attnkern._runs import Json, open_run
+from attnkern._runs import Json, holding, open_run
 from attnkern.attribution import _shards
 from attnkern.attribution._guards import reduce
 from attnkern.attribution._methods import Engine
@@ -46,15 +44,15 @@ class Job:
         rank, world = rank_and_world()
         if overwrite and world > 1:
             raise InputError(f"with --overwrite, one rank would discard another's work. Delete {folder} first.")
-        with _holding(folder, f".rank.{rank}.lock", timeout=0):
-            with _holding(folder, ".ranks.lock"):
+        with holding(folder, f".rank.{rank}.lock", timeout=0):
+            with holding(folder, ".ranks.lock"):
                 outputs = [SUMMARY, SKIPPED, *sorted(path.name for path in folder.glob(_shards.PATTERN))]
                 with open_run(
                     folder, "attribute", self.settings, inputs=inputs, logs=[], outputs=outputs, overwrite=overwrite
                 ) as run:
                     manifest = run.manifest
             self._work(corpus, folder, rank, world, progress)
-            with _holding(folder, ".ranks.lock"):
+            with holding(folder, ".ranks.lock"):
                 result = finish(folder, manifest)
         if result.summary is not None and not result.summary["pairs"]:
             raise InputError(f"no pair was left to attribute. {str(result).splitlines()[1]}")
@@ -90,19 +88,3 @@ class Job:
             advance(1)
         notes = {"skipped": skipped, "environment": self.engine.environment}
         return _shards.pack(self.settings, index, pairs, maps, notes)
-
-
-@contextlib.contextmanager
-def _holding(folder: Path, name: str, timeout: float = -1) -> Iterator[None]:
-    lock = filelock.FileLock(folder / name, timeout=timeout)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except filelock.Timeout:
-        raise InputError(f"another process is writing to {folder}. Wait for it, or choose another --out.") from None
-    except OSError as error:
-        raise InputError(f"cannot write to {folder}: {error.strerror}. Choose another --out.") from error
-    try:
-        yield
-    finally:
-        lock.release()
