@@ -1,4 +1,4 @@
-"""Time attnkern against its peers, and write attention-DEVICE.csv, machine-DEVICE.csv and a plot."""
+"""Time attnkern against its peers, and write NAME-DEVICE.csv, NAME-DEVICE-machine.csv and a plot."""
 
 import argparse
 import platform
@@ -33,6 +33,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--threads", nargs="+", type=int, help="on a CPU; default: one, and all")
     parser.add_argument("--seconds", type=float, default=8, help="spent on each group, after five rounds")
     parser.add_argument("--keep-memory", action="store_true", help="stop glibc from returning freed memory")
+    parser.add_argument("--name", default="attention", help="of the result file, before the device")
     parser.add_argument("--quick", action="store_true", help="multiply and zero_out_max alone, on a few shapes")
     options = parser.parse_args()
     on_gpu = options.device.type == "cuda"
@@ -125,9 +126,9 @@ def main() -> None:
     if options.keep_memory:
         _measure.keep_freed_memory()
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1000
-    _measure.write_csv(options.out / f"machine-{label}.csv", describe_machine(options))
+    _measure.write_csv(options.out / f"{options.name}-{label}-machine.csv", describe_machine(options))
 
-    table = options.out / f"attention-{label}.csv"
+    table = options.out / f"{options.name}-{label}.csv"
     rows: list[dict[str, object]] = []
     for work in WORK:
         if work.name not in options.work if options.work else work.gpu_only and options.device.type != "cuda":

@@ -18,6 +18,7 @@ KINDS = (
     "keep_max_uniform",
 )
 OPS = ("add", "multiply", "average", "replace")
+FLAT = ("uniform", "zero_out", "last_state", "only_max")  # kinds whose weights have no derivative in the scores
 ALIGNMENTS = ("none", "top_left", "bottom_right")
 
 # A float mask or bias entry at or below this forbids its key. It covers -1e4 once bfloat16 has rounded it.
@@ -57,6 +58,12 @@ class Call(NamedTuple):
     @property
     def is_empty(self) -> bool:
         return self.query.numel() == 0 or self.key.numel() == 0 or (self.value is not None and self.value.numel() == 0)
+
+    @property
+    def ignores_scores(self) -> bool:
+        """Whether query, key, mask and bias all have a gradient of zero."""
+        replaced = OPS[self.op] == "replace" and all(self.compose_heads)
+        return replaced or (all(self.kind_heads) and all(KINDS[code] in FLAT for code in self.kinds))
 
     def only(self, index: int) -> "Call":
         """The call that gives just one of the outputs."""

@@ -15,6 +15,7 @@ _CALL = (
     "Tensor? dropout_seeds, float scale, float dropout_p, int causal, int op, bool on_weights, int[] compose_heads, "
     "int[] kinds, int[] kind_heads, str backend"
 )
+_BEHIND_SCORES = [Call._fields.index(name) for name in ("query", "key", "mask", "bias")]
 _library = torch.library.Library("attnkern", "DEF")
 # Returns the N outputs and then the statistics.
 _library.define(f"attention({_CALL}) -> Tensor[]")
@@ -99,6 +100,12 @@ def _differentiate(ctx: Any, grads: Sequence[Tensor | None], operator: Any = att
     *outputs, stats = saved[8:]
     needs = list(ctx.needs_input_grad[:6])
     totals: list[Tensor | None] = [None] * (len(call) + 1)
+    if call.ignores_scores:
+        for place in _BEHIND_SCORES:
+            if needs[place]:
+                needs[place], totals[place] = False, saved[place].new_zeros(()).expand_as(saved[place])
+    if not any(needs):
+        return tuple(totals)
     passes: Iterable[Sequence[Tensor]]
     if _go_together(grads[:-1], backend):
         passes = [attention_backward_together(list(grads[:-1]), needs, *call, backend)]

@@ -119,8 +119,9 @@ class Backward : Panel {
       ahead.add(g_.key, offset(g_.key, batch, key_head, 0), p.keys, p.width);
       ahead.add(g_.value, offset(g_.value, batch, key_head, 0), p.keys, p.value_width);
     }
-    look_ahead(all & kScores ? 5 : 1, g_.outputs[0]);
-    const Matrix queries = (all & kScores) && !replaces ? multiply_keys() : Matrix{};
+    const bool scores = (all & kScores) && !replaces;
+    look_ahead(scores ? 5 : 1, scores, g_.outputs[0]);
+    const Matrix queries = scores ? multiply_keys() : Matrix{};
 
     bool has_score_grads = false;
     for (int64_t output = 0; output < p.outputs; ++output) {

@@ -17,6 +17,7 @@ class Forward : Panel {
         moved_values_(arena.matrix(p.permute_seeds ? p.keys : 0, p.value_width)) {}
 
   void run(const View* outputs, int64_t to_batch, int64_t to_head, int64_t first_row, int64_t end_row) {
+    if (p.heads_alike && extent > 0 && to_batch == batch && first_row == first) return repeat(outputs[0], to_head);
     open(to_batch, to_head, first_row, end_row);
     if (extent == 0) {
       for (int64_t output = 0; output < p.outputs; ++output) clear(outputs[output], 0);
@@ -30,9 +31,10 @@ class Forward : Panel {
       if (!needs_weights(output)) blended |= needs(kind(output));
       ahead.add(outputs[output], at(outputs[output], 0), count, p.value_width);
     }
-    look_ahead(2);
+    const bool scores = (all & kScores) && !replaces;
+    look_ahead(scores ? 2 : 1, scores);
     if (all & kScores) {
-      if (!replaces) multiply_keys();
+      if (scores) multiply_keys();
       for (int64_t i = 0; i < count; i += kRowGroup) {
         softmax_rows(i, smaller(i + kRowGroup, count), all & kTop, {products[i], products.stride});
       }
@@ -53,6 +55,17 @@ class Forward : Panel {
   }
 
  private:
+  // The same rows of another head, whose weights are still in `products`.
+  void repeat(const View& to, int64_t to_head) {
+    choose_head(to_head);
+    ahead.add(to, at(to, 0), count, p.value_width);
+    look_ahead(1, false);
+    mix(products, count, values.rows(extent), mixed_);
+    for (int64_t i = 0; i < count; ++i) {
+      write_row(mixed_[i], p.value_width, floats_at(to, at(to, i)), on_weights ? 1 : rows[i].gain);
+    }
+  }
+
   // Whether an output is more than a blend of what the kinds share.
   bool needs_weights(int64_t output) const {
     return !p.value.data || p.dropout_seeds || on_weights || (kind(output) == Kind::random_permute && !(alike_ && packs));

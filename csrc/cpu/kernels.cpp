@@ -23,8 +23,10 @@ void forward(const Problem& p, const View* outputs, int64_t first_panel, int64_t
   Forward pass(p, arena);
   const int64_t per_head = (p.rows + p.panel_rows - 1) / p.panel_rows;
   for (int64_t panel = first_panel; panel < end_panel; ++panel) {
-    const int64_t unit = panel / per_head, row = panel % per_head * p.panel_rows;
-    pass.run(outputs, unit / p.heads, unit % p.heads, row, smaller(row + p.panel_rows, p.rows));
+    const int64_t batch = panel / (p.heads * per_head), place = panel % (p.heads * per_head);
+    const int64_t head = p.heads_alike ? place % p.heads : place / per_head;
+    const int64_t row = (p.heads_alike ? place / p.heads : place % per_head) * p.panel_rows;
+    pass.run(outputs, batch, head, row, smaller(row + p.panel_rows, p.rows));
   }
 }
 

@@ -59,6 +59,7 @@ class Unpacked {
     for (std::vector<int>& list : lists_) list = next().cast<std::vector<int>>();
     p.compose_heads = lists_[0].data(), p.kinds = lists_[1].data(), p.kind_heads = lists_[2].data();
     p.outputs = static_cast<int64_t>(lists_[1].size());
+    p.heads_alike = heads_alike(p);
     p.panel_rows = panel_rows(p.rows);
   }
 

@@ -28,29 +28,33 @@ class Panel {
 
   // Moves to another panel, and takes the step `forbid`.
   void open(int64_t to_batch, int64_t to_head, int64_t first_row, int64_t end_row) {
-    batch = to_batch, head = to_head, first = first_row, count = end_row - first_row;
-    key_head = head / (p.heads / p.key_heads);
-    keys.choose(batch, key_head);
-    values.choose(batch, key_head);
+    batch = to_batch, first = first_row, count = end_row - first_row;
+    choose_head(to_head);
     extent = forbidder_.forbid(batch, head, first, count, rows);
     on_scores = p.compose_heads[head] && !p.on_weights;
     on_weights = p.compose_heads[head] && p.on_weights;
     replaces = p.compose_heads[head] && p.op == Op::replace;
-    ahead.clear();
     if (p.compose_heads[head]) ahead.add(p.map, at(p.map, 0), count, extent);
   }
 
+  void choose_head(int64_t to_head) {
+    head = to_head, key_head = head / (p.heads / p.key_heads);
+    keys.choose(batch, key_head);
+    values.choose(batch, key_head);
+    ahead.clear();
+  }
+
   // Ends the list of what to fetch ahead with the panel that most likely comes next. `multiplies` is how many matrix
-  // products this panel takes, and `also` is read by row as the queries are.
-  void look_ahead(int64_t multiplies, const View& also = {}) {
+  // products this panel takes, `scores` whether q·k is among them, and `also` is read by row as the queries are.
+  void look_ahead(int64_t multiplies, bool scores, const View& also = {}) {
     int64_t b = batch, h = head, t = first + count;
     if (t == p.rows) t = 0, ++h;
     if (h == p.heads) h = 0, ++b;
     if (b < p.batch && packs) {
       const int64_t height = smaller(p.panel_rows, p.rows - t), group = p.heads / p.key_heads;
       const int64_t new_keys = t == 0 && h % group == 0 ? extent : 0;
-      ahead.add(p.key, offset(p.key, b, h / group, 0), new_keys, p.width);
-      ahead.add(p.query, offset(p.query, b, h, t), height, p.width);
+      if (scores) ahead.add(p.key, offset(p.key, b, h / group, 0), new_keys, p.width);
+      if (scores) ahead.add(p.query, offset(p.query, b, h, t), height, p.width);
       ahead.add(also, offset(also, b, h, t), height, p.value_width);
       ahead.add(p.value, offset(p.value, b, h / group, 0), new_keys, p.value_width);
     }
@@ -91,7 +95,7 @@ class Panel {
       const int32_t* from = source(output, i);
       for (int64_t j = 0; j < row.end; ++j) weights[j] = unmoved_[from[j]];
       for (int64_t j = row.end; j < row.span; ++j) weights[j] = 0;
-    } else {
+    } else if (!(on_weights && replaces)) {
       spell_out(row, blend(chosen, row), r, weights);
     }
     if (on_weights) compose_weights(row, p.op, map(i), weights);

@@ -23,6 +23,7 @@ struct Problem {
   int64_t outputs;
   const int* kinds;       // [outputs]
   const int* kind_heads;  // [outputs, heads]
+  bool heads_alike;       // whether all heads have the same weights, as when a map that they share replaces them
   int64_t panel_rows;     // query rows whose scores are held at once
 };
 
@@ -42,7 +43,7 @@ struct Share {
 struct Kernels {
   const char* name;
   size_t (*forward_scratch)(const Problem&);
-  // Panels are numbered through [batch, heads, rows / panel_rows].
+  // Panels are numbered through [batch, heads, rows / panel_rows]; under heads_alike the last two swap.
   void (*forward)(const Problem&, const View* outputs, int64_t first_panel, int64_t end_panel, void* scratch);
   size_t (*backward_scratch)(const Problem&, const Gradients&);
   void (*backward)(const Problem&, const Gradients&, const Share&, void* scratch);

@@ -23,6 +23,13 @@ inline int64_t panel_rows(int64_t rows) {
   return std::min(rows, divide_up(divide_up(rows, divide_up(rows, kTallest)), 6) * 6);
 }
 
+inline bool heads_alike(const Problem& p) {
+  bool alike = p.op == Op::replace && p.outputs == 1 && p.value.data && !p.dropout_seeds;
+  for (const View* x : {&p.map, &p.mask, &p.bias}) alike &= x->stride[1] == 0;
+  for (int64_t head = 0; alike && head < p.heads; ++head) alike = p.compose_heads[head] && !p.kind_heads[head];
+  return alike;
+}
+
 // Threads, each with scratch memory. It is all allocated first, since nothing may throw in a parallel region.
 class Team {
  public:

@@ -77,6 +77,14 @@ def test_several_kinds_equal_one_at_a_time(options):
     assert_close(torch.autograd.grad(got, leaves, grads), torch.autograd.grad(expected, leaves, grads))
 
 
+@pytest.mark.parametrize("mode", ["replace-scores", "replace-weights"])
+@pytest.mark.parametrize(("mask", "causal"), [(None, None), ("padding", "top_left"), ("rows", None)])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_heads_share_the_weights_that_a_map_replaces(set_threads, threads, mode, mask, causal):
+    set_threads(threads)
+    check(Case(mode, 3, 6, 3, rows=140, keys=75, mask=mask, causal=causal, layout="transposed"), "cpu")
+
+
 @pytest.mark.parametrize("threads", [2, 5])
 @pytest.mark.parametrize("batch", [1, 6])
 @pytest.mark.parametrize(

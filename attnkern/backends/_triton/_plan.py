@@ -6,11 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnkern.backends._call import KINDS, OPS, Call
+from attnkern.backends._call import FLAT, KINDS, OPS, Call
 from attnkern.backends._triton import _device, _tiles
 from attnkern.backends._triton._arguments import Inputs, View, varies
-
-FLAT = ("uniform", "zero_out", "last_state", "only_max")  # kinds whose weights have no derivative in the scores
 
 
 class Plan(NamedTuple):
