@@ -26,7 +26,8 @@ lint: .venv/dev
 
 bench: OUT = bench/results
 bench: .venv/dev
-	$(BIN)/python -m bench --out $(OUT) $(ARGS)
+	$(BIN)/python -m bench --out $(OUT) --name headline --all-heads --work 32 128 1024 --modes multiply zero_out_max seven
+	$(BIN)/python -m bench --out $(OUT) --compile $(ARGS)
 	$(BIN)/python -m bench.training --out $(OUT)
 	$(BIN)/python -m bench.probe --out $(OUT)
 

@@ -33,6 +33,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--threads", nargs="+", type=int, help="on a CPU; default: one, and all")
     parser.add_argument("--seconds", type=float, default=8, help="spent on each group, after five rounds")
     parser.add_argument("--keep-memory", action="store_true", help="stop glibc from returning freed memory")
+    parser.add_argument("--all-heads", action="store_true", help="leave out the runs on half the heads")
     parser.add_argument("--name", default="attention", help="of the result file, before the device")
     parser.add_argument("--quick", action="store_true", help="multiply and zero_out_max alone, on a few shapes")
     options = parser.parse_args()
@@ -42,7 +43,7 @@ def parse() -> argparse.Namespace:
     if options.quick:
         options.work = options.work or (["32", "128", "4096", "decode"] if on_gpu else ["32", "decode"])
         options.modes = options.modes or HEADLINE[:2]
-        options.compiled, options.seconds = options.compiled or [], 0.3
+        options.compiled, options.seconds, options.all_heads = options.compiled or [], 0.3, True
     options.modes = [mode for mode in MODES if mode == "plain" or mode in (options.modes or MODES)]
     options.compiled = HEADLINE if options.compiled is None else options.compiled
     return options
@@ -67,7 +68,7 @@ def checked_runs(work: Work, backward: bool, options: argparse.Namespace) -> dic
     x = draw(work, options.device, options.dtype, backward)
     runs = {}
     for mode in options.modes:
-        for half in (False, True) if work.heads > 1 and mode != "plain" and not options.quick else (False,):
+        for half in (False, True) if work.heads > 1 and mode != "plain" and not options.all_heads else (False,):
             expected = Expected(mode, half, x)
             for contender, make in makers(mode, half, x, options).items():
                 try:

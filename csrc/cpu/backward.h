@@ -56,15 +56,23 @@ class Accumulator {
     filled_ = larger(filled_, extent);
   }
 
-  void finish(const Share& share, float gain) const {
+  // Adds gain * row to one key's sum.
+  void add(int64_t key, const float* row, float gain) {
+    for (; filled_ <= key; ++filled_) std::memset(sums_[filled_], 0, sums_.stride * sizeof(float));
+    write_row(row, width_, sums_[key], gain, true);
+  }
+
+  // Writes the sums out, or adds them, and starts afresh.
+  void finish(int64_t batch, int64_t key_head, float gain, bool is_first) {
     for (int64_t j = 0; to_.data && j < length_; ++j) {
-      float* out = floats_at(to_, offset(to_, share.batch, share.key_head, j));
+      float* out = floats_at(to_, offset(to_, batch, key_head, j));
       if (j < filled_) {
-        write_row(sums_[j], width_, out, gain, !share.is_first);
-      } else if (share.is_first) {
+        write_row(sums_[j], width_, out, gain, !is_first);
+      } else if (is_first) {
         std::memset(out, 0, width_ * sizeof(float));
       }
     }
+    filled_ = 0;
   }
 
  private:
@@ -79,6 +87,7 @@ class Backward : Panel {
   Backward(const Problem& problem, const Gradients& gradients, Arena& arena)
       : Panel(problem, arena),
         g_(gradients),
+        values_only_(!g_.query.data && !g_.key.data && !g_.mask.data && !g_.bias.data && !g_.map.data),
         score_grads_(arena.matrix(p.panel_rows, p.keys)),
         more_grads_(arena.matrix(p.outputs > 1 ? p.panel_rows : 0, p.keys)),
         weights_(arena.matrix(p.outputs > 1 ? p.panel_rows : 0, p.keys)),
@@ -94,8 +103,12 @@ class Backward : Panel {
 
   void run(const Share& share) {
     const int64_t group = p.heads / p.key_heads;
-    for (int64_t h = share.key_head * group; h < (share.key_head + 1) * group; ++h) {
+    for (int64_t h = share.first_key_head * group; h < share.end_key_head * group; ++h) {
       for (int64_t t = share.first_row; t < share.end_row; t += p.panel_rows) {
+        if (p.heads_alike && values_only_ && extent > 0 && t == first) {
+          repeat(h);
+          continue;
+        }
         open(share.batch, h, t, smaller(t + p.panel_rows, share.end_row));
         const bool has_query_gradient = extent > 0 && run_panel();
         for (int64_t i = 0; g_.query.data && i < count; ++i) {
@@ -104,23 +117,39 @@ class Backward : Panel {
                              : void(std::memset(out, 0, p.width * sizeof(float)));
         }
       }
+      if ((h + 1) % group > 0) continue;
+      key_sums_.finish(batch, key_head, p.scale, share.is_first);
+      value_sums_.finish(batch, key_head, 1, share.is_first);
     }
-    key_sums_.finish(share, p.scale);
-    value_sums_.finish(share, 1);
   }
 
  private:
-  // Returns whether it has filled query_sums_.
-  bool run_panel() {
-    unsigned all = 0;
-    for (int64_t output = 0; output < p.outputs; ++output) all |= needs(kind(output));
+  // The same rows of another head, whose weights are still in `products`.
+  void repeat(int64_t to_head) {
+    choose_head(to_head);
+    fetch_ahead(false);
+    value_sums_.add(products, read_output_grads(0), count, extent, ahead);
+  }
+
+  void fetch_ahead(bool scores) {
     ahead.add(g_.query, at(g_.query, 0), count, p.width);
     if (first + count == p.rows) {
       ahead.add(g_.key, offset(g_.key, batch, key_head, 0), p.keys, p.width);
       ahead.add(g_.value, offset(g_.value, batch, key_head, 0), p.keys, p.value_width);
     }
+    look_ahead(scores && !values_only_ ? 5 : 1, scores, !values_only_, g_.outputs[0]);
+  }
+
+  Matrix read_output_grads(int64_t output) {
+    return read_rows(g_.outputs[output], at(g_.outputs[output], 0), count, p.value_width, output_spare_, packs);
+  }
+
+  // Returns whether it has filled query_sums_.
+  bool run_panel() {
+    unsigned all = 0;
+    for (int64_t output = 0; output < p.outputs; ++output) all |= needs(kind(output));
     const bool scores = (all & kScores) && !replaces;
-    look_ahead(scores ? 5 : 1, scores, g_.outputs[0]);
+    fetch_ahead(scores);
     const Matrix queries = scores ? multiply_keys() : Matrix{};
 
     bool has_score_grads = false;
@@ -145,10 +174,13 @@ class Backward : Panel {
     // A lone output works in place, which spares the cache two panels.
     const Scratch grads = adds ? more_grads_ : score_grads_, weights = output + 1 == p.outputs ? products : weights_;
 
+    // A row with one weight sends its gradient to one value, which takes no matrix product.
+    const bool one_hot = (kind(output) == Kind::only_max || kind(output) == Kind::last_state) && !p.dropout_seeds;
+
     const View& given = g_.outputs[output];
     Matrix output_grads{};
     if (p.value.data) {
-      output_grads = read_rows(given, at(given, 0), count, p.value_width, output_spare_, packs);
+      output_grads = read_output_grads(output);
       if (to_scores) values.products(output_grads, count, extent, grads, ahead);
     } else if (to_scores) {
       for (int64_t i = 0; i < count; ++i) copy_row(given, at(given, i), extent, grads[i]);
@@ -160,10 +192,15 @@ class Backward : Panel {
       for (int64_t i = begin; i < end; ++i) {
         if (to_scores) reverse_row(output, i, r_[i - begin], grads[i]);
         if (to_scores && adds) write_row(grads[i], rows[i].span, score_grads_[i], 1, true);
-        if (g_.value.data) weigh(output, i, r_[i - begin], weights[i]);
+        if (!g_.value.data) continue;
+        if (!one_hot) {
+          weigh(output, i, r_[i - begin], weights[i]);
+        } else if (const Blend b = blend(kind(output), rows[i]); b.at >= 0) {
+          value_sums_.add(b.at, output_grads[i], b.one);
+        }
       }
     }
-    value_sums_.add(weights, output_grads, count, extent, ahead);
+    if (!one_hot) value_sums_.add(weights, output_grads, count, extent, ahead);
     return to_scores;
   }
 
@@ -192,6 +229,7 @@ class Backward : Panel {
   }
 
   const Gradients& g_;
+  const bool values_only_;
   const Scratch score_grads_, more_grads_, weights_, r_, spare_, output_spare_, query_sums_;
   Accumulator key_sums_, value_sums_;
   Sink mask_, bias_, map_;

@@ -32,7 +32,7 @@ class Forward : Panel {
       ahead.add(outputs[output], at(outputs[output], 0), count, p.value_width);
     }
     const bool scores = (all & kScores) && !replaces;
-    look_ahead(scores ? 2 : 1, scores);
+    look_ahead(scores ? 2 : 1, scores, true);
     if (all & kScores) {
       if (scores) multiply_keys();
       for (int64_t i = 0; i < count; i += kRowGroup) {
@@ -59,7 +59,7 @@ class Forward : Panel {
   void repeat(const View& to, int64_t to_head) {
     choose_head(to_head);
     ahead.add(to, at(to, 0), count, p.value_width);
-    look_ahead(1, false);
+    look_ahead(1, false, true);
     mix(products, count, values.rows(extent), mixed_);
     for (int64_t i = 0; i < count; ++i) {
       write_row(mixed_[i], p.value_width, floats_at(to, at(to, i)), on_weights ? 1 : rows[i].gain);

@@ -45,8 +45,8 @@ class Panel {
   }
 
   // Ends the list of what to fetch ahead with the panel that most likely comes next. `multiplies` is how many matrix
-  // products this panel takes, `scores` whether q·k is among them, and `also` is read by row as the queries are.
-  void look_ahead(int64_t multiplies, bool scores, const View& also = {}) {
+  // products this panel takes, and `also` is read by row as the queries are.
+  void look_ahead(int64_t multiplies, bool scores, bool reads_values, const View& also = {}) {
     int64_t b = batch, h = head, t = first + count;
     if (t == p.rows) t = 0, ++h;
     if (h == p.heads) h = 0, ++b;
@@ -56,7 +56,7 @@ class Panel {
       if (scores) ahead.add(p.key, offset(p.key, b, h / group, 0), new_keys, p.width);
       if (scores) ahead.add(p.query, offset(p.query, b, h, t), height, p.width);
       ahead.add(also, offset(also, b, h, t), height, p.value_width);
-      ahead.add(p.value, offset(p.value, b, h / group, 0), new_keys, p.value_width);
+      if (reads_values) ahead.add(p.value, offset(p.value, b, h / group, 0), new_keys, p.value_width);
     }
     ahead.spread(multiplies * count * extent * p.width / (kTileRows * kTileColumns * kDepth));
   }

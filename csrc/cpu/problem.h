@@ -33,10 +33,10 @@ struct Gradients {
   View query, key, value, mask, bias, map;
 };
 
-// Some query rows of all the heads that share one key head. The first share of a key head sets the gradients of its
+// Some query rows of all the heads that read some key heads. The first share of a key head sets the gradients of its
 // keys and values, and later ones add to them.
 struct Share {
-  int64_t batch, key_head, first_row, end_row;
+  int64_t batch, first_key_head, end_key_head, first_row, end_row;
   bool is_first;
 };
 

@@ -96,6 +96,7 @@ inline void run_backward(const Kernels& kernels, const Problem& p, const Gradien
     ties_batch |= over_batch, ties_heads |= over_heads;
     ties_rows |= (over_batch || over_heads) && x->stride[2] == 0;
   }
+  ties_heads |= !ties_batch && p.batch >= 8 * threads;  // so that a sentence's mask is prepared once
   const int64_t batches = ties_batch ? p.batch : 1, heads = ties_heads ? p.key_heads : 1;  // of one task
   const int64_t units = p.batch * p.key_heads, tasks = units / (batches * heads);
   const size_t scratch_bytes = kernels.backward_scratch(p, g);
@@ -106,7 +107,7 @@ inline void run_backward(const Kernels& kernels, const Problem& p, const Gradien
     Team(std::min(threads, tasks), scratch_bytes).run(tasks, [&](int64_t task, void* scratch) {
       const int64_t head_tasks = p.key_heads / heads, batch = task / head_tasks, head = task % head_tasks;
       for (int64_t b = batch; b < batch + batches; ++b) {
-        for (int64_t h = head; h < head + heads; ++h) kernels.backward(p, g, {b, h, 0, p.rows, true}, scratch);
+        kernels.backward(p, g, {b, head, head + heads, 0, p.rows, true}, scratch);
       }
     });
     return;
@@ -118,7 +119,8 @@ inline void run_backward(const Kernels& kernels, const Problem& p, const Gradien
     team.run(bands, [&](int64_t group, void* scratch) {
       const int64_t band = (group + round) % bands, first = p.rows * band / bands, end = p.rows * (band + 1) / bands;
       for (int64_t unit = group; unit < units; unit += bands) {
-        kernels.backward(p, g, {unit / p.key_heads, unit % p.key_heads, first, end, round == 0}, scratch);
+        const int64_t head = unit % p.key_heads;
+        kernels.backward(p, g, {unit / p.key_heads, head, head + 1, first, end, round == 0}, scratch);
       }
     });
   }

@@ -3,6 +3,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -79,10 +80,18 @@ def test_several_kinds_equal_one_at_a_time(options):
 
 @pytest.mark.parametrize("mode", ["replace-scores", "replace-weights"])
 @pytest.mark.parametrize(("mask", "causal"), [(None, None), ("padding", "top_left"), ("rows", None)])
-@pytest.mark.parametrize("threads", [1, 3])
-def test_heads_share_the_weights_that_a_map_replaces(set_threads, threads, mode, mask, causal):
+@pytest.mark.parametrize(("threads", "batch", "rows"), [(1, 3, 140), (3, 3, 140), (1, 9, 20), (2, 16, 70)])
+def test_heads_share_the_weights_that_a_map_replaces(set_threads, threads, batch, rows, mode, mask, causal):
     set_threads(threads)
-    check(Case(mode, 3, 6, 3, rows=140, keys=75, mask=mask, causal=causal, layout="transposed"), "cpu")
+    case = Case(mode, batch, 6, 3, rows, 75, mask=mask, causal=causal, layout="transposed")
+    check(case, "cpu")
+    check(replace(case, needs=("query", "value")), "cpu")
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_one_task_takes_all_the_heads_of_a_sentence(set_threads, mode):
+    set_threads(1)
+    check(Case(mode, 9, 4, 2, mask="holes", chosen=(0, 3), needs=("query", "key", "value")), "cpu")
 
 
 @pytest.mark.parametrize("threads", [2, 5])
