@@ -7,6 +7,7 @@ its `attribute` call with default settings. Neither includes loading the model o
 """
 
 import argparse
+import copy
 import functools
 import itertools
 import sys
@@ -64,12 +65,20 @@ class Bench:
         return oracle.run(wrapped, sources, [str(text.target) for text in texts], batch_size=size, **options)
 
     def error(self, method: str, wrapped: Any, text: TextPair) -> float:
-        """Also warms both up."""
+        """Also warms both up. Inseq's own float32 rounding can exceed the tolerance, and then its float64 decides."""
+        error = self._error(method, wrapped, text)
+        if error < oracle.TOLERANCE:
+            return error
+        print(f"{method} is {error:.1e} from Inseq in float32 on line {text.number}; comparing with it in float64")
+        exact = oracle.load(copy.deepcopy(self.teacher.model).double(), self.tokenizer, method)
+        return self._error(method, exact, text, exact_softmax=True)
+
+    def _error(self, method: str, wrapped: Any, text: TextPair, **options: Any) -> float:
         pair = self.pair(text)
         with oracle.comparable(wrapped, [point.alpha for point in draws(pair, self.options.samples, 0)]):
             output = self.theirs(wrapped, [text], 1, **(CROSS_ONLY if method == "value_zeroing" else {}))
         expected = oracle.rows(output)[0].mean(2)[:, pair.columns]
-        return oracle.error(self.ours([method], [text], threshold=0.0)[0], expected)
+        return oracle.error(self.ours([method], [text], threshold=0.0, **options)[0], expected)
 
     def seconds(self, work: Callable[[], object], repeats: int) -> float:
         """The least of `repeats`. Both sides end by copying their maps to the host, so a GPU has finished."""
