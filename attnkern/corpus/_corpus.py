@@ -36,7 +36,7 @@ class Corpus:
 
 
 @contextlib.contextmanager
-def open_corpus(source: Source) -> Iterator[Corpus]:
+def open_corpus(source: Source, *, language: str | None = None) -> Iterator[Corpus]:
     """Read a file, or sentences given directly, to the end.
 
     A fault on the last line thus shows before any work is done. The work reads a temporary copy, so the source may be

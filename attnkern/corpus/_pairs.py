@@ -29,7 +29,15 @@ class Pairs:
 
 
 @contextlib.contextmanager
-def open_pairs(source: Source, target: Source | None) -> Iterator[Pairs]:
+def open_pairs(
+    source: Source,
+    target: Source | None = None,
+    *,
+    languages: tuple[str | None, str | None] = (None, None),
+    need_target: bool = False,
+) -> Iterator[Pairs]:
+    if need_target and target is None:
+        raise InputError("give --target, with a translation of each line of the source.")
     with open_corpus(source) as first, contextlib.nullcontext() if target is None else open_corpus(target) as second:
         if second is not None and first.lines != second.lines:
             raise InputError(
