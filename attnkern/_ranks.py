@@ -1,0 +1,40 @@
+"""Sharing a run's folder between torchrun's ranks, which need nothing else in common."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from attnkern._errors import InputError
+from attnkern._runs import holding
+
+
+def rank_and_world() -> tuple[int, int]:
+    if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+        return 0, 1
+    rank, world = os.environ["RANK"], os.environ["WORLD_SIZE"]
+    if not (rank.isdecimal() and world.isdecimal() and int(rank) < int(world)):
+        raise InputError(f"RANK is {rank!r} and WORLD_SIZE is {world!r}. Unset them, or start this with torchrun.")
+    return int(rank), int(world)
+
+
+@dataclass(frozen=True)
+class Member:
+    folder: Path
+    rank: int
+    world: int
+
+    def turn(self) -> contextlib.AbstractContextManager[None]:
+        """Waits until no other rank is changing the files that all share."""
+        return holding(self.folder, ".ranks.lock")
+
+
+@contextlib.contextmanager
+def joining(folder: Path, overwrite: bool) -> Iterator[Member]:
+    """Take this process's place in `folder`. A second process of the same rank is refused."""
+    rank, world = rank_and_world()
+    if overwrite and world > 1:
+        raise InputError(f"with --overwrite, one rank would discard another's work. Delete {folder} first.")
+    with holding(folder, f".rank.{rank}.lock", timeout=0):
+        yield Member(folder, rank, world)
