@@ -1,7 +1,7 @@
 """The teacher's forward pass with the target forced, on a batch of pairs whose tokens are packed."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,26 +9,52 @@ from torch import Tensor
 
 from attnkern.attribution._teacher import Teacher
 from attnkern.attribution._tokens import Pair
-from attnkern.functional import attention
-from attnkern.hf._network import Attention, Layer
+from attnkern.functional import attention, attention_weights
+from attnkern.hf._network import Attention, FeedForward
 from attnkern.hf._packing import Packing, by_head, length_mask
 
 _MOST_LOGITS = 2**23
 
 
-class Crossing(NamedTuple):
-    """One decoder layer as its cross-attention saw it. P counts the batch's target tokens."""
+class Attended(NamedTuple):
+    """What an attention block computed. P counts the batch's tokens on the side of the queries."""
 
-    layer: Layer
+    parts: Attention
+    crosses: bool
     entry: Tensor  # [P, width]
     query: Tensor  # [B, H, T, D]
     key: Tensor  # [B, H, S, D]
     value: Tensor  # [B, H, S, D]
+    options: dict[str, Any]
     mixed: Tensor  # [P, H * D]
-    exit: Tensor  # [P, width]: the layer's output
+    total: Tensor  # [P, width]: with the residual, and before the norm of a post-norm model
+
+    def weights(self) -> Tensor:
+        return attention_weights(self.query, self.key, **self.options)
+
+
+class Fed(NamedTuple):
+    """Likewise for a feed-forward block."""
+
+    parts: FeedForward
+    entry: Tensor
+    inner: list[Tensor]  # each [P, units], before the activation
+    hidden: Tensor  # after it
+    total: Tensor
+
+
+class Trace(NamedTuple):
+    """The latest pass through a stack."""
+
+    input: Tensor  # the source's embeddings, or the encoder's output
+    blocks: list[Attended | Fed]  # empty unless the input takes a gradient
+    last: Tensor  # before the stack's final norm
 
 
 class Batch:
+    encoded: Trace
+    decoded: Trace
+
     def __init__(self, teacher: Teacher, pairs: Sequence[Pair], backend: str) -> None:
         self.teacher, self.network, self.pairs, self.backend = teacher, teacher.network, pairs, backend
         self.source_lengths = [len(pair.source) for pair in pairs]
@@ -51,27 +77,34 @@ class Batch:
         ids = packing.pad(self._source_ids[:, None])[..., 0]
         x = packing.pack(stack.place(packing.pad(words), ids, 0))
         bias = stack.bias(0, ids.shape[1])
+        blocks: list[Attended | Fed] = []
         for layer in stack.layers:
-            x = layer.feed_forward(self._attend_to_self(layer.own, x, packing, self.mask, bias))
+            x = self._attend(layer.own, x, packing, blocks, attn_mask=self.mask, bias=bias)
+            x = _feed(layer.feed_forward, x, blocks)
+            if not words.requires_grad:
+                blocks.clear()
+        self.encoded = Trace(words, blocks, x)
         return stack.final(x)
 
-    def decode(self, memory: Tensor, visit: Callable[[Crossing], None] | None = None) -> Tensor:
-        """What the output layer reads, `[P, width]`."""
+    def decode(self, memory: Tensor, visit: Callable[[Attended, Fed], None] | None = None) -> Tensor:
+        """What the output layer reads, `[P, width]`. `visit` sees the last two blocks of each layer."""
         stack, packing = self.network.decoder, self.targets
         shifted = self._flat([[self.teacher.rules.start, *pair.target[:-1]] for pair in self.pairs])
         ids = packing.pad(shifted[:, None])[..., 0]
         x = packing.pack(stack.embed(ids, 0))
         bias = stack.bias(0, ids.shape[1])
+        blocks: list[Any] = []
         for layer in stack.layers:
-            cross = layer.cross
-            assert cross is not None
-            entry = self._attend_to_self(layer.own, x, packing, None, bias)
-            q = by_head(packing.pad(cross.query(cross.before(entry))), cross.heads)
-            k, v = (by_head(self.sources.pad(part(memory)), cross.heads) for part in (cross.key, cross.value))
-            mixed = packing.pack(attention(q, k, v, self.mask, scale=cross.scale, backend=self.backend))
-            x = layer.feed_forward(cross.finish(entry, mixed))
+            assert layer.cross is not None
+            # No mask is needed, as a target's padding comes after all of its tokens.
+            x = self._attend(layer.own, x, packing, blocks, is_causal=True, bias=bias)
+            x = self._attend(layer.cross, x, packing, blocks, memory, attn_mask=self.mask)
+            x = _feed(layer.feed_forward, x, blocks)
             if visit is not None:
-                visit(Crossing(layer, entry, q, k, v, mixed, x))
+                visit(*blocks[-2:])
+            if not memory.requires_grad:
+                blocks.clear()
+        self.decoded = Trace(memory, blocks, x)
         return stack.final(x)
 
     def logits(self, states: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -81,14 +114,32 @@ class Batch:
         wanted = self._flat([pair.target for pair in self.pairs])[:, None]
         return zip((F.linear(x, weight, bias) for x in states.split(size)), wanted.split(size), strict=True)
 
-    def _attend_to_self(
-        self, block: Attention, x: Tensor, packing: Packing, mask: Tensor | None, bias: Tensor | None
+    def _attend(
+        self,
+        parts: Attention,
+        x: Tensor,
+        packing: Packing,
+        blocks: list[Attended | Fed],
+        memory: Tensor | None = None,
+        **options: Any,
     ) -> Tensor:
-        """Causal where there is no mask: a target's padding comes after all of its tokens."""
-        normed = block.before(x)
-        q, k, v = (by_head(packing.pad(part(normed)), block.heads) for part in (block.query, block.key, block.value))
-        mixed = attention(q, k, v, mask, is_causal=mask is None, scale=block.scale, bias=bias, backend=self.backend)
-        return block.finish(x, packing.pack(mixed))
+        normed = parts.before(x)
+        keys, key_packing = (normed, packing) if memory is None else (memory, self.sources)
+        q = by_head(packing.pad(parts.query(normed)), parts.heads)
+        k, v = (by_head(key_packing.pad(part(keys)), parts.heads) for part in (parts.key, parts.value))
+        options |= {"scale": parts.scale, "backend": self.backend}
+        mixed = packing.pack(attention(q, k, v, **options))
+        total = x + parts.output(mixed)
+        blocks.append(Attended(parts, memory is not None, x, q, k, v, options, mixed, total))
+        return parts.after(total)
 
     def _flat(self, sequences: Sequence[Sequence[int]]) -> Tensor:
         return torch.tensor([token for sequence in sequences for token in sequence], device=self.teacher.device)
+
+
+def _feed(parts: FeedForward, x: Tensor, blocks: list[Attended | Fed]) -> Tensor:
+    inner = parts.widen(x)
+    hidden = parts.activate(inner)
+    total = x + parts.output(hidden)
+    blocks.append(Fed(parts, x, inner, hidden, total))
+    return parts.after(total)

@@ -1,14 +1,14 @@
 """The gradient of every target token's probability at the source, from one forward pass."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
+from attnkern.attribution import _backward
 from attnkern.attribution._forward import Batch
 
 _LEAST_PROBABILITY = 1e-30  # products of smaller ones would be subnormal, which is slow
@@ -24,30 +24,18 @@ class Jacobians(NamedTuple):
 class Differentiator:
     most_rows: int  # in one backward pass
     exact_softmax: bool
+    written_out: bool  # use the backward pass of `_backward.py`, which needs a plain network on a CPU
 
     def __call__(self, batch: Batch, states: Tensor, inputs: Sequence[Tensor]) -> Jacobians:
-        """At each of the inputs `[N, width]` that `states` came from.
-
-        Pairs do not affect one another, so one backward pass serves step t of them all, and `vmap` runs many steps.
-        """
+        """At each of the inputs `[N, width]` that `states` came from."""
         parts = [self._through_softmax(*part, batch.network.output_weight) for part in batch.logits(states.detach())]
         directions, sizes, saturated = (torch.cat(part) for part in zip(*parts, strict=True))
-        steps = batch.targets.mask.nonzero()[:, 1]
-        longest = max(batch.target_lengths)
-        count = max(1, self.most_rows // max(len(states), len(inputs[0])))
-
-        def backward(seed: Tensor) -> tuple[Tensor, ...]:
-            return torch.autograd.grad(states, inputs, seed, retain_graph=True)
-
-        results = [x.new_empty(longest, *x.shape) for x in inputs]
-        for first in range(0, longest, count):
-            chosen = torch.arange(first, min(first + count, longest), device=steps.device)
-            seeds = (chosen[:, None] == steps)[..., None] * directions
-            for result, part in zip(results, torch.vmap(backward)(seeds), strict=True):
-                result[first : first + count] = part
+        backward = _backward.jacobians if self.written_out else _by_autograd
         scales = sizes[..., None].split(batch.target_lengths)
-        by_pair = (zip(result.split(batch.source_lengths, 1), scales, strict=True) for result in results)
-        gradients = [[part[: len(scale)].mul_(scale) for part, scale in parts] for parts in by_pair]
+        gradients = [
+            [grad.mul_(scale) for grad, scale in zip(by_pair, scales, strict=True)]
+            for by_pair in backward(batch, states, directions, inputs, self.most_rows)
+        ]
         return Jacobians(gradients, saturated.split(batch.target_lengths))
 
     def _through_softmax(self, logits: Tensor, tokens: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -68,47 +56,22 @@ class Differentiator:
         return (exact + rounding) / size, p * size, saturated
 
 
-def skip_zero_rows(model: nn.Module) -> None:
-    """Have a frozen model's linear layers leave rows of zeros out of their backward products.
+def _by_autograd(
+    batch: Batch, states: Tensor, directions: Tensor, inputs: Sequence[Tensor], most_rows: int
+) -> list[list[Tensor]]:
+    """Pairs do not affect one another, so one backward pass serves step t of them all, and `vmap` runs many steps."""
+    steps = batch.targets.mask.nonzero()[:, 1]
+    longest = max(batch.target_lengths)
+    count = max(1, most_rows // max(len(states), len(inputs[0])))
 
-    Step t's gradient is zero at every later target position, and in most of the last layer at every other one.
-    """
-    for module in model.modules():
-        if type(module) is nn.Linear and "forward" not in vars(module):
-            vars(module)["forward"] = functools.partial(_linear, module.weight, module.bias)
+    def backward(seed: Tensor) -> tuple[Tensor, ...]:
+        return torch.autograd.grad(states, inputs, seed, retain_graph=True)
 
-
-def _linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-    return _Linear.apply(x, weight, bias) if x.requires_grad else F.linear(x, weight, bias)
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(weight)
-        return F.linear(x, weight, bias)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _SparseProduct.apply(grad, *ctx.saved_tensors), None, None
-
-
-class _SparseProduct(torch.autograd.Function):
-    """A Function only so that it has a `vmap` rule, in which it can look at the values of all the steps."""
-
-    @staticmethod
-    def forward(grad: Tensor, weight: Tensor) -> Tensor:
-        flat = grad.flatten(0, -2)
-        rows = ((flat.amax(1) != 0) | (flat.amin(1) != 0)).nonzero()[:, 0]  # NaN is kept
-        if 8 * len(rows) > 7 * len(flat):
-            return grad @ weight
-        product = flat.new_zeros(len(flat), weight.shape[1]).index_copy_(0, rows, flat.index_select(0, rows) @ weight)
-        return product.unflatten(0, grad.shape[:-1])
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        """There is nothing to save."""
-
-    @staticmethod
-    def vmap(info: Any, in_dims: tuple[int, None], grad: Tensor, weight: Tensor) -> tuple[Tensor, int]:
-        return _SparseProduct.forward(grad.movedim(in_dims[0], 0), weight), 0
+    results = [x.new_empty(longest, *x.shape) for x in inputs]
+    for first in range(0, longest, count):
+        chosen = torch.arange(first, min(first + count, longest), device=steps.device)
+        seeds = (chosen[:, None] == steps)[..., None] * directions
+        for result, part in zip(results, torch.vmap(backward)(seeds), strict=True):
+            result[first : first + count] = part
+    by_pair = (zip(result.split(batch.source_lengths, 1), batch.target_lengths, strict=True) for result in results)
+    return [[part[:length] for part, length in parts] for parts in by_pair]

@@ -9,8 +9,9 @@ from attnkern._errors import InputError
 from attnkern._runs import Json, versions
 from attnkern.attribution import _gradients, _internals
 from attnkern.attribution._forward import Batch
-from attnkern.attribution._jacobian import Differentiator, skip_zero_rows
+from attnkern.attribution._jacobian import Differentiator
 from attnkern.attribution._methods import Scores
+from attnkern.attribution._parts import is_plain
 from attnkern.attribution._teacher import Teacher
 from attnkern.attribution._tokens import Pair
 from attnkern.backends._select import resolve
@@ -42,10 +43,10 @@ class Native:
         self._teacher, self._methods, self._size, self._backend = teacher, methods, batch_size, backend
         self._steps, self._samples, self._seed, self._threshold = steps, samples, seed, threshold
         self._rows = _ROWS * batch_size
-        self._differentiate = Differentiator(self._rows, exact_softmax)
+        # On a GPU, finding the active units would make the host wait at every layer.
+        self._rearranged = teacher.device.type == "cpu" and is_plain(teacher.network)
+        self._differentiate = Differentiator(self._rows, exact_softmax, self._rearranged)
         self._rescaled = _gradients.rescaled_modules(teacher.frozen)
-        if teacher.device.type == "cpu":  # on a GPU, finding the rows would make the host wait at every layer
-            skip_zero_rows(teacher.frozen.get_decoder())
         self.settings: Json = {"engine": "native", "exact_softmax": exact_softmax}
         if "integrated_gradients" in methods:
             self.settings |= {"steps": steps}

@@ -3,7 +3,7 @@
 The parts are the Hugging Face model's own modules. Nothing is copied, and nothing in the model is changed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,10 +32,35 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class FeedForward:
+    """A feed-forward block with its norm and residual."""
+
+    before: Step
+    inputs: tuple[Step, ...]  # a second one is the linear half of a gate
+    activation: Step
+    output: Step
+    after: Step
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.after(x + self.output(self.activate(self.widen(x))))
+
+    def widen(self, x: Tensor) -> list[Tensor]:
+        normed = self.before(x)
+        return [part(normed) for part in self.inputs]
+
+    def activate(self, inner: Sequence[Tensor]) -> Tensor:
+        hidden = self.activation(inner[0])
+        if len(inner) == 2:
+            hidden = hidden * inner[1]
+        weight = getattr(self.output, "weight", None)  # a 16-bit T5 keeps this one in float32
+        return hidden.to(weight.dtype) if isinstance(weight, Tensor) and weight.is_floating_point() else hidden
+
+
+@dataclass(frozen=True)
 class Layer:
     own: Attention
     cross: Attention | None
-    feed_forward: Step  # with its norm and residual
+    feed_forward: FeedForward
 
 
 @dataclass(frozen=True)
@@ -74,17 +99,20 @@ def take_apart(model: Any) -> Network:
     return _FAMILIES[model.config.model_type](model)
 
 
-def _same(x: Tensor) -> Tensor:
+def same(x: Tensor) -> Tensor:
     return x
 
 
 def _t5(model: Any) -> Network:
     def attention(norm: nn.Module, parts: Any) -> Attention:
-        return Attention(norm, parts.q, parts.k, parts.v, parts.o, _same, parts.n_heads, 1.0)
+        return Attention(norm, parts.q, parts.k, parts.v, parts.o, same, parts.n_heads, 1.0)
 
     def layer(parts: Any) -> Layer:
         cross = attention(parts[1].layer_norm, parts[1].EncDecAttention) if len(parts) == 3 else None
-        return Layer(attention(parts[0].layer_norm, parts[0].SelfAttention), cross, parts[-1])
+        dense = parts[-1].DenseReluDense
+        inputs = (dense.wi,) if hasattr(dense, "wi") else (dense.wi_0, dense.wi_1)
+        feed_forward = FeedForward(parts[-1].layer_norm, inputs, dense.act, dense.wo, same)
+        return Layer(attention(parts[0].layer_norm, parts[0].SelfAttention), cross, feed_forward)
 
     def stack(parts: Any, gain: float) -> Stack:
         relative = parts.block[0].layer[0].SelfAttention
@@ -106,7 +134,7 @@ def _bart(model: Any) -> Network:
     family = model.config.model_type
 
     def around(norm: Step) -> tuple[Step, Step]:
-        return (norm, _same) if family in ("mbart", "m2m_100") else (_same, norm)
+        return (norm, same) if family in ("mbart", "m2m_100") else (same, norm)
 
     def attention(norm: nn.Module, parts: Any) -> Attention:
         before, after = around(norm)
@@ -118,7 +146,7 @@ def _bart(model: Any) -> Network:
         return Layer(
             attention(parts.self_attn_layer_norm, parts.self_attn),
             attention(parts.encoder_attn_layer_norm, parts.encoder_attn) if hasattr(parts, "encoder_attn") else None,
-            lambda x: after(x + parts.fc2(parts.activation_fn(parts.fc1(before(x))))),
+            FeedForward(before, (parts.fc1,), parts.activation_fn, parts.fc2, after),
         )
 
     def stack(parts: Any) -> Stack:
@@ -134,7 +162,7 @@ def _bart(model: Any) -> Network:
             return parts.layernorm_embedding(words + parts.embed_positions(ids, first))
 
         layers = [layer(block) for block in parts.layers]
-        return Stack(scaled, place, lambda first, count: None, layers, getattr(parts, "layer_norm", _same))
+        return Stack(scaled, place, lambda first, count: None, layers, getattr(parts, "layer_norm", same))
 
     bias = getattr(model, "final_logits_bias", None)
     return Network(

@@ -1,0 +1,68 @@
+"""The formulas behind a network's modules, for the passes that rearrange them instead of calling them."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from attnkern.hf._network import Network, Step, same
+
+_ROOT_MEAN_SQUARE = ("T5LayerNorm", "MT5LayerNorm")
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    epsilon: float
+    centres: bool
+
+    def standardise(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """`x` `[N, width]` as it is before the weight and the bias, and the factor `[N, 1]` that it was scaled by."""
+        if self.centres:
+            x = x - x.mean(-1, keepdim=True)
+        scale = (x.square().mean(-1, keepdim=True) + self.epsilon).rsqrt()
+        return x * scale, scale
+
+
+def is_plain(network: Network) -> bool:
+    """Whether every block is what its formula says, with no hook, adapter or replaced module."""
+    linear: list[Step] = []
+    norms: list[Step] = []
+    activations = []
+    for layer in (*network.encoder.layers, *network.decoder.layers):
+        feed = layer.feed_forward
+        linear += [*feed.inputs, feed.output]
+        norms += [feed.before, feed.after]
+        activations.append(feed.activation)
+        for block in filter(None, (layer.own, layer.cross)):
+            linear += [block.query, block.key, block.value, block.output]
+            norms += [block.before, block.after]
+    norms = [norm for norm in norms if norm is not same]
+    return (
+        all(type(part) is nn.Linear and type(part.weight) is nn.Parameter for part in linear)
+        and all(type(norm) is nn.LayerNorm or type(norm).__name__ in _ROOT_MEAN_SQUARE for norm in norms)
+        and not any(map(_is_altered, (*linear, *norms, *activations)))
+    )
+
+
+def _is_altered(module: Any) -> bool:
+    hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    return "forward" in vars(module) or any(getattr(module, name, None) for name in hooks)
+
+
+def norm_of(step: Any) -> Norm | None:
+    if step is same:
+        return None
+    if isinstance(step, nn.LayerNorm):
+        return Norm(step.weight, step.bias, step.eps, centres=True)
+    return Norm(step.weight, None, step.variance_epsilon, centres=False)
+
+
+def weight_of(linear: Any) -> Tensor:
+    return linear.weight
+
+
+def by_unit(linear: Any) -> Tensor:
+    """The weight as `[inputs, outputs]`, so that an input's part can be gathered. The module keeps the copy."""
+    if "_by_unit" not in vars(linear):
+        vars(linear)["_by_unit"] = linear.weight.T.contiguous()
+    return vars(linear)["_by_unit"]
