@@ -1,0 +1,64 @@
+"""All that a run needs to go on, in one safetensors file that is replaced whole."""
+
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from attnkern._errors import InputError
+from attnkern._runs import Json
+
+CHECKPOINT = "checkpoint.safetensors"
+FORMAT = 1
+
+_MOMENTS = ("step", "exp_avg", "exp_avg_sq")
+
+
+@dataclass
+class State:
+    weights: dict[str, Tensor]  # the model's own
+    optimiser: torch.optim.Optimizer
+    step: int = 0  # steps taken
+    loss: float = 0.0  # summed over the epoch so far
+    epochs: list[Json] = field(default_factory=list)
+    best: dict[str, Tensor] = field(default_factory=dict)  # the weights of the epoch with the lowest validation loss
+
+    def save(self, path: Path) -> None:
+        tensors = {f"best/{name}": weight for name, weight in self.best.items()}
+        for name, weight in self.weights.items():
+            tensors[f"weight/{name}"] = weight.detach()
+            tensors |= {f"{kind}/{name}": moment for kind, moment in self.optimiser.state.get(weight, {}).items()}
+        notes = {"format_version": FORMAT, "step": self.step, "loss": self.loss, "epochs": self.epochs}
+        draft = path.with_name(f".{path.name}.partial")
+        try:
+            save_file({name: x.cpu().contiguous() for name, x in tensors.items()}, draft, {"notes": json.dumps(notes)})
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())
+            draft.replace(path)
+        except SafetensorError as error:
+            raise InputError(f"cannot write {path}: {error}. Free some space, and run the same command.") from error
+        finally:
+            draft.unlink(missing_ok=True)
+
+    @torch.no_grad()
+    def load(self, path: Path) -> None:
+        try:
+            with safe_open(path, "pt") as file:
+                notes, names = json.loads(file.metadata()["notes"]), set(file.keys())
+                if notes["format_version"] > FORMAT:
+                    raise InputError(f"{path} was written by a newer attnkern. Upgrade to resume it.")
+                self.step, self.loss, self.epochs = notes["step"], notes["loss"], notes["epochs"]
+                for name, weight in self.weights.items():
+                    weight.copy_(file.get_tensor(f"weight/{name}"))
+                    if self.epochs:
+                        self.best[name] = file.get_tensor(f"best/{name}").clone()
+                    if f"step/{name}" in names:
+                        moments = {kind: file.get_tensor(f"{kind}/{name}") for kind in _MOMENTS}
+                        self.optimiser.state[weight] = {k: x.to(weight.device, copy=True) for k, x in moments.items()}
+        except (SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
+            raise InputError(f"{path} is damaged. Delete it to train from the start.") from error

@@ -1,0 +1,143 @@
+"""Steps, validation, early stopping and checkpoints."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from attnkern._errors import InputError
+from attnkern._fitting._batches import Examples, Recipe, by_length, epoch_batches
+from attnkern._fitting._checkpoint import CHECKPOINT, State
+from attnkern._fitting._dropout import Draws, Dropout, draws
+from attnkern._fitting._loss import summed_loss
+from attnkern._fitting._team import Team
+from attnkern._runs import Json
+
+
+def fit(
+    model: nn.Module,
+    train: Examples,
+    valid: Examples,
+    recipe: Recipe,
+    *,
+    seed: int,
+    folder: Path,
+    team: Team,
+    checkpoint_steps: int = 500,
+    progress: bool = True,
+) -> list[Json]:
+    """Train `model` in place, from the checkpoint in `folder` if there is one, and leave it with its best weights.
+
+    `model(**batch)` returns a `Prediction`, and takes all its randomness from `Dropout` modules. Every rank calls this,
+    with the same initial weights. The result has each epoch's `step`, `train_loss` and `valid_loss`, for a token.
+    """
+    model.to(team.device)
+    weights: dict[str, Tensor] = {name: x for name, x in model.named_parameters() if x.requires_grad}
+    optimiser = torch.optim.AdamW(weights.values(), betas=recipe.betas, weight_decay=recipe.weight_decay, fused=True)
+    state, path = State(weights, optimiser), folder / CHECKPOINT
+    if path.exists():
+        state.load(path)
+    trainer = _Trainer(_Scorer(model), state, recipe, team, seed, path)
+    shared = team.prepare(trainer.scorer)
+    each, steps = recipe.steps(len(train.lengths))
+    label = "Resuming" if state.step else "Training"
+    with tqdm(desc=label, total=steps, initial=state.step, unit="step", disable=not (progress and team.leads)) as bar:
+        while state.step < steps and _epochs_since_best(state.epochs) < recipe.patience:
+            epoch, done = divmod(state.step, each)
+            batches = epoch_batches(train.lengths, recipe.batch_size, seed, epoch)[: steps - epoch * each]
+            model.train()
+            for count, batch in enumerate(batches[done:], done + 1):
+                trainer.step(shared, train, batch, recipe.rate(state.step, steps))
+                bar.update()
+                if team.leads and state.step % checkpoint_steps == 0 and count < len(batches):
+                    state.save(path)
+            trainer.end_epoch(sum(_tokens(train, batch) for batch in batches), valid)
+            bar.set_postfix(epoch=epoch + 1, valid_loss=f"{state.epochs[-1]['valid_loss']:.3f}")
+            if team.leads:
+                state.save(path)
+    with torch.no_grad():
+        for name, weight in weights.items():
+            weight.copy_(state.best[name])
+    model.eval()
+    return state.epochs
+
+
+class _Scorer(nn.Module):
+    """With the loss inside `forward`, DistributedDataParallel sees the output layer being used."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        self._dropouts = [module for module in model.modules() if isinstance(module, Dropout)]
+
+    def forward(self, batch: dict[str, Tensor], smoothing: float, masks: Draws | None) -> Tensor:
+        for module in self._dropouts:
+            module.draws = masks
+        try:
+            return summed_loss(self.model(**batch), smoothing)
+        finally:
+            for module in self._dropouts:
+                module.draws = None
+
+
+@dataclass(frozen=True)
+class _Trainer:
+    scorer: _Scorer
+    state: State
+    recipe: Recipe
+    team: Team
+    seed: int
+    checkpoint: Path
+
+    def step(self, shared: nn.Module, examples: Examples, batch: Sequence[int], rate: float) -> None:
+        state, team = self.state, self.team
+        idle = team.rank >= len(batch)  # it must still take part in the backward pass
+        mine = slice(1) if idle else team.share(len(batch))
+        inputs = {name: x[mine].to(team.device) for name, x in examples.batch(batch).items()}
+        masks = draws(self.seed, state.step, team.device, len(batch), mine)
+        with team.autocast():
+            loss = shared(inputs, self.recipe.label_smoothing, masks) * (not idle)
+        (loss * (team.size / _tokens(examples, batch))).backward()
+        norm = nn.utils.clip_grad_norm_(state.weights.values(), self.recipe.clip)
+        total, size = torch.stack([team.sum(loss.detach()), norm]).tolist()
+        self._check(total, f"the loss of step {state.step + 1:,}")
+        self._check(size, f"the gradient of step {state.step + 1:,}")
+        state.optimiser.param_groups[0]["lr"] = rate
+        state.optimiser.step()
+        state.optimiser.zero_grad()
+        state.step += 1
+        state.loss += total
+
+    @torch.no_grad()
+    def end_epoch(self, tokens: int, valid: Examples) -> None:
+        state, team, everything = self.state, self.team, range(len(valid.lengths))
+        self.scorer.eval()
+        total = torch.zeros((), device=team.device)
+        batches = by_length(everything, valid.lengths, self.recipe.batch_size)
+        for batch in batches[team.share(len(batches))]:
+            with team.autocast():
+                total += self.scorer({name: x.to(team.device) for name, x in valid.batch(batch).items()}, 0.0, None)
+        loss = team.sum(total).item() / _tokens(valid, everything)
+        self._check(loss, f"the validation loss after step {state.step:,}")
+        state.epochs.append({"step": state.step, "train_loss": state.loss / tokens, "valid_loss": loss})
+        state.loss = 0.0
+        if not _epochs_since_best(state.epochs):
+            state.best = {name: weight.detach().to("cpu", copy=True) for name, weight in state.weights.items()}
+
+    def _check(self, value: float, what: str) -> None:
+        if not math.isfinite(value):
+            kept = f" The last good checkpoint is {self.checkpoint}." if self.checkpoint.exists() else ""
+            raise InputError(f"{what} is not finite, so training stopped.{kept} Try a lower --learning-rate.")
+
+
+def _tokens(examples: Examples, batch: Sequence[int]) -> int:
+    return sum(examples.lengths[index][0] for index in batch)
+
+
+def _epochs_since_best(epochs: Sequence[Json]) -> int:
+    losses = [epoch["valid_loss"] for epoch in epochs]
+    return len(losses) - 1 - losses.index(min(losses)) if losses else 0
