@@ -12,11 +12,9 @@ import torch
 from torch import Tensor
 
 from attnkern.attribution._forward import Attended, Batch, Fed
-from attnkern.attribution._parts import Norm, by_unit, norm_of, weight_of
+from attnkern.attribution._parts import MOST_ACTIVE, Norm, by_unit, norm_of, weight_of
 from attnkern.attribution._rows import Rows
 from attnkern.hf._network import Attention, Step
-
-_MOST_ACTIVE = 0.3  # of a feed-forward block's units. Above it, gathering their weights costs more than it saves.
 
 
 @dataclass
@@ -139,7 +137,7 @@ class _FeedBackward:
         self._units: Sequence[Tensor] | None = None
         active = functools.reduce(torch.logical_or, (slope != 0 for slope in self._slopes))
         counts = active.sum(1).tolist()
-        if sum(counts) <= _MOST_ACTIVE * active.numel():
+        if sum(counts) <= MOST_ACTIVE * active.numel():
             tokens, units = active.nonzero(as_tuple=True)
             self._units, self._by_unit = units.split(counts), by_unit(block.parts.output)
             self._active_slopes = [slope[tokens, units].split(counts) for slope in self._slopes]
@@ -190,7 +188,7 @@ class _AttentionBackward:
 
 
 def _project(into: Tensor, rows: Rows, at_scores: Tensor, others: Tensor, weight: Tensor) -> None:
-    """Add `at_scores` `[H, N, C, M]` times `others` `[H, M, D]` times `weight` `[H * D, width]`, in the cheaper order."""
+    """Add the product of `[H, N, C, M]`, `[H, M, D]` and `[H * D, width]`, multiplied in the cheaper order."""
     heads, length, size = others.shape
     if length * (size + rows.count) < size * rows.count:
         into.addmm_(rows.join_heads(at_scores), (others @ weight.view(heads, size, -1)).flatten(0, 1))

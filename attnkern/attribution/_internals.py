@@ -1,6 +1,6 @@
 """`attention` and `value_zeroing`, which both read the cross-attention of one forward pass."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import torch
 import torch.nn.functional as F
@@ -8,48 +8,67 @@ from torch import Tensor
 
 from attnkern.attribution._forward import Attended, Batch, Fed
 from attnkern.attribution._methods import Scores
+from attnkern.attribution._zeroing import Zeroing
+from attnkern.hf._network import Network, same
 
 METHODS = ("attention", "value_zeroing")
 THRESHOLD = 1e-5  # Inseq's: a smaller distance counts as none
 
 
-@torch.no_grad()
-def internals(batch: Batch, methods: Collection[str], most_rows: int, threshold: float) -> list[Scores]:
-    layers: dict[str, list[Tensor]] = {method: [] for method in methods}  # each [P, S]
+class Internals:
+    def __init__(
+        self, network: Network, methods: Collection[str], most_rows: int, threshold: float, rearranged: bool
+    ) -> None:
+        self._decoder, self._methods, self._rows, self._threshold = network.decoder, methods, most_rows, threshold
+        self._zeroings: list[Callable[[Batch, Attended, Fed, Tensor, int], Iterator[tuple[slice, Tensor]]]] = []
+        if "value_zeroing" in methods:
+            self._zeroings = [Zeroing(layer) if rearranged else _without_values for layer in self._decoder.layers]
 
-    def visit(crossing: Attended, fed: Fed) -> None:
-        weights = crossing.weights()
-        if "attention" in layers:
-            layers["attention"].append(batch.targets.pack(weights.mean(1)))
-        if "value_zeroing" in layers:
-            distances = _distances(batch, crossing, fed, weights, most_rows)
-            distances = distances.masked_fill(distances < threshold, 0)
-            total = distances.sum(1, keepdim=True)
-            layers["value_zeroing"].append(distances / total.masked_fill(total == 0, 1))
+    @torch.no_grad()
+    def __call__(self, batch: Batch) -> list[Scores]:
+        layers: dict[str, list[Tensor]] = {method: [] for method in self._methods}  # each [P, S]
 
-    batch.decode(batch.encode(batch.words()), visit)
-    return [scores for method, maps in layers.items() for scores in _by_pair(batch, method, torch.stack(maps).mean(0))]
+        def visit(crossing: Attended, fed: Fed) -> None:
+            weights = crossing.weights()
+            if "attention" in layers:
+                layers["attention"].append(batch.targets.pack(weights.mean(1)))
+            if (maps := layers.get("value_zeroing")) is not None:
+                distances = self._distances(len(maps), batch, crossing, fed, weights)
+                distances = distances.masked_fill(distances < self._threshold, 0)
+                total = distances.sum(1, keepdim=True)
+                maps.append(distances / total.masked_fill(total == 0, 1))
+
+        batch.decode(batch.encode(batch.words()), visit)
+        means = {method: torch.stack(maps).mean(0) for method, maps in layers.items()}
+        return [scores for method, values in means.items() for scores in _by_pair(batch, method, values)]
+
+    def _distances(self, layer: int, batch: Batch, crossing: Attended, fed: Fed, weights: Tensor) -> Tensor:
+        """`[P, S]`: one minus the cosine between the layer's output and its output without one source token's value."""
+        final = self._decoder.final if layer == len(self._decoder.layers) - 1 else same
+        clean = F.normalize(final(fed.parts.after(fed.total)), dim=1)
+        distances = weights.new_zeros(len(clean), weights.shape[3])
+        for span, changed in self._zeroings[layer](batch, crossing, fed, weights, self._rows):
+            # Half the squared distance of unit vectors is 1 − cosine, without the cancellation.
+            apart = torch.linalg.vector_norm(F.normalize(final(changed), dim=2).sub_(clean[span]), dim=2)
+            distances[span, : len(apart)] = apart.T.square() / 2
+        return distances.masked_fill_(~batch.sources.mask[batch.targets.mask.nonzero()[:, 0]], 0)
 
 
-def _distances(batch: Batch, crossing: Attended, fed: Fed, weights: Tensor, most_rows: int) -> Tensor:
-    """`[P, S]`: one minus the cosine between the layer's output and its output without one source token's value.
+def _without_values(
+    batch: Batch, crossing: Attended, fed: Fed, weights: Tensor, most_rows: int
+) -> Iterator[tuple[slice, Tensor]]:
+    """Some of the batch's target tokens, and the layer's output `[S, t, width]` without each source token's value.
 
     A zeroed value takes its share out of the attention's output and changes nothing else. What is left of the layer
     acts on each position alone, so only that is run again, once for each cell of the map.
     """
-    decoder = batch.network.decoder
-    final = decoder.final if fed.parts is decoder.layers[-1].feed_forward else lambda x: x
-    clean = F.normalize(final(fed.parts.after(fed.total)), dim=1)
     sentences, steps = batch.targets.mask.nonzero(as_tuple=True)
-    distances = weights.new_zeros(len(steps), weights.shape[3])
-    for cells in batch.sources.mask[sentences].nonzero().split(most_rows):
-        p, j = cells.T
-        b, t = sentences[p], steps[p]
-        share = (weights[b, :, t, j, None] * crossing.value[b, :, j]).flatten(1)
-        changed = final(fed.parts(crossing.parts.finish(crossing.entry[p], crossing.mixed[p] - share)))
-        # Half the squared distance of unit vectors is 1 − cosine, without the cancellation.
-        distances[p, j] = (F.normalize(changed, dim=1) - clean[p]).square().sum(1) / 2
-    return distances
+    count = max(1, most_rows // weights.shape[3])
+    for first in range(0, len(steps), count):
+        span = slice(first, first + count)
+        b, t = sentences[span], steps[span]
+        shares = (weights[b, :, t, :, None] * crossing.value[b]).permute(2, 0, 1, 3).flatten(2)
+        yield span, fed.parts(crossing.parts.finish(crossing.entry[span], crossing.mixed[span] - shares))
 
 
 def _by_pair(batch: Batch, method: str, values: Tensor) -> Iterator[Scores]:

@@ -41,11 +41,13 @@ class Native:
         except RuntimeError as error:
             raise InputError(f"{error}.") from error
         self._teacher, self._methods, self._size, self._backend = teacher, methods, batch_size, backend
-        self._steps, self._samples, self._seed, self._threshold = steps, samples, seed, threshold
-        self._rows = _ROWS * batch_size
+        self._steps, self._samples, self._seed = steps, samples, seed
+        rows = _ROWS * batch_size
         # On a GPU, finding the active units would make the host wait at every layer.
-        self._rearranged = teacher.device.type == "cpu" and is_plain(teacher.network)
-        self._differentiate = Differentiator(self._rows, exact_softmax, self._rearranged)
+        rearranged = teacher.device.type == "cpu" and is_plain(teacher.network)
+        self._differentiate = Differentiator(rows, exact_softmax, rearranged)
+        self._internal = [method for method in methods if method in _internals.METHODS]
+        self._internals = _internals.Internals(teacher.network, self._internal, rows, threshold, rearranged)
         self._rescaled = _gradients.rescaled_modules(teacher.frozen)
         self.settings: Json = {"engine": "native", "exact_softmax": exact_softmax}
         if "integrated_gradients" in methods:
@@ -63,9 +65,9 @@ class Native:
         self._teacher.check(pair, found, remedy)
 
     def scores(self, pairs: Sequence[Pair]) -> Iterator[Scores]:
-        if methods := [method for method in self._methods if method in _internals.METHODS]:
+        if self._internal:
             for _, batch in self._batches(pairs, _TOKENS):
-                yield from _internals.internals(batch, methods, self._rows, self._threshold)
+                yield from self._internals(batch)
         shared = _gradients.ONE_PASS if self._rescaled else (*_gradients.ONE_PASS, "deeplift")
         if methods := [method for method in self._methods if method in shared]:
             for _, batch in self._batches(pairs, _GRADIENT_TOKENS):

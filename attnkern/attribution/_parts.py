@@ -2,9 +2,12 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from attnkern.hf._network import Network, Step, same
+
+MOST_ACTIVE = 0.3  # of a feed-forward block's units. Above it, gathering their weights costs more than it saves.
 
 _ROOT_MEAN_SQUARE = ("T5LayerNorm", "MT5LayerNorm")
 
@@ -17,10 +20,15 @@ class Norm(NamedTuple):
 
     def standardise(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """`x` `[N, width]` as it is before the weight and the bias, and the factor `[N, 1]` that it was scaled by."""
-        if self.centres:
-            x = x - x.mean(-1, keepdim=True)
-        scale = (x.square().mean(-1, keepdim=True) + self.epsilon).rsqrt()
-        return x * scale, scale
+        scale = self.scale(x)
+        return self._centre(x) * scale, scale
+
+    def scale(self, x: Tensor) -> Tensor:
+        length = torch.linalg.vector_norm(self._centre(x), dim=-1, keepdim=True)
+        return (length.square() / x.shape[-1] + self.epsilon).rsqrt()
+
+    def _centre(self, x: Tensor) -> Tensor:
+        return x - x.mean(-1, keepdim=True) if self.centres else x
 
 
 def is_plain(network: Network) -> bool:
@@ -59,6 +67,10 @@ def norm_of(step: Any) -> Norm | None:
 
 def weight_of(linear: Any) -> Tensor:
     return linear.weight
+
+
+def bias_of(linear: Any) -> Tensor | None:
+    return linear.bias
 
 
 def by_unit(linear: Any) -> Tensor:
