@@ -4,36 +4,52 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-STDIN = "-"
-NAMED = ("hf", "sacrebleu")
+from attnkern._errors import InputError
+
+_STDIN = ("-", "stdin")  # `-#COLUMN` would be taken for an option, so `stdin#COLUMN` serves
+_NAMED = ("hf", "sacrebleu")
 _FORMATS = ("text", "tsv", "csv", "jsonl")
+_ENDINGS = {".tsv": "tsv", ".tab": "tsv", ".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
 
 
 class Address(NamedTuple):
-    kind: str | None  # one of `NAMED`, or a format, or None to go by the file
+    kind: str | None  # one of `_NAMED`, or a format, or None to go by the file
     place: str
-    columns: str | None  # what follows the #
+    columns: tuple[str, ...] = ()  # what follows the #: one, or the source's and the target's
 
     def __str__(self) -> str:
-        return (f"{self.kind}:" if self.kind else "") + self.place + (f"#{self.columns}" if self.columns else "")
+        columns = f"#{','.join(self.columns)}" if self.columns else ""
+        return (f"{self.kind}:" if self.kind else "") + self.place + columns
 
     @property
     def is_stdin(self) -> bool:
-        return self.place == STDIN and self.kind not in NAMED
+        return self.place in _STDIN and self.kind not in _NAMED
+
+    @property
+    def format(self) -> str | None:
+        """What the argument or the file's ending says that it is."""
+        return self.kind or _ENDINGS.get(Path(self.place.lower().removesuffix(".gz")).suffix)
+
+    @property
+    def label(self) -> str:
+        return "stdin" if self.is_stdin else self.place
 
 
 def parse(given: str | os.PathLike[str], folder: Path = Path()) -> Address:
     """A file that exists in `folder` under the very name is that file, whatever marks the name holds."""
     text = os.fspath(given)
-    if os.path.lexists(folder / text) or (not isinstance(given, str) and text == STDIN):
-        return Address(None, f"./{text}" if text == STDIN else text, None)
+    if os.path.lexists(folder / text) or (not isinstance(given, str) and text in _STDIN):
+        return Address(None, f"./{text}" if text in _STDIN else text)
     kind, colon, rest = text.partition(":")
-    if not colon or kind not in (*NAMED, *_FORMATS):
+    if not colon or kind not in (*_NAMED, *_FORMATS):
         kind, rest = "", text
     if "#" not in rest or os.path.lexists(folder / rest):
-        return Address(kind or None, rest, None)
+        return Address(kind or None, rest)
     place, _, columns = rest.rpartition("#")
-    return Address(kind or None, place, columns.strip() or None)
+    names = tuple(name.strip() for name in columns.split(","))
+    if len(names) > 2 or not all(names):
+        raise InputError(f"{text} must end in #COLUMN or #SOURCE,TARGET. Name a column with a comma by its number.")
+    return Address(kind or None, place, names)
 
 
 def anchor(given: str, folder: Path) -> str:

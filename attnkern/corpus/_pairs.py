@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,7 +10,10 @@ from typing import NamedTuple
 from rapidfuzz.distance import Levenshtein
 
 from attnkern._errors import InputError, check_counts
-from attnkern.corpus._corpus import Corpus, Source, open_corpus
+from attnkern.corpus._address import parse
+from attnkern.corpus._corpus import Corpus, Source, copied, name_of, open_corpus
+from attnkern.corpus._read import Languages, read
+from attnkern.corpus._table import Wanted
 
 
 class TextPair(NamedTuple):
@@ -30,15 +34,20 @@ class Pairs:
 
 @contextlib.contextmanager
 def open_pairs(
-    source: Source,
-    target: Source | None = None,
-    *,
-    languages: tuple[str | None, str | None] = (None, None),
-    need_target: bool = False,
+    source: Source, target: Source | None = None, *, languages: Languages = (None, None), need_target: bool = False
 ) -> Iterator[Pairs]:
-    if need_target and target is None:
-        raise InputError("give --target, with a translation of each line of the source.")
-    with open_corpus(source) as first, contextlib.nullcontext() if target is None else open_corpus(target) as second:
+    """Read both sides to the end. Without `target`, a table supplies it if it can, and must if `need_target`."""
+    with contextlib.ExitStack() as stack:
+        sides = _from_one_input(source, target, languages, need_target, stack) or [
+            stack.enter_context(open_corpus(given, language=languages[0], into=languages[1], role=role))
+            for role, given in (("source", source), ("target", target))
+            if given is not None
+        ]
+        first, second = sides[0], sides[1] if len(sides) > 1 else None
+        if second is None and need_target:
+            raise InputError(
+                f"the source ({first.name}) has no translations in it. Give --target, or a table with both sides."
+            )
         if second is not None and first.lines != second.lines:
             raise InputError(
                 f"the source ({first.name}) has {first.lines:,} lines and the target ({second.name}) has "
@@ -46,6 +55,35 @@ def open_pairs(
                 "Give two files in which each line translates the same line of the other."
             )
         yield Pairs(first, second)
+
+
+def _from_one_input(
+    source: Source, target: Source | None, languages: Languages, need_target: bool, stack: contextlib.ExitStack
+) -> list[Corpus]:
+    """The sides, read in one pass because the input may be a pipe. Empty if they come from different places."""
+    other = source if target is None else target
+    if not (isinstance(source, str | os.PathLike) and isinstance(other, str | os.PathLike)):
+        return []
+    first, second = parse(source), parse(other)
+    if (first.kind, first.place) != (second.kind, second.place):
+        if first.is_stdin and second.is_stdin:
+            raise InputError("standard input can be read only once. Give it as --source alone, with both sides in it.")
+        return []
+    if target is not None and not (first.format or first.is_stdin or first.columns or second.columns):
+        return []  # plain text, given twice
+    source_column = next(iter(first.columns), None)
+    target_column = next(reversed(second.columns[target is None :]), None)
+    wanted = [
+        Wanted("source", languages[0], source_column),
+        Wanted("target", languages[1], target_column, optional=not (need_target or target or target_column)),
+    ]
+    rows = read(first, wanted, languages)
+    if target is not None and not first.is_stdin:  # a file that only looked like a table by its name
+        rows = ([row[0], row[-1]] for row in rows)
+    sides = stack.enter_context(copied(rows, [name_of(source, first), name_of(other, second)]))
+    if target is not None and len(sides) == 1:
+        raise InputError("standard input is plain text, so it holds only one side. Give the other as a file.")
+    return sides
 
 
 @dataclass(frozen=True)
