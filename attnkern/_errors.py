@@ -1,6 +1,8 @@
 """The failures that a user can mend."""
 
-from collections.abc import Sequence
+import errno
+import os
+from collections.abc import Iterator, Sequence
 
 
 class InputError(ValueError):
@@ -17,3 +19,26 @@ def check_choices(**options: tuple[object, Sequence[str]]) -> None:
     for name, (given, known) in options.items():
         if given not in known:
             raise InputError(f"--{name.replace('_', '-')} must be one of {', '.join(known)}, not {given!r}.")
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's error says, as one sentence for a message."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".") + "."
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a CPU torch reports this as a plain RuntimeError, and other libraries wrap it in errors of their own."""
+    signs = ("out of memory", "allocate memory", "bad_alloc", "CUBLAS_STATUS_ALLOC_FAILED")
+    return any(isinstance(link, MemoryError) or any(sign in str(link) for sign in signs) for link in _chain(error))
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """safetensors and Arrow pass on only the system's words."""
+    codes = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return any(os.strerror(code) in str(link) for link in _chain(error) for code in codes)
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__

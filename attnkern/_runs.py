@@ -16,6 +16,7 @@ from attnkern._errors import InputError
 
 FORMAT_VERSION = 1
 MANIFEST = "run.json"
+_FIELDS = {"command": str, "inputs": dict, "settings": dict, "environments": list, "progress": dict, "logs": dict}
 
 Json = dict[str, Any]
 
@@ -28,18 +29,50 @@ def versions() -> dict[str, str]:
     return found
 
 
-def write_text(path: Path, text: str) -> None:
+def write_bytes(path: Path, content: bytes | Iterable[bytes]) -> None:
     """A reader, or a kill, sees the old file or the new one and nothing between."""
     draft = path.with_name(f".{path.name}.partial")
-    with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    try:
+        with draft.open("wb") as file:
+            file.writelines([content] if isinstance(content, bytes) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            draft.unlink()  # on a full disk, its room is needed
+        raise
+
+
+def write_text(path: Path, text: str | Iterable[str]) -> None:
+    parts = [text] if isinstance(text, str) else text
+    write_bytes(path, (part.encode(errors="backslashreplace") for part in parts))
 
 
 def write_json(path: Path, content: Json) -> None:
     write_text(path, json.dumps(content, ensure_ascii=False, indent=2) + "\n")
+
+
+def read_manifest(folder: Path, command: str | None = None, remedy: str | None = None) -> Json:
+    """The sound `run.json` of a run, which must be of `command` if that is given. `remedy` ends a refusal."""
+    path = folder / MANIFEST
+    try:
+        manifest = json.loads(path.read_bytes())
+        newer = manifest["format_version"] > FORMAT_VERSION
+        sound = all(isinstance(manifest.get(name), kind) for name, kind in _FIELDS.items())
+    except (FileNotFoundError, NotADirectoryError):
+        raise InputError(f"{folder} holds no {MANIFEST}. Give the folder that a command wrote with --out.") from None
+    except (ValueError, KeyError, TypeError):
+        newer = sound = False
+    if newer:
+        raise InputError(f"{folder} was written by a newer attnkern. Upgrade attnkern to use it.")
+    if not sound:
+        remedy = remedy or "Restore it, or run its command again with --overwrite."
+        raise InputError(f"{path} is damaged, or is not attnkern's. {remedy}")
+    if command is not None and manifest["command"] != command:
+        remedy = remedy or f"Give a folder that `attnkern {command}` wrote."
+        raise InputError(f"{folder} holds a run of `attnkern {manifest['command']}`. {remedy}")
+    return manifest
 
 
 def read_log(path: Path) -> Iterator[Json]:
@@ -118,7 +151,7 @@ def open_run(
     with holding(folder, ".lock", timeout=0):
         settings = json.loads(json.dumps(settings))  # tuples become the lists that they are read back as
         if (folder / MANIFEST).exists() and not overwrite:
-            manifest = _resume(folder, command, settings)
+            manifest = _resume(folder, command, settings, logs)
         else:
             _clear(folder, [MANIFEST, *logs, *outputs], overwrite)
             manifest = {
@@ -151,29 +184,11 @@ def _clear(folder: Path, names: Sequence[str], overwrite: bool) -> None:
         (folder / name).unlink()
 
 
-def _resume(folder: Path, command: str, settings: Json) -> Json:
-    path = folder / MANIFEST
+def _resume(folder: Path, command: str, settings: Json, logs: Sequence[str]) -> Json:
     remedy = "Choose another --out, or pass --overwrite to discard it."
-    try:
-        manifest = json.loads(path.read_bytes())
-        newer = manifest["format_version"] > FORMAT_VERSION
-        fields = {
-            "command": str,
-            "inputs": dict,
-            "settings": dict,
-            "environments": list,
-            "progress": dict,
-            "logs": dict,
-        }
-        sound = all(isinstance(manifest.get(name), kind) for name, kind in fields.items())
-    except (ValueError, KeyError, TypeError):
-        newer = sound = False
-    if newer:
-        raise InputError(f"{folder} was written by a newer attnkern. Upgrade, or choose another --out.")
-    if not sound:
-        raise InputError(f"{path} is damaged, or is not attnkern's. {remedy}")
-    if manifest["command"] != command:
-        raise InputError(f"{folder} holds a run of `attnkern {manifest['command']}`. {remedy}")
+    manifest = read_manifest(folder, command, remedy)
+    if not all(isinstance(manifest["logs"].get(name), int) for name in logs):
+        raise InputError(f"{folder / MANIFEST} is damaged. {remedy}")
     stored = manifest["settings"]
     if changed := [name for name in {**settings, **stored} if stored.get(name) != settings.get(name)]:
         raise InputError(f"{folder} holds a different run: it differs in {', '.join(changed)}. {remedy}")

@@ -1,11 +1,13 @@
 """Picks the command, and turns the failures that a user can mend into a line of text and an exit status."""
 
 import argparse
+import errno
+import os
 import sys
 from collections.abc import Sequence
 
 import attnkern
-from attnkern._errors import InputError
+from attnkern._errors import InputError, first_line, is_disk_full, is_out_of_memory
 from attnkern.cli import _attribute, _probe
 
 _RESUME = "Finished work is kept, and the same command takes it up again."
@@ -23,16 +25,34 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     options = vars(parser.parse_args(argv))
     try:
-        return options.pop("run")(**options)
+        status = options.pop("run")(**options)
+        sys.stdout.flush()  # so that a closed pipe shows here
+        return status
     except KeyboardInterrupt:
         return _fail(f"interrupted. {_RESUME}", 130)
-    except (InputError, OSError) as error:
-        return _fail(str(error))
-    except (MemoryError, RuntimeError) as error:
-        # On a CPU, torch reports this as a plain RuntimeError.
-        if isinstance(error, MemoryError) or any(sign in str(error) for sign in ("out of memory", "allocate memory")):
-            return _fail("out of memory. Run it again with a smaller --batch-size; finished work is kept.")
-        raise
+    except BrokenPipeError:  # as after `| head`. Python flushes once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as error:
+        if (message := _explain(error)) is None:
+            raise
+        return _fail(message)
+
+
+def _explain(error: Exception) -> str | None:
+    """`None` for a fault of attnkern's own, which keeps its traceback."""
+    if isinstance(error, InputError):
+        return str(error)
+    if is_out_of_memory(error):
+        return "out of memory. Run it again with a smaller --batch-size or a smaller model. Finished work is kept."
+    if is_disk_full(error):
+        return f"the disk is full. Make room for the run's folder, and for temporary files (TMPDIR). {_RESUME}"
+    if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+        name = error.filename or "a file"
+        return f"cannot use {name}: {error.strerror}. Change its permissions, or work in another folder. {_RESUME}"
+    if isinstance(error, OSError):
+        return f"{first_line(error)} Check that file or device. {_RESUME}"
+    return None
 
 
 def _doctor() -> int:

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
 from transformers.utils import logging
 
-from attnkern._errors import InputError
+from attnkern._errors import InputError, first_line, is_disk_full, is_out_of_memory
 from attnkern._interventions import check_name
 from attnkern.hf._network import check_family
 
@@ -54,13 +54,13 @@ def pick_device(name: str | torch.device | None) -> torch.device:
         device = torch.device(name)
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:  # torch raises each, for one device type or another
-        raise InputError(f"cannot use the device {name!r}: {_first_line(error)}") from error
+        raise InputError(f"cannot use the device {name!r}: {first_line(error)}") from error
     return device
 
 
 def load_model(name: str, device: torch.device, dtype: str) -> Any:
     check_name("dtype", dtype, DTYPES)
-    with _loading("model", name):
+    with loading("model", name):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         check_family(config)
         for saved in config.architectures or ():
@@ -70,12 +70,15 @@ def load_model(name: str, device: torch.device, dtype: str) -> Any:
             name, dtype=getattr(torch, dtype), output_loading_info=True, trust_remote_code=False
         )
     if missing := sorted(report["missing_keys"]):
-        raise InputError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}. They would be random.")
+        raise InputError(
+            f"{name} lacks {len(missing)} of its weights, such as {missing[0]}. They would be random. "
+            "Give a whole model."
+        )
     return model.to(device)
 
 
 def load_tokenizer(name: str) -> Any:
-    with _loading("tokenizer", name):
+    with loading("tokenizer", name):
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     # With no files to read, transformers makes a tokenizer that knows only its special tokens.
     if len(set(tokenizer.get_vocab()) - set(tokenizer.all_special_tokens)) < 2:
@@ -105,21 +108,27 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _loading(what: str, name: str) -> Iterator[None]:
+def loading(what: str, name: str) -> Iterator[None]:
+    """Turns whatever goes wrong in loading `name` into an `InputError`."""
     bars = logging.is_progress_bar_enabled()
     if not os.isatty(2):
         logging.disable_progress_bar()
     try:
         yield
-    except (InputError, MemoryError):
-        raise
     except Exception as error:  # the hub, safetensors and sentencepiece share no base class
-        remedy = "" if os.path.isdir(name) else " Check the name and the network, or give the folder of a saved model."
-        raise InputError(f"cannot load the {what} {name!r}: {_first_line(error)}{remedy}") from error
+        if isinstance(error, InputError) or is_out_of_memory(error) or is_disk_full(error):
+            raise
+        raise InputError(f"cannot load the {what} {name!r}: {_why(name, error)}") from error
     finally:
         if bars:
             logging.enable_progress_bar()
 
 
-def _first_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".") + "."
+def _why(name: str, error: Exception) -> str:
+    if os.path.isdir(name):
+        return f"{first_line(error)} Give a whole folder that save_pretrained() wrote."
+    if os.path.exists(name):
+        return "it is a file. Give the folder that holds it."
+    if os.path.isabs(name) or name.startswith((".", "~")) or name.count("/") > 1:
+        return "there is no such folder. Check the path."
+    return f"{first_line(error)} Check the name and the network, or give the folder of a saved model."
