@@ -3,6 +3,7 @@
 ATTNKERN_CUDA=0 skips the CUDA extension. A failed build only warns, unless ATTNKERN_REQUIRE_KERNELS=1.
 """
 
+import contextlib
 import os
 import runpy
 import subprocess
@@ -16,7 +17,8 @@ from setuptools.command.build_ext import build_ext
 CPU = "attnkern.backends._cpu_kernels"
 CUDA = "attnkern.backends._cuda_kernels"
 LOST = {
-    CPU: "Calls on CPU tensors will use the slow reference backend. Install GCC or Clang, then reinstall.",
+    CPU: "Calls on CPU tensors will use the reference backend: the same results, but slower and in more memory. For "
+    "the fused kernels, install a C++ compiler (GCC or Clang), then reinstall attnkern with pip's --no-cache-dir.",
     CUDA: "The cuda backend will be missing. GPU calls still run fused, on the triton backend.",
 }
 
@@ -32,6 +34,14 @@ def include_dirs() -> list[str]:
 
         bindings = str(Path(torch.__file__).parent / "include")
     return [sysconfig.get_path("include"), bindings]
+
+
+def warn(message: str) -> None:
+    """pip hides the output of a build that succeeds, so this also goes straight to the terminal, if there is one."""
+    print(message, file=sys.stderr)
+    if not sys.stderr.isatty():
+        with contextlib.suppress(OSError), open("/dev/tty", "w") as terminal:
+            print(f"\n{message}", file=terminal)
 
 
 class BuildKernels(build_ext):
@@ -54,7 +64,7 @@ class BuildKernels(build_ext):
         except (OSError, RuntimeError, subprocess.CalledProcessError) as error:
             if os.environ.get("ATTNKERN_REQUIRE_KERNELS") == "1":
                 raise
-            print(f"attnkern: could not build {ext.name}: {error}\n{LOST[ext.name]}", file=sys.stderr)
+            warn(f"attnkern: could not build {ext.name}: {error}\n{LOST[ext.name]}")
 
 
 def extension(name: str, folder: str) -> Extension:
