@@ -29,7 +29,7 @@ _HOMES = {
     "intervene": "_models",
     "patch": "_models",
 }
-_SUBMODULES = ("attribution", "backends", "corpus", "functional", "hf", "nn", "probing", "report")
+_SUBMODULES = ("attribution", "backends", "corpus", "functional", "hf", "nn", "probing", "report", "student")
 
 if TYPE_CHECKING:
     from attnkern import hf as hf

@@ -37,4 +37,5 @@ def paired_bootstrap(
 
 def _metrics(language: str | None) -> dict[str, Any]:
     """Chinese needs its own tokeniser. sacrebleu's for Japanese and Korean need MeCab, so those go by character."""
-    return {"bleu": BLEU(tokenize={"zh": "zh", "ja": "char", "ko": "char"}.get(language or "")), "chrf": CHRF()}
+    tokeniser = {"zh": "zh", "ja": "char", "ko": "char"}.get(language or "")
+    return {"bleu": BLEU(force=True, tokenize=tokeniser), "chrf": CHRF()}  # force: no warning that text looks tokenised

@@ -32,8 +32,8 @@ class Dropout(nn.Module):
         count = rows * x[0].numel()
         bits = torch.empty(-(-count // 4), dtype=torch.int64, device=x.device)
         levels = bits.random_(-(2**63), None, generator=generator).view(torch.int16)[:count]
-        kept = levels.view(rows, *x.shape[1:])[mine] >= self.dropped - _LEVELS // 2
-        return x * kept.float().mul_(_LEVELS / (_LEVELS - self.dropped))
+        kept = levels.view(rows, *x.shape[1:])[mine].float().ge_(self.dropped - _LEVELS // 2)
+        return x * kept.mul_(_LEVELS / (_LEVELS - self.dropped))
 
 
 def draws(seed: int, step: int, device: torch.device, rows: int, mine: slice) -> Draws:

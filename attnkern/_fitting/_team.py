@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnkern._errors import InputError
+from attnkern._errors import InputError, check_choices
 from attnkern._ranks import rank_and_world
 from attnkern.hf._loading import pick_device
 
@@ -46,8 +46,7 @@ class Team:
 
 
 def join(device: str | torch.device | None = None, precision: str = "auto") -> Team:
-    if precision not in PRECISIONS:
-        raise InputError(f"--precision must be one of {', '.join(PRECISIONS)}, not {precision!r}.")
+    check_choices(precision=(precision, PRECISIONS))
     chosen, (rank, size), accelerator = pick_device(device), rank_and_world(), None
     if size > 1:
         from accelerate import Accelerator

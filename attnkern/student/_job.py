@@ -1,0 +1,160 @@
+"""One student, from checked pairs to a scored model in its folder."""
+
+import contextlib
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from attnkern._fitting import CHECKPOINT, Recipe, Team, fit
+from attnkern._runs import FORMAT_VERSION, Json, Run, open_run, versions, write_json
+from attnkern.attribution._teacher import Teacher
+from attnkern.backends._select import resolve
+from attnkern.student._maps import Guided, normalise
+from attnkern.student._marian import Lessons, build, learning
+from attnkern.student._options import BASELINE, Guidance, Shape
+from attnkern.student._result import SUMMARY, TrainResult
+from attnkern.student._student import RECORD, open_student, save_student, student_files
+from attnkern.student._testing import TRANSLATIONS, Test
+from attnkern.student._vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Job:
+    teacher_name: str
+    teacher: Teacher
+    train: Guided
+    valid: Guided
+    test: Test | None
+    guidance: Guidance
+    shape: Shape
+    recipe: Recipe
+    seed: int
+
+    @property
+    def settings(self) -> Json:
+        """All that decides the weights. The test is left out, so that a trained student can take another."""
+        return {
+            **{name: self.teacher.settings[name] for name in ("tokenizer", "prefix", "max_length")},
+            "training_pairs": self.train.identity,
+            "validation_pairs": self.valid.identity,
+            "method": self.guidance.method,
+            "normalise": self._normalisation,
+            "injection": self.guidance.injection(self.shape),
+            "shape": dataclasses.asdict(self.shape),
+            **dataclasses.asdict(self.recipe),
+            "seed": self.seed,
+        }
+
+    def run(
+        self,
+        folder: Path,
+        team: Team,
+        *,
+        baseline: Path | None = None,
+        overwrite: bool = False,
+        checkpoint_steps: int = 500,
+        progress: bool = True,
+    ) -> TrainResult:
+        # Whatever can be refused is read before the folder is touched.
+        settings, test = self.settings, self.test
+        rival = None if test is None or baseline is None else test.translations_of(baseline)
+        untrained = overwrite or not (folder / RECORD).exists()
+        untested = test is not None and (untrained or test.stored(folder) is None)
+        test_maps = test.pairs.read(self.seed) if test is not None and untested else None
+        maps = [part.read(self.seed) for part in (self.train, self.valid)] if untrained else []
+
+        with contextlib.ExitStack() as stack:
+            run = stack.enter_context(self._open(folder, settings, overwrite)) if team.leads else None
+            team.wait()
+            if untrained:
+                self._fit(folder, maps, run, team, checkpoint_steps, progress)
+            if run is None:
+                return TrainResult(folder, None)
+            scores = None
+            if test is not None:
+                scores = test.stored(folder) or test.run(folder, open_student(folder, team.device), test_maps, progress)
+                if rival is not None:
+                    scores["baseline"] = {
+                        "folder": str(baseline),
+                        **test.against(folder / scores["translations"], rival),
+                    }
+            parts = {"train": self.train, "valid": self.valid, **({} if test is None else {"test": test.pairs})}
+            summary = {
+                "format_version": FORMAT_VERSION,
+                **{name: run.manifest[name] for name in ("command", "inputs", "settings", "environments")},
+                "pairs": {name: len(part.split.examples) for name, part in parts.items()},
+                "skipped": {name: dict(part.split.skipped) for name, part in parts.items()},
+                "epochs": run.progress["epochs"],
+                "test": scores,
+            }
+            write_json(folder / SUMMARY, summary)
+        return TrainResult(folder, summary)
+
+    @property
+    def _normalisation(self) -> str | None:
+        return None if self.guidance.method == BASELINE else self.guidance.normalise
+
+    def _open(self, folder: Path, settings: Json, overwrite: bool) -> contextlib.AbstractContextManager[Run]:
+        inputs: Json = {"teacher": self.teacher_name}
+        for name, part in (("train", self.train), ("valid", self.valid)):
+            inputs[name] = {**part.split.names, "maps": None if part.store is None else str(part.store.folder)}
+        tested = [f"{TRANSLATIONS}/{path.name}" for path in (folder / TRANSLATIONS).glob("*")]
+        outputs = [SUMMARY, *student_files(folder), CHECKPOINT, *tested]
+        return open_run(folder, "train", settings, inputs=inputs, logs=[], outputs=outputs, overwrite=overwrite)
+
+    def _fit(
+        self, folder: Path, maps: list[list[Tensor] | None], run: Run | None, team: Team, every: int, progress: bool
+    ) -> None:
+        source, target = vocabularies = self._vocabularies()
+        train, valid = (
+            self._lessons(*part, source, target) for part in zip((self.train, self.valid), maps, strict=True)
+        )
+        cap = min(2 * max(length for length, _ in train.lengths), self.teacher.limit - 1)
+        model = build(
+            self.shape, source, target, self.teacher.limit, cap, self.guidance.injection(self.shape), self.seed
+        )
+        environment = {
+            "backend": resolve("auto", team.device, getattr(torch, team.precision)),
+            "device": team.device.type,
+            "precision": team.precision,
+            "ranks": team.size,
+            "threads": torch.get_num_threads(),
+            "versions": versions(),
+        }
+        if run is not None:
+            run.commit({}, {}, environment)
+        with learning(model) as learner:
+            epochs = fit(
+                learner, train, valid, self.recipe,
+                seed=self.seed, folder=folder, team=team, checkpoint_steps=every, progress=progress,
+            )  # fmt: skip
+        if run is not None:
+            run.commit({}, {"epochs": epochs}, environment)
+            trimmed = vocabularies if self.shape.trim_vocabulary else None
+            save_student(folder, model, self.teacher.tokenizer, self.teacher.prefix, self._normalisation, trimmed)
+            (folder / CHECKPOINT).unlink()
+
+    def _vocabularies(self) -> tuple[Vocabulary, Vocabulary]:
+        tokenizer, examples = self.teacher.tokenizer, self.train.split.examples
+        if self.shape.trim_vocabulary:
+            sources, targets = [x.source for x in examples], [x.target for x in examples]
+            return Vocabulary.of(sources, tokenizer), Vocabulary.of(targets, tokenizer)
+        source = Vocabulary(range(self.teacher.model.get_encoder().embed_tokens.num_embeddings), tokenizer)
+        if not getattr(tokenizer, "separate_vocabs", False):
+            return source, source
+        return source, Vocabulary(range(len(self.teacher.network.output_weight)), tokenizer)
+
+    def _lessons(self, part: Guided, maps: list[Tensor] | None, source: Vocabulary, target: Vocabulary) -> Lessons:
+        examples = part.split.examples
+        for map_ in maps or ():  # in place, so that only one copy is held
+            map_.copy_(normalise(map_, self.guidance.normalise))
+        return Lessons(
+            [torch.tensor(source.encode(example.source)) for example in examples],
+            [torch.tensor(target.encode(example.target)) for example in examples],
+            maps,
+            source.pad,
+            [(len(example.target), len(example.source)) for example in examples],
+        )

@@ -1,0 +1,168 @@
+"""The map that goes with each pair: from a store that was made for it, or drawn as a control."""
+
+import dataclasses
+import hashlib
+import json
+import math
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attnkern._errors import InputError
+from attnkern._runs import Json, read_log, read_manifest
+from attnkern.attribution._reader import Maps, open_maps
+from attnkern.attribution._result import SKIPPED
+from attnkern.student._options import BASELINE, DRAWN, GENERATED
+from attnkern.student._splits import Example, Split
+
+_HELD_OUT = 0.05
+# A store's settings that may differ between the training, validation and test pairs of one student.
+_PER_SPLIT = ("source", "target", "lines", "methods", "filters", "shard_size", "max_length", "generated", "decoding")
+
+
+def normalise(map_: Tensor, how: str) -> Tensor:
+    """Each row of `[target, source]`. Under `minmax` a constant row becomes zeros."""
+    if how == "none":
+        return map_
+    if how == "minmax":
+        map_ = map_ - map_.amin(1, keepdim=True)
+    size = map_.amax(1, keepdim=True) if how == "minmax" else map_.abs().sum(1, keepdim=True)
+    return map_ / size.masked_fill(size == 0, 1)
+
+
+def entropy(map_: Tensor) -> float | None:
+    """In bits, of the min-maxed rows scaled to sum to 1, averaged over those that are not all zero."""
+    rows = normalise(normalise(map_.double(), "minmax"), "sum")
+    rows = rows[rows.any(1)]
+    return torch.special.entr(rows).sum(1).mean().item() / math.log(2) if len(rows) else None
+
+
+def open_store(folder: str | os.PathLike[str], method: str | None) -> Maps:
+    if method in (BASELINE, *DRAWN):  # only its lines matter
+        return open_maps(folder, read_manifest(Path(folder), "attribute")["settings"]["methods"][0])
+    if method != GENERATED:
+        return open_maps(folder, method)
+    maps = open_maps(folder)
+    if not maps.summary["settings"]["generated"]:
+        raise InputError(
+            f"the maps in {folder} were made from references, so they are not the generated control. "
+            "Make those with `attnkern attribute --generate`."
+        )
+    return maps
+
+
+def check_alike(stores: Sequence[Maps]) -> None:
+    """A student tested on another kind of map than it was trained on would score low, and nothing would say why."""
+    first, *others = ({**store.summary["settings"], "method": store.method} for store in stores)
+    for store, other in zip(stores[1:], others, strict=True):
+        shared = (first.keys() & other.keys()) - set(_PER_SPLIT)
+        if changed := sorted(name for name in shared if first[name] != other[name]):
+            raise InputError(
+                f"the maps in {store.folder} and in {stores[0].folder} differ in {', '.join(changed)}. "
+                "Make all of a student's maps with the same teacher and options."
+            )
+
+
+@dataclass(frozen=True)
+class Guided:
+    """A split's pairs, and where their maps come from."""
+
+    split: Split
+    method: str
+    store: Maps | None
+
+    @classmethod
+    def match(cls, split: Split, method: str, store: Maps | None, teacher: Json) -> "Guided":
+        """Refuse a store that was made for other text or other tokens, and leave out the lines that it skipped."""
+        if store is None:
+            return cls(split, method, None)
+        settings = store.summary["settings"]
+        if settings["tokenizer"] != teacher["tokenizer"]:
+            raise InputError(
+                f"the maps in {store.folder} were made with the tokenizer of {store.summary['inputs']['tokenizer']}, "
+                "which is not this teacher's. Give the teacher that made them."
+            )
+        for side in ("source",) if settings["generated"] else ("source", "target"):
+            if settings[side] != split.identity[side]:
+                raise InputError(
+                    f"the maps in {store.folder} were made for another {side} ({settings['lines']:,} lines) than "
+                    f"{split.names[side]} ({split.identity['lines']:,} lines). Run `attnkern attribute` on this text."
+                )
+        missing = {entry["line"] for entry in read_log(store.folder / SKIPPED)}
+        kept = [example for example in split.examples if example.line not in missing]
+        if not kept:
+            raise InputError(
+                f"{store.folder} has a map for none of the pairs that are left of {split.names['source']}."
+            )
+        skipped = split.skipped + Counter(no_map=len(split.examples) - len(kept))
+        used = None if method in (BASELINE, *DRAWN) else store
+        return cls(dataclasses.replace(split, examples=kept, skipped=skipped), method, used)
+
+    @property
+    def identity(self) -> Json:
+        """Tells these pairs and maps from any others."""
+        return {
+            **self.split.identity,
+            "pairs": digest([example.line for example in self.split.examples]),
+            "maps": None if self.store is None else digest([self.store.method, self.store.summary["settings"]]),
+        }
+
+    @property
+    def uses_reference(self) -> str:
+        """What the maps take from the references: `no`, their `length`, or `yes`, their words."""
+        if self.store is None:
+            return "no" if self.method == BASELINE else "length"
+        return "no" if self.store.summary["settings"]["generated"] else "yes"
+
+    def hold_out(self) -> tuple["Guided", "Guided"]:
+        """The pairs to train on, and the last few to validate on."""
+        examples = self.split.examples
+        if len(examples) < 2:
+            raise InputError("there is only one pair, so none can be held out. Give more, or --valid-source.")
+        count = math.ceil(len(examples) * _HELD_OUT)
+        first = dataclasses.replace(self.split, examples=examples[:-count])
+        last = dataclasses.replace(self.split, examples=examples[-count:], skipped=Counter())
+        return dataclasses.replace(self, split=first), dataclasses.replace(self, split=last)
+
+    def read(self, seed: int) -> list[Tensor] | None:
+        """A map for each example, not normalised."""
+        if self.method == BASELINE:
+            return None
+        if self.store is None:
+            return [_diagonal(x) if self.method == "diagonal" else _random(x, seed) for x in self.split.examples]
+        wanted = {example.line: example for example in self.split.examples}
+        generated, found = self.store.summary["settings"]["generated"], []
+        for entry in self.store:
+            if (example := wanted.get(entry.line)) is None:
+                continue
+            if entry.source_ids != example.source or not (generated or entry.target_ids == example.target):
+                raise InputError(
+                    f"the map for line {entry.line} in {self.store.folder} has other tokens than this teacher gives "
+                    "that line. Give the --prefix and the languages that the maps were made with."
+                )
+            found.append(entry.map)
+        if len(found) != len(wanted):
+            raise InputError(f"{self.store.folder} has lost maps. Run the same `attnkern attribute` command again.")
+        return found
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def _diagonal(example: Example) -> Tensor:
+    """Ones on the straight line from the first cell to the last."""
+    columns = torch.linspace(0, len(example.source) - 1, len(example.target)).round().long()
+    return torch.eye(len(example.source))[columns]
+
+
+def _random(example: Example, seed: int) -> Tensor:
+    """Seeded by the source and the shape alone, so that it says nothing more about the reference."""
+    shape = len(example.target), len(example.source)
+    return torch.from_numpy(np.random.default_rng([seed, *example.source]).random(shape, np.float32))

@@ -1,0 +1,139 @@
+"""How a sweep stands: its summary.json, from which the report is made."""
+
+import contextlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from attnkern._errors import InputError
+from attnkern._runs import FORMAT_VERSION, Json, holding, versions, write_json
+from attnkern.report import _student as report
+from attnkern.student._options import BASELINE, DRAWN, GENERATED
+from attnkern.student._result import SUMMARY, read_summary
+from attnkern.student._study import Cell, Study, Task
+from attnkern.student._task import OpenTask
+from attnkern.student._testing import decoding_name
+
+FAILURE = "failure.txt"  # in a student's folder, with the message on its first line
+
+_SCORES = ("bleu", "chrf", "epochs", "bleu_p", "chrf_p", "bleu_interval")
+_USES_REFERENCE = {BASELINE: "no", GENERATED: "no", **dict.fromkeys(DRAWN, "length")}
+
+
+@dataclass(frozen=True)
+class SweepResult:
+    """`summary` is what summary.json holds."""
+
+    folder: Path
+    summary: Json
+
+    @property
+    def failed(self) -> dict[str, str]:
+        """The error of each cell that failed, under `TASK/CELL`."""
+        cells = ((task["name"], cell) for task in self.summary["tasks"] for cell in task["cells"])
+        return {f"{task}/{cell['name']}": cell["error"] for task, cell in cells if cell["status"] == "failed"}
+
+    def __str__(self) -> str:
+        return f"{report.describe(self.summary)}\n\nThe report is {self.folder / 'report.html'}"
+
+    def _repr_html_(self) -> str:
+        return report.fragment(self.summary)
+
+
+def finished(task: OpenTask, cell: Cell) -> Json | None:
+    """The student's summary, if it has been scored as the study asks."""
+    with contextlib.suppress(InputError):
+        summary = read_summary(task.student(cell))
+        if summary["test"] is not None and summary["test"]["decoding"] == task.test.decoding:
+            return summary
+    return None
+
+
+def record(folder: Path, study: Study, task: OpenTask, entropies: bool = False) -> Json:
+    """Bring one task's part of the summary up to date."""
+    with holding(folder, ".ranks.lock"):
+        entry = _entry(study, task)
+        entry["entropy"] = task.entropies() if entropies else {}
+        return _replace(folder, study, entry)
+
+
+def record_failure(folder: Path, study: Study, task: Task, error: str) -> Json:
+    """For a task that could not be opened. What its students scored before stays."""
+    with holding(folder, ".ranks.lock"):
+        entry = _stored(folder).get(task.name) or _untouched(study, task)
+        for cell in entry["cells"]:
+            if cell["status"] != "done":
+                cell.update(status="failed", error=error)
+        return _replace(folder, study, entry)
+
+
+def _replace(folder: Path, study: Study, entry: Json) -> Json:
+    entries = {**_stored(folder), entry["name"]: entry}
+    summary = {
+        "format_version": FORMAT_VERSION,
+        "command": "sweep",
+        "title": study.title,
+        "versions": versions(),
+        "tasks": [entries.get(task.name) or _untouched(study, task) for task in study.tasks],
+    }
+    write_json(folder / SUMMARY, summary)
+    return summary
+
+
+def _stored(folder: Path) -> dict[str, Json]:
+    try:
+        return {task["name"]: task for task in json.loads((folder / SUMMARY).read_bytes())["tasks"]}
+    except (FileNotFoundError, ValueError, LookupError, TypeError):
+        return {}  # all of it can be made again from the students' folders
+
+
+def _untouched(study: Study, task: Task) -> Json:
+    pending = {"status": "pending", "error": None, **dict.fromkeys(_SCORES)}
+    return {
+        **{name: getattr(task, name) for name in ("name", "teacher", "source_lang", "target_lang")},
+        "size": study.size,
+        "head_count": study.shape.heads,
+        "pairs": dict.fromkeys(task.texts, 0),
+        "skipped_test_lines": 0,
+        "decoding": decoding_name(study.beams),
+        "signatures": {},
+        "entropy": {},
+        "cells": [
+            {
+                "name": cell.name,
+                **cell.labels,
+                "seed": cell.seed,
+                "uses_reference": _USES_REFERENCE.get(cell.guidance.method, "yes"),
+                **pending,
+            }
+            for cell in study.cells
+        ],
+    }
+
+
+def _entry(study: Study, task: OpenTask) -> Json:
+    entry = _untouched(study, task.task)
+    entry["pairs"] = {name: len(split.examples) for name, split in task.splits.items()}
+    entry["skipped_test_lines"] = task.splits["test"].skipped.total()
+    summaries = [finished(task, cell) for cell in study.cells]
+    baselines = {
+        cell.seed: task.test.translations_of(task.student(cell))
+        for cell, summary in zip(study.cells, summaries, strict=True)
+        if summary and cell.guidance.method == BASELINE
+    }
+    for cell, summary, row in zip(study.cells, summaries, entry["cells"], strict=True):
+        folder = task.student(cell)
+        if summary is None:
+            if (folder / FAILURE).exists():
+                row.update(status="failed", error=(folder / FAILURE).read_text(encoding="utf-8").split("\n")[0])
+            continue
+        test = summary["test"]
+        row.update(status="done", bleu=test["bleu"], chrf=test["chrf"], epochs=len(summary["epochs"]))
+        entry["signatures"] |= test["signatures"]
+        if baselines and cell.guidance.method != BASELINE:
+            paired = task.test.against(
+                folder / test["translations"], baselines.get(cell.seed, next(iter(baselines.values())))
+            )
+            row.update({name: paired[name] for name in ("bleu_p", "chrf_p", "bleu_interval")})
+            entry["signatures"]["paired"] = paired["signature"]
+    return entry

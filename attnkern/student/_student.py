@@ -1,0 +1,130 @@
+"""A trained student, with what it needs to go from text to text."""
+
+import json
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from attnkern._errors import InputError, check_counts
+from attnkern._runs import Json, write_text
+from attnkern.corpus._text import clean
+from attnkern.hf import load
+from attnkern.hf._loading import load_tokenizer, loading, pick_device
+from attnkern.hf._packing import batches
+from attnkern.hf._sides import Side
+from attnkern.student._maps import normalise
+from attnkern.student._marian import encoder_inputs
+from attnkern.student._vocabulary import Vocabulary
+
+RECORD = "student.json"  # written last, so it marks a whole model
+FORMAT = 1
+
+_TOKENIZER = "teacher_tokenizer"  # a folder of its own, since a trimmed student would misread its ids
+_SENTENCES = 128  # decoded at a time, beams counted
+
+
+class Student:
+    """Made by `open_student`. `model` is the Hugging Face model."""
+
+    def __init__(self, model: Any, tokenizer: Any, record: Json) -> None:
+        self.model, self._tokenizer, self._record = model, tokenizer, record
+        sizes = model.config.vocab_size, model.config.decoder_vocab_size
+        self._source, self._target = (
+            Vocabulary(record[side] or range(size), tokenizer)
+            for side, size in zip(("source_ids", "target_ids"), sizes, strict=True)
+        )
+
+    def translate(self, sentences: Sequence[str], maps: Sequence[Tensor] | None = None, *, beams: int = 1) -> list[str]:
+        """`maps` has a `[target, source]` map for each sentence, as a store holds it: not normalised."""
+        if isinstance(sentences, str):
+            raise TypeError("sentences must be a list of strings, not one string")
+        check_counts(beams=beams)
+        side, sources = Side(self._tokenizer, "text", len(self._tokenizer), self._record["prefix"]), []
+        for number, sentence in enumerate(sentences, 1):
+            ids = side.wrap(side.words(clean(sentence), number))
+            sources.append([token for column, token in enumerate(ids) if column not in side.prefix])
+        return self._translate(sources, maps, beams)[0]
+
+    @torch.no_grad()
+    def _translate(
+        self, sources: Sequence[list[int]], maps: Sequence[Tensor] | None, beams: int, progress: bool = False
+    ) -> tuple[list[str], int]:
+        """From the teacher's ids: the translations, and how many of them reached the length cap."""
+        self._check(sources, maps)
+        found, cut, rows = [""] * len(sources), 0, max(1, _SENTENCES // beams)
+        with tqdm(desc="Translating", total=len(sources), unit="sentence", disable=not progress) as bar:
+            for group in batches([len(source) for source in sources], rows, 64 * rows):
+                ids = [torch.tensor(self._source.encode(sources[index])) for index in group]
+                how = self._record["normalise"]
+                guides = None if maps is None else [normalise(torch.as_tensor(maps[i]).float(), how) for i in group]
+                inputs = encoder_inputs(ids, guides, self._source.pad)
+                outputs = self.model.generate(
+                    **{k: x.to(self.model.device) for k, x in inputs.items()}, num_beams=beams
+                )
+                for index, tokens in zip(group, outputs.tolist(), strict=True):
+                    cut += self._target.end not in tokens
+                    text = self._tokenizer.decode(self._target.decode(tokens), skip_special_tokens=True)
+                    found[index] = " ".join(text.split())
+                bar.update(len(group))
+        return found, cut
+
+    def _check(self, sources: Sequence[list[int]], maps: Sequence[Tensor] | None) -> None:
+        if (maps is None) != (self._record["normalise"] is None):
+            raise InputError(f"this student was trained {'with maps: give one' if maps is None else 'without maps'}.")
+        if maps is not None and len(maps) != len(sources):
+            raise InputError(f"there are {len(maps):,} maps for {len(sources):,} sentences.")
+        for index, source in enumerate(sources):
+            if len(source) > (limit := self.model.config.max_position_embeddings):
+                raise InputError(f"sentence {index + 1} has {len(source):,} tokens, and the student takes {limit:,}.")
+            if maps is not None and tuple(maps[index].shape[1:]) != (len(source),):
+                raise InputError(
+                    f"the map of sentence {index + 1} is {list(maps[index].shape)}, but needs a column for each of "
+                    f"its {len(source)} tokens. Maps are [target, source], without the prefix."
+                )
+
+
+def student_files(folder: Path) -> list[str]:
+    """What `save_student` writes, or wrote, in `folder`."""
+    tokenizer = [path.name for path in (folder / _TOKENIZER).glob("*")]
+    model = ["config.json", "generation_config.json", "model.safetensors"]
+    return [RECORD, *model, *tokenizer, *(f"{_TOKENIZER}/{name}" for name in tokenizer)]
+
+
+def save_student(
+    folder: Path, model: Any, tokenizer: Any, prefix: str, how: str | None, trimmed: Sequence[Vocabulary] | None
+) -> None:
+    source, target = [list(side.teacher_ids) for side in trimmed] if trimmed else (None, None)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder / _TOKENIZER)
+    if not trimmed:
+        shutil.copytree(folder / _TOKENIZER, folder, dirs_exist_ok=True)
+    record = {"format_version": FORMAT, "prefix": prefix, "normalise": how, "source_ids": source, "target_ids": target}
+    write_text(folder / RECORD, json.dumps(record) + "\n")
+
+
+def open_student(folder: str | os.PathLike[str], device: str | torch.device | None = None) -> Student:
+    """The student that `train` left in `folder`.
+
+    Raises:
+        ValueError: if the folder holds no finished student, or a damaged or newer one.
+    """
+    folder = Path(folder)
+    try:
+        record = json.loads((folder / RECORD).read_bytes())
+        if record["format_version"] > FORMAT:
+            raise InputError(f"{folder} was written by a newer attnkern. Upgrade to read it.")
+        record = {name: record[name] for name in ("prefix", "normalise", "source_ids", "target_ids")}
+    except (FileNotFoundError, NotADirectoryError):
+        raise InputError(f"{folder} holds no finished student. Give the --out folder of `attnkern train`.") from None
+    except (json.JSONDecodeError, UnicodeError, LookupError, TypeError):
+        raise InputError(f"{folder / RECORD} is damaged. Train the student again with --overwrite.") from None
+    tokenizer = load_tokenizer(os.fspath(folder / _TOKENIZER))
+    with loading("student", os.fspath(folder)):
+        model = load(folder)
+    return Student(model.to(pick_device(device)), tokenizer, record)

@@ -1,0 +1,141 @@
+"""`sweep`: every cell of a study's grid, by any number of processes."""
+
+import contextlib
+import fnmatch
+import os
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+import torch
+from tqdm import tqdm
+
+from attnkern._errors import InputError
+from attnkern._fitting import Team, join
+from attnkern._ranks import rank_and_world
+from attnkern._runs import Json, holding, open_run, write_text
+from attnkern.report import _student as report
+from attnkern.student._result import SUMMARY
+from attnkern.student._standing import FAILURE, SweepResult, finished, record, record_failure
+from attnkern.student._study import Cell, Study, Task, read_study
+from attnkern.student._task import OpenTask, claiming
+
+
+@torch.inference_mode(False)
+def sweep(
+    study: str | os.PathLike[str],
+    *,
+    out: str | os.PathLike[str] | None = None,
+    only: str | Sequence[str] = "*",
+    device: str | torch.device | None = None,
+    precision: str = "auto",
+    overwrite: bool = False,
+    progress: bool = True,
+) -> SweepResult:
+    """Make the maps that a study lacks, train the students that it lacks, and write its report.
+
+    Processes that are given the same `out`, such as torchrun's, share the cells out. A cell that fails is listed in
+    the result's `failed`, and is tried again by the next call.
+
+    Args:
+        study: a TOML file, or the name of a bundled study: `"sample"` or `"paper"`.
+        out: the sweep's folder. By default `runs/` and the study's name.
+        only: shell patterns for `TASK/CELL`, such as `"de-en/attention.*"`. Other cells are left as they are.
+        device: by default the GPU if there is one, and under torchrun the rank's own.
+        precision: as in `train`.
+        overwrite: discard the students that `out` holds for the chosen tasks. Their maps are kept.
+        progress: show progress on standard error.
+
+    Raises:
+        ValueError: for a study that cannot be read, and, once the others are done, for a task that cannot be opened.
+    """
+    plan, folder = read_study(Path(study)), Path("runs", Path(study).stem) if out is None else Path(out)
+    chosen = {task.name: cells for task in plan.tasks if (cells := _choose(task, plan.cells, only))}
+    if not chosen:
+        example = f"{plan.tasks[0].name}/{plan.cells[-1].name}"
+        raise InputError(f"--only matches no cell of this study. Its cells have names such as {example}.")
+    rank, world = rank_and_world()
+    if overwrite and world > 1:
+        raise InputError("with --overwrite, one rank would discard another's work. Delete the students' folders first.")
+    if device is None and world > 1 and torch.cuda.is_available():
+        device = f"cuda:{int(os.environ.get('LOCAL_RANK', rank)) % torch.cuda.device_count()}"
+
+    with _alone():
+        worker = _Worker(plan, folder, join(device, precision), progress and rank == 0)
+        outputs = [SUMMARY, "report.html", "results.csv"]
+        with holding(folder, ".ranks.lock"), open_run(folder, "sweep", {}, inputs={}, logs=[], outputs=outputs):
+            pass
+        errors = []
+        for task in (task for task in plan.tasks if task.name in chosen):
+            try:
+                opened = OpenTask(plan, task, folder / task.name, worker.team.device, overwrite, worker.progress)
+            except InputError as error:
+                errors.append(error)
+                summary = record_failure(folder, plan, task, str(error))
+            else:
+                summary = worker.work(opened, chosen[task.name])
+            with holding(folder, ".ranks.lock"):
+                report.write(folder)
+    if errors:
+        raise InputError(" ".join(map(str, errors)))
+    return SweepResult(folder, summary)
+
+
+@dataclass(frozen=True)
+class _Worker:
+    study: Study
+    folder: Path
+    team: Team
+    progress: bool
+
+    def work(self, task: OpenTask, cells: Sequence[Cell]) -> Json:
+        """First what no other process is busy with. Then wait for the rest, since that process may be killed."""
+        busy = []
+        for cell in cells:
+            try:
+                self._train(task, cell, wait=False)
+            except filelock.Timeout:
+                busy.append(cell)
+        for cell in busy:
+            self._train(task, cell, wait=True)
+        return record(self.folder, self.study, task, entropies=True)
+
+    def _train(self, task: OpenTask, cell: Cell, wait: bool) -> None:
+        folder = task.student(cell)
+        with claiming(folder, wait):
+            if finished(task, cell):
+                return
+            (folder / FAILURE).unlink(missing_ok=True)
+            self._say(f"{task.task.name}/{cell.name}")
+            try:
+                task.job(cell, wait).run(folder, self.team, progress=self.progress)
+            except filelock.Timeout:
+                raise
+            except Exception as error:
+                message = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+                write_text(folder / FAILURE, f"{' '.join(message.split())}\n\n{traceback.format_exc()}")
+                self._say(f"It failed, and the sweep goes on: {message}")
+        record(self.folder, self.study, task)
+
+    def _say(self, text: str) -> None:
+        if self.progress:
+            tqdm.write(text, sys.stderr)
+
+
+def _choose(task: Task, cells: Sequence[Cell], only: str | Sequence[str]) -> list[Cell]:
+    patterns = [only] if isinstance(only, str) else only
+    return [cell for cell in cells if any(fnmatch.fnmatchcase(f"{task.name}/{cell.name}", x) for x in patterns)]
+
+
+@contextlib.contextmanager
+def _alone() -> Iterator[None]:
+    """A rank takes whole stores and whole students, so those must not find the others."""
+    hidden = os.environ.pop("WORLD_SIZE", None)
+    try:
+        yield
+    finally:
+        if hidden is not None:
+            os.environ["WORLD_SIZE"] = hidden
