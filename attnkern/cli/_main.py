@@ -46,7 +46,10 @@ def _explain(error: Exception) -> str | None:
     if isinstance(error, InputError):
         return str(error)
     if is_out_of_memory(error):
-        return "out of memory. Run it again with a smaller --batch-size or a smaller model. Finished work is kept."
+        return (
+            "out of memory. Free some, or give a smaller --batch-size. Finished work is kept, "
+            "but training at another batch size is a new run."
+        )
     if is_disk_full(error):
         return f"the disk is full. Make room for the run's folder, and for temporary files (TMPDIR). {_RESUME}"
     if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
