@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import attnkern
 from attnkern._errors import InputError, first_line, is_disk_full, is_out_of_memory
-from attnkern.cli import _attribute, _probe, _sweep, _train
+from attnkern.cli import _attribute, _probe, _report, _sweep, _train
 
 _RESUME = "Finished work is kept, and the same command takes it up again."
 
@@ -20,6 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     _probe.add(commands)
     _attribute.add(commands)
+    _report.add(commands)
     _train.add(commands)
     _sweep.add(commands)
     about = "show which backends work on this machine, and why any do not"

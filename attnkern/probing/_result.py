@@ -5,22 +5,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from attnkern._runs import read_log
-from attnkern.report._text import describe
+from attnkern._runs import read_log, read_manifest, write_json
+from attnkern.report import _probe
+from attnkern.report._pages import REPORT, SUMMARY
+from attnkern.report._probe import OUTPUTS, SKIPPED, TOKENS
+from attnkern.report._probe_text import describe
 
-TOKENS = "tokens.jsonl"
-SKIPPED = "skipped.jsonl"
-SUMMARY = "summary.json"
-REPORT = "report.html"
+__all__ = ["OUTPUTS", "SKIPPED", "TOKENS", "ProbeResult", "finish"]
 
 
 @dataclass(frozen=True, repr=False)
 class ProbeResult:
-    """What `probe` found. Printing it gives the table.
+    """What `probe` found. Printing it gives the table, and a notebook shows the tables and a chart.
 
     Attributes:
         folder: where the run's files are.
-        summary: the contents of `summary.json`.
+        summary: the contents of `summary.json`. Under `torchrun` it is empty on a rank that finished before another.
     """
 
     folder: Path
@@ -31,4 +31,17 @@ class ProbeResult:
         return read_log(self.folder / TOKENS)
 
     def __repr__(self) -> str:
+        if not self.summary:
+            return f"This rank's share of {self.folder} is done. The last rank to finish writes the report."
         return f"{describe(self.summary)}\n\nReport: {self.folder / REPORT}"
+
+    def _repr_html_(self) -> str | None:
+        return _probe.fragment(self.summary, self.folder / REPORT) if self.summary else None
+
+
+def finish(folder: Path) -> ProbeResult:
+    """Write the summary, the page and the tables of a run whose logs are complete."""
+    summary = _probe.read(folder, read_manifest(folder, "probe"))
+    write_json(folder / SUMMARY, summary)
+    _probe.write(folder, summary)
+    return ProbeResult(folder, summary)

@@ -1,3 +1,5 @@
-"""Tables and pages, made from a run's stored files alone. Nothing here is public."""
+"""Pages and tables, made from a run's stored files alone."""
 
-__all__: list[str] = []
+from attnkern.report._rebuild import report
+
+__all__ = ["report"]

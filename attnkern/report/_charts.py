@@ -1,0 +1,55 @@
+"""Where the bars of a chart lie. The template draws them, so that they take a page's or a notebook's colours."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from attnkern._runs import Json
+from attnkern.report._tables import figure
+
+
+class Bar(NamedTuple):
+    """Places are in per cent of the axis."""
+
+    label: str  # the class
+    start: float
+    width: float
+    interval: tuple[float, float] | None
+    mark: float | None
+    hint: str
+
+
+class Chart(NamedTuple):
+    title: str
+    marks: str  # what they stand for, if there are any
+    ticks: list[tuple[str, float]]
+    rows: dict[str, list[Bar]]
+
+
+def bars(title: str, records: Sequence[Json], name: str, span: tuple[float, float] | None = None) -> Chart:
+    """`record[name]` for function and content words by kind, with its interval and any figure of the paper's."""
+    records = [record for record in records if record["class"] != "all" and record[name] is not None]
+    values = [0, *(record[key] or 0 for record in records for key in (name, "low", "high"))]
+    ticks = _ticks(*(span or (min(values), max(values))))
+
+    def place(value: float) -> float:
+        return round(100 * (value - ticks[0]) / (ticks[-1] - ticks[0]), 2)
+
+    rows: dict[str, list[Bar]] = {}
+    for record in records:
+        start, end = sorted([place(0), place(record[name])])
+        interval = None if record["low"] is None else (place(record["low"]), place(record["high"]))
+        mark = None if record.get("paper") is None else place(record["paper"])
+        hint = f"{record['kind']}, {record['class']} words: {figure(record[name], '.2f')}"
+        bar = Bar(record["class"], start, round(end - start, 2), interval, mark, hint)
+        rows.setdefault(record["kind"], []).append(bar)
+    marks = "the paper" if any(record.get("paper") is not None for record in records) else ""
+    return Chart(title, marks, [(figure(tick, ".4g"), place(tick)) for tick in ticks], rows)
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    """Round numbers that cover the range in about six steps."""
+    high = high if high > low else low + 1
+    power = 10 ** math.floor(math.log10((high - low) / 6))
+    step = next(power * size for size in (1, 2, 5, 10) if 6 * power * size >= high - low or size == 10)
+    return [index * step for index in range(math.floor(low / step), math.ceil(high / step) + 1)]

@@ -1,0 +1,58 @@
+"""The rows of the probe's tables: each counterfactual, and what is derived from them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from attnkern._runs import Json
+
+CLASSES = ("function", "content", "all")
+AGGREGATED = ("random_permute", "uniform", "zero_out_max")
+MEAN_RATE = "random_permute_mean"  # a fraction for each token, so it has no whole words and no top tokens
+
+MEANINGS = {
+    "random_permute": "the weights, shuffled so that none stays in place",
+    "uniform": "the same weight on every source token",
+    "zero_out_max": "the top weight removed, the rest rescaled",
+    "aggregate": "any of random_permute, uniform, zero_out_max",
+    "zero_out": "no weight anywhere",
+    "last_state": "all weight on the last source token",
+    "only_max": "all weight on the top source token",
+    "keep_max_uniform": "the top weight kept, the rest levelled",
+    MEAN_RATE: "the mean rate over all the permutations",
+    "random_permute_any": "preserved by any of the permutations",
+    "aggregate_any": "the aggregate, with any of the permutations",
+}
+
+# Per cent of function and of content words preserved. Moradi, Kambhatla and Sarkar (2019): an LSTM on IWSLT 2014 de-en.
+PAPER = {
+    "random_permute": {"function": 33, "content": 6},
+    "uniform": {"function": 53, "content": 11},
+    "zero_out_max": {"function": 52, "content": 15},
+    "aggregate": {"function": 68, "content": 21},
+    "zero_out": {"function": 9, "content": 0},
+    "last_state": {"function": 20, "content": 2},
+    "only_max": {"function": 71, "content": 83},
+    "keep_max_uniform": {"function": 86, "content": 86},
+}
+PAPER_SHARES = {"function": 68, "content": 32, "all": 100}
+
+
+def row_names(kinds: Sequence[str], permutations: int = 1) -> list[str]:
+    rows = {*kinds, "aggregate"} if set(AGGREGATED) <= set(kinds) else {*kinds}
+    if permutations > 1 and "random_permute" in rows:
+        rows |= {MEAN_RATE, "random_permute_any", *(["aggregate_any"] if "aggregate" in rows else [])}
+    return [row for row in MEANINGS if row in rows] + [kind for kind in kinds if kind not in MEANINGS]
+
+
+def preserved_by_row(record: Json, rows: Sequence[str], permutations: int = 1) -> np.ndarray:
+    """`[row, token]`, for a sentence or for one cell of its sweep: 1 where the token is preserved."""
+    flags = dict(record["preserved"])
+    if "aggregate" in rows:
+        flags["aggregate"] = np.max([flags[kind] for kind in AGGREGATED], axis=0)
+    if MEAN_RATE in rows:
+        counts = np.array(record["permutations_preserved"])
+        flags |= {MEAN_RATE: counts / permutations, "random_permute_any": counts > 0}
+    if "aggregate_any" in rows:
+        flags["aggregate_any"] = np.maximum(flags["aggregate"], flags["random_permute_any"])
+    return np.array([flags[row] for row in rows], dtype=float)

@@ -1,0 +1,93 @@
+"""The probe's report, from a run's manifest and logs alone."""
+
+import base64
+import itertools
+import json
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from attnkern._errors import InputError
+from attnkern._runs import FORMAT_VERSION, Json, read_log, write_text
+from attnkern.report import _probe_tables
+from attnkern.report._charts import Chart, bars
+from attnkern.report._kinds import AGGREGATED, MEANINGS, row_names
+from attnkern.report._pages import REPORT, SUMMARY, render
+from attnkern.report._probe_text import facts, remarks
+from attnkern.report._summary import summarise
+from attnkern.report._tables import Sheet, file_names, write_sheets
+
+TOKENS = "tokens.jsonl"
+SKIPPED = "skipped.jsonl"
+OUTPUTS = (SUMMARY, REPORT, *file_names(_probe_tables.SHEETS))
+
+_PACK = 50  # sentences that are compressed together, and unpacked when one of them is opened
+_SHOWN = (
+    "tokens", "pieces", "words", "classes", "forced", "cut", "replaced_by", "source_tokens", "source_cut", "attention",
+    "logprob", "logprob_change", "predicted", "permutations_preserved",
+)  # fmt: skip
+
+
+def read(folder: Path, manifest: Json) -> Json:
+    """The run's summary, counted afresh from its logs."""
+    figures = summarise(read_log(folder / TOKENS), read_log(folder / SKIPPED), manifest["settings"])
+    found = sum(figures["sentences"][fate] for fate in ("probed", "blank", "too_long"))
+    if found < (expected := manifest["progress"].get("lines", 0)):
+        raise InputError(
+            f"{folder} is damaged: its logs hold {found:,} of the {expected:,} lines that were written to them. "
+            "Run the probe again with --overwrite."
+        )
+    return {
+        "format_version": FORMAT_VERSION,
+        **{name: manifest[name] for name in ("command", "inputs", "settings", "environments")},
+        **figures,
+    }
+
+
+def write(folder: Path, summary: Json) -> Path:
+    """Write the page and the tables, and return the page's path."""
+    sheets = {name: build(summary) for name, build in _probe_tables.SHEETS.items()}
+    settings = summary["settings"]
+    page = render(
+        "probe.html",
+        summary=summary,
+        facts=facts(summary),
+        remarks=remarks(summary),
+        sheets=sheets,
+        charts=_charts(sheets),
+        meanings={row: MEANINGS.get(row, "") for row in summary["tokens"]["preserved"]},
+        choices=row_names(settings["kinds"]),
+        study={"kinds": settings["kinds"], "aggregated": AGGREGATED, "permutations": settings.get("permutations")},
+        packs=_packs(read_log(folder / TOKENS)),
+    )
+    write_text(folder / REPORT, page)
+    write_sheets(folder, sheets)
+    return folder / REPORT
+
+
+def fragment(summary: Json, page: Path) -> str:
+    """The main chart and tables for a notebook."""
+    sheets = {name: _probe_tables.SHEETS[name](summary) for name in ("preservation", "logprob_change", "sweep")}
+    tables = [*sheets["preservation"].tables, *sheets["logprob_change"].tables, *sheets["sweep"].tables[:1]]
+    charts = [_charts(sheets)["preservation"]]
+    about = {**facts(summary), "Report": str(page)}
+    return "".join(render("notebook.html", facts=about, remarks=remarks(summary), charts=charts, tables=tables))
+
+
+def _charts(sheets: dict[str, Sheet]) -> dict[str, Chart]:
+    tokens = [record for record in sheets["preservation"].records if record["unit"] == "tokens"]
+    changes = sheets["logprob_change"].records
+    return {
+        "preservation": bars("Per cent of tokens preserved, with 95% intervals", tokens, "percent", (0, 100)),
+        "logprob_change": bars("Mean change in nats, with 95% intervals", changes, "mean"),
+    }
+
+
+def _packs(records: Iterable[Json]) -> Iterator[tuple[list[list[object]], str]]:
+    """For each pack, the text that is searched, and all the rest in a form that the page need not parse to load."""
+    records = iter(records)
+    while pack := list(itertools.islice(records, _PACK)):
+        details = [{name: record[name] for name in _SHOWN if name in record} for record in pack]
+        packed = zlib.compress(json.dumps(details, separators=(",", ":")).encode(), level=3)
+        index = [[record["line"], record["source"], record["translation"]] for record in pack]
+        yield index, base64.b64encode(packed).decode()

@@ -1,0 +1,186 @@
+"""The probe's tables, from its summary."""
+
+import itertools
+from collections.abc import Sequence
+
+from attnkern._runs import Json
+from attnkern.report._bootstrap import RESAMPLES
+from attnkern.report._kinds import CLASSES, PAPER, PAPER_SHARES
+from attnkern.report._summary import RARE
+from attnkern.report._tables import Cell, Column, Sheet, Table, figure
+
+UNITS = {"tokens": "tokens", "words": "whole words"}
+_PAPER = "The paper is Moradi, Kambhatla and Sarkar (2019): an LSTM on IWSLT 2014, German to English."
+_BRACKETS = f"Brackets are 95% intervals, from {RESAMPLES:,} resamples of the sentences."
+_WHOLE = "A subword takes the class of its word, and a whole word is preserved when all its tokens are."
+
+
+def percentage(count: float, total: float) -> float | None:
+    return 100 * count / total if total else None
+
+
+def _bounds(interval: Sequence[float] | None) -> Json:
+    return dict(zip(("low", "high"), interval or (None, None), strict=True))
+
+
+def _estimate(record: Json, name: str, form: str = ".1f") -> Cell:
+    interval = "" if record["low"] is None else f"[{figure(record['low'], form)}, {figure(record['high'], form)}]"
+    return Cell(figure(record[name], form), interval)
+
+
+def shares(summary: Json) -> Sheet:
+    records = [
+        {
+            "class": label,
+            "unit": unit,
+            "counted": summary[unit]["counted"][label],
+            "percent": percentage(summary[unit]["counted"][label], summary[unit]["counted"]["all"]),
+            **_bounds(summary[unit]["share_intervals"][label] if label != "all" else None),
+            "paper": PAPER_SHARES[label],
+        }
+        for label in CLASSES
+        for unit in UNITS
+    ]
+    rows = []
+    for label in CLASSES:
+        pairs = ((Cell(f"{r['counted']:,}"), _estimate(r, "percent")) for r in records if r["class"] == label)
+        rows.append([Cell(label), *itertools.chain(*pairs), Cell(str(PAPER_SHARES[label]))])
+    columns = [Column(label, name) for name in UNITS.values() for label in ("count", "%")]
+    columns = [Column("class", text=True), *columns, Column("%", "the paper")]
+    words = summary["inputs"]["function_words"] or "the bundled, model-written list"
+    notes = [f"Function words are the closed classes, punctuation and the end token, by {words}.", _BRACKETS]
+    return Sheet(records, [Table("Shares of function and content words", columns, rows, notes)])
+
+
+def preservation(summary: Json) -> Sheet:
+    records, tables = [], []
+    for unit, name in UNITS.items():
+        counts, rows = summary[unit], []
+        for kind, preserved in counts["preserved"].items():
+            published = PAPER.get(kind, {})
+            found = [
+                {
+                    "unit": unit,
+                    "kind": kind,
+                    "class": label,
+                    "preserved": preserved[label],
+                    "counted": counts["counted"][label],
+                    "percent": percentage(preserved[label], counts["counted"][label]),
+                    **_bounds(counts["intervals"][kind][label] if "intervals" in counts else None),
+                    "paper": published.get(label),
+                }
+                for label in CLASSES
+            ]
+            records += found
+            theirs = [Cell(str(published.get(label, ""))) for label in CLASSES[:2]]
+            rows.append([Cell(kind), *(_estimate(record, "percent") for record in found), *theirs])
+        rows.append([Cell("out of"), *(Cell(f"{counts['counted'][label]:,}") for label in CLASSES), Cell(""), Cell("")])
+        columns = [Column("counterfactual", text=True), *(Column(label, "here") for label in CLASSES)]
+        columns += [Column(label, "the paper") for label in CLASSES[:2]]
+        notes = [_BRACKETS, _WHOLE, _PAPER]
+        tables.append(Table(f"Per cent of {name} preserved", columns, rows, notes, choice={"Count": name}))
+    return Sheet(records, tables)
+
+
+def logprob_change(summary: Json) -> Sheet:
+    if not (changes := summary.get("logprob_change")):
+        return Sheet([], [])
+    records, rows = [], []
+    for kind, means in changes["mean"].items():
+        found = [
+            {"kind": kind, "class": label, "counted": changes["counted"][kind][label], "mean": means[label]}
+            | _bounds(changes["intervals"][kind][label])
+            for label in CLASSES
+        ]
+        records += found
+        rows.append([Cell(kind), *(_estimate(record, "mean", "+.2f") for record in found)])
+    notes = ["Counterfactual minus original, in nats: below 0, the token became less likely.", _BRACKETS]
+    if (known := records[-1]["counted"]) < (total := summary["tokens"]["counted"]["all"]):
+        notes.append(f"It was recorded for {known:,} of the {total:,} tokens.")
+    columns = [Column("counterfactual", text=True), *map(Column, CLASSES)]
+    return Sheet(records, [Table("Mean change in a token's log-probability", columns, rows, notes)])
+
+
+def top(summary: Json) -> Sheet:
+    records, tables = [], []
+    note = (
+        f"Coverage is times preserved over times seen, for what was seen more than {RARE} times. "
+        "What was never preserved is not listed."
+    )
+    for unit, name in UNITS.items():
+        for kind, by_class in sorted(summary["top"][unit].items(), key=lambda entry: entry[0] != "aggregate"):
+            columns, lists = [Column("rank")], []
+            for label, rankings in by_class.items():
+                for ranking, entries in rankings.items():
+                    group = f"{label}, by {ranking}"
+                    columns += [Column("", group, text=True), Column("preserved" if ranking == "count" else "%", group)]
+                    lists.append([_ranked(ranking, *entry) for entry in entries])
+                    records += [
+                        {"unit": unit, "kind": kind, "class": label, "by": ranking, "rank": rank, "text": text}
+                        | {"preserved": preserved, "seen": seen, "coverage": percentage(preserved, seen)}
+                        for rank, (text, preserved, seen) in enumerate(entries, 1)
+                    ]
+            ranks = enumerate(itertools.zip_longest(*lists, fillvalue=[Cell(""), Cell("")]), 1)
+            rows = [[Cell(str(rank)), *itertools.chain(*cells)] for rank, cells in ranks]
+            choice = {"Counterfactual": kind, "Count": name}
+            tables.append(Table(f"The {name} that {kind} preserved most", columns, rows, [note], choice=choice))
+    return Sheet(records, tables)
+
+
+def _ranked(ranking: str, text: str, preserved: int, seen: int) -> list[Cell]:
+    return [
+        Cell(text),
+        Cell(f"{preserved:,}" if ranking == "count" else figure(100 * preserved / seen), f"of {seen:,}"),
+    ]
+
+
+def sweep(summary: Json) -> Sheet:
+    """Heat maps: layers by heads for each counterfactual, or layers by counterfactuals."""
+    counted = summary["tokens"]["counted"]
+    records = [
+        {
+            "layer": cell["layer"],
+            "head": cell["head"],
+            "kind": kind,
+            "class": label,
+            "preserved": preserved[label],
+            "counted": counted[label],
+            "percent": percentage(preserved[label], counted[label]),
+            "logprob_change": cell["logprob_change"].get(kind, {}).get(label),
+        }
+        for cell in summary.get("sweep", ())
+        for kind, preserved in cell["preserved"].items()
+        for label in CLASSES
+    ]
+    maps: dict[tuple[str | None, str], list[Json]] = {}
+    for record in records:
+        maps.setdefault((None if record["head"] is None else record["kind"], record["class"]), []).append(record)
+    order = sorted(maps, key=lambda key: key[1] != "all")
+    return Sheet(records, [_heat_map(kind, label, maps[kind, label]) for kind, label in order])
+
+
+def _heat_map(kind: str | None, label: str, records: Sequence[Json]) -> Table:
+    widest = max(100 - record["percent"] for record in records) if records[0]["counted"] else 0
+    rows: dict[int, list[Cell]] = {}
+    for record in records:
+        change = "" if record["logprob_change"] is None else figure(record["logprob_change"], "+.2f")
+        shade = (record["percent"] - 100) / widest if widest else 0
+        cell = Cell(figure(record["percent"]), change, shade)
+        rows.setdefault(record["layer"], [Cell(str(record["layer"]))]).append(cell)
+    first = [record for record in records if record["layer"] == records[0]["layer"]]
+    columns = [Column(str(record["head"]), "head") if kind else Column(record["kind"]) for record in first]
+    note = (
+        "Below each figure is the mean change in log-probability. The fewer tokens are preserved, the more that "
+        "attention matters; on a page, the lowest figure of a table has the deepest shade."
+    )
+    return Table(
+        f"Per cent of {label} tokens preserved, with " + (f"{kind} in one head" if kind else "one layer changed"),
+        [Column("layer"), *columns],
+        list(rows.values()),
+        [note],
+        stacked=True,
+        choice={**({"Counterfactual": kind} if kind else {}), "Words": label},
+    )
+
+
+SHEETS = {"shares": shares, "preservation": preservation, "logprob_change": logprob_change, "top": top, "sweep": sweep}

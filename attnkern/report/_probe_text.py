@@ -1,0 +1,84 @@
+"""What a probe ran and left out, in words, and its results for a terminal."""
+
+from collections.abc import Iterable, Sequence
+
+from attnkern._runs import Json
+from attnkern.report._kinds import CLASSES
+from attnkern.report._probe_tables import percentage, sweep
+from attnkern.report._tables import counted, figure, to_text
+
+
+def spans(indices: Sequence[int]) -> str:
+    """`0-2,5` for 0, 1, 2 and 5."""
+    runs: list[list[int]] = []
+    for index in indices:
+        if runs and runs[-1][-1] == index - 1:
+            runs[-1][1:] = [index]
+        else:
+            runs.append([index])
+    return ",".join("-".join(map(str, run)) for run in runs)
+
+
+def facts(summary: Json) -> dict[str, str]:
+    """What was run."""
+    settings, inputs = summary["settings"], summary["inputs"]
+    used = dict.fromkeys(f"{entry['backend']} (device {entry['device']})" for entry in summary["environments"])
+    prefix = f", with the prefix {settings['prefix']!r}" if settings["prefix"] else ""
+    changed = f"cross-attention in layers {spans(settings['layers'])}, heads {spans(settings['heads'])}"
+    if "permutations" in settings:
+        changed += f"; {settings['permutations']:,} permutations"
+    return {
+        "Model": f"{inputs['model']} in {settings['dtype']}",
+        "Task": f"{settings['source_lang']} to {settings['target_lang']}{prefix}",
+        "Source": f"{inputs['source']}; {counted(summary['sentences']['probed'], 'sentence')} probed",
+        **({"Target": f"forced to the reference, {inputs['reference']}"} if "reference" in settings else {}),
+        "Changed": changed,
+        "Backend": ", then ".join(used),
+    }
+
+
+def remarks(summary: Json) -> list[str]:
+    """Whatever was left out or cut short."""
+    settings = summary["settings"]
+    longest, cap = settings["max_source_tokens"], settings["decoding"]["max_new_tokens"]
+    either = f", or a reference of over {cap:,}" if "reference" in settings else ""
+    fates = {
+        "blank": ("blank line", "skipped"),
+        "too_long": ("sentence", f"skipped for having over {longest:,} tokens{either}"),
+        "source_cut": ("sentence", f"cut to {longest:,} tokens"),
+        "cut": ("translation", f"cut at {cap:,} tokens, and counted that far"),
+    }
+    found = []
+    for name, (noun, fate) in fates.items():
+        if count := summary["sentences"].get(name):
+            lines = ", ".join(map(str, summary["first_lines"][name][:10])) + (", ..." if count > 10 else "")
+            found.append(f"{counted(count, noun)} {fate}: line{'s' * (count > 1)} {lines}")
+    if summary["forced_tokens"]:
+        found.append(f"{counted(summary['forced_tokens'], 'forced token')} not counted")
+    if count := summary.get("mispredicted_tokens"):
+        found.append(f"{counted(count, 'reference token')} not counted, because the model prefers another there")
+    if settings["unused_penalties"]:
+        found.append(f"Not applied from the model's generation config: {', '.join(settings['unused_penalties'])}")
+    return found
+
+
+def describe(summary: Json) -> str:
+    units = summary["tokens"], summary["words"]
+    width = max(16, *map(len, units[0]["preserved"]))
+
+    def line(name: str, cells: Iterable[str]) -> str:
+        return f"{name:<{width}}" + "".join(f"{cell:>10}" for cell in cells)
+
+    def share(unit: Json, row: str, label: str) -> float | None:
+        return percentage(unit["preserved"][row][label], unit["counted"][label]) if row in unit["preserved"] else None
+
+    lines = [f"{name + ':':<9}{fact}" for name, fact in facts(summary).items()]
+    lines += ["", f"{'':<{width}}  {' tokens ':-^28}  {' whole words ':-^28}", line("% preserved", CLASSES * 2)]
+    for row in units[0]["preserved"]:
+        lines.append(line(row, (figure(share(unit, row, label)) for unit in units for label in CLASSES)))
+    lines.append(line("out of", (f"{unit['counted'][label]:,}" for unit in units for label in CLASSES)))
+    for table in sweep(summary).tables[:1]:
+        lines += ["", to_text(table, details=False)]
+    if found := remarks(summary):
+        lines += ["", *found]
+    return "\n".join(lines)

@@ -1,0 +1,190 @@
+"""The figures behind every table of the probe, taken in one pass over the stored sentences."""
+
+import heapq
+import itertools
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import IO, Any
+
+import numpy as np
+
+from attnkern._runs import Json
+from attnkern.report._bootstrap import RESAMPLES, Ratios
+from attnkern.report._kinds import CLASSES, MEAN_RATE, preserved_by_row, row_names
+
+TOP = 20
+RARE = 20  # coverage ranks only what was seen more often than this
+_LINES_LISTED = 100
+
+
+def summarise(sentences: Iterable[Json], skipped: Iterable[Json], settings: Json) -> Json:
+    totals: Counter[str] = Counter()
+    fates = ["cut", "blank", "too_long", *(["source_cut"] if settings.get("truncate") else [])]
+    lines: dict[str, list[int]] = {fate: [] for fate in fates}
+
+    def note(fate: str, line: int) -> None:
+        totals[fate] += 1
+        if len(lines[fate]) < _LINES_LISTED:
+            lines[fate].append(line)
+
+    for entry in skipped:
+        note(entry["reason"], entry["line"])
+    with tempfile.TemporaryFile() as spool:
+        tally = _Tally(settings, spool)
+        for sentence in sentences:
+            for fate in ("cut", "source_cut"):
+                if sentence.get(fate):
+                    note(fate, sentence["line"])
+            totals.update(probed=1, forced=sum(sentence["forced"]))
+            totals["mispredicted"] += sum(token is not None for token in sentence.get("predicted", ()))
+            tally.add(sentence)
+        return {
+            "sentences": {name: totals[name] for name in ("probed", *lines)},
+            "first_lines": lines,
+            "forced_tokens": totals["forced"],
+            **({"mispredicted_tokens": totals["mispredicted"]} if "reference" in settings else {}),
+            "bootstrap": {"resamples": RESAMPLES, "seed": settings["seed"]},
+            **tally.figures(settings["seed"]),
+        }
+
+
+def _sums(values: np.ndarray, members: np.ndarray) -> np.ndarray:
+    """`[2, row, class]`: the sum and the number of `values[row, item]` in each class. A NaN is in neither."""
+    known = np.isfinite(values)
+    return np.stack([np.where(known, values, 0) @ members, known @ members])
+
+
+def _number(value: float) -> float | None:
+    return None if np.isnan(value) else round(float(value), 4)
+
+
+def _count(value: float) -> float:
+    return int(value) if value.is_integer() else round(float(value), 4)
+
+
+def _interval(bounds: np.ndarray) -> list[float | None] | None:
+    return None if np.isnan(bounds).any() else [_number(bound) for bound in bounds]
+
+
+def _named(rows: Sequence[str], values: np.ndarray, convert: Callable[..., object]) -> Json:
+    """`values[row, class]` as nested dictionaries."""
+    entries = zip(rows, values, strict=True)
+    return {row: dict(zip(CLASSES, map(convert, by_class), strict=True)) for row, by_class in entries}
+
+
+def _means(sums: np.ndarray) -> np.ndarray:
+    return sums[0] / np.where(sums[1] > 0, sums[1], np.nan)
+
+
+class _Tally:
+    def __init__(self, settings: Json, spool: IO[bytes]) -> None:
+        self._kinds = list(settings["kinds"])
+        self._permutations = settings.get("permutations", 1)
+        self._rows = row_names(self._kinds, self._permutations)
+        self._whole = [index for index, row in enumerate(self._rows) if row != MEAN_RATE]
+        self._sweep_rows = row_names(self._kinds)
+        # For tokens and then for words, the class's share and its rows; and then the change in log-probability.
+        self._sections = np.cumsum([1, len(self._rows), 1, len(self._whole), len(self._kinds)])
+        self._ratios = Ratios(spool, (self._sections[-1], len(CLASSES)))
+        # By class and text: how often each row preserved it, and last how often it was seen.
+        self._vocabulary: dict[str, dict[tuple[str, str], np.ndarray]] = {"tokens": {}, "words": {}}
+        self._sweep: dict[tuple[int, int | None], np.ndarray] = {}
+
+    def add(self, sentence: Json) -> None:
+        free = [step for step, forced in enumerate(sentence["forced"]) if not forced]
+        # Under a reference, a class describes the model's own choice only where that is the reference's token.
+        wrong = {step for step, token in enumerate(sentence.get("predicted", ())) if token is not None}
+        steps = [step for step in free if step not in wrong]
+        words = [list(word) for _, word in itertools.groupby(free, sentence["words"].__getitem__)]
+        words = [word for word in words if wrong.isdisjoint(word)]
+
+        flags = preserved_by_row(sentence, self._rows, self._permutations)
+        whole = flags[self._whole]
+        by_word = np.array([whole[:, word].min(axis=1) for word in words]).reshape(len(words), len(whole)).T
+        token_classes = [sentence["classes"][step] for step in steps]
+        word_classes = [sentence["classes"][word[0]] for word in words]
+        self._note("tokens", token_classes, [sentence["tokens"][step] for step in steps], whole[:, steps])
+        self._note("words", word_classes, [_spelling(sentence, word) for word in words], by_word)
+
+        parts = []
+        token_members = _members(token_classes)
+        for values, members in ((flags[:, steps], token_members), (by_word, _members(word_classes))):
+            parts += [np.array([[members.sum(axis=0)], [[len(members)] * len(CLASSES)]]), _sums(values, members)]
+        parts.append(_sums(self._changes(sentence)[:, steps], token_members))
+        self._ratios.add(np.concatenate(parts, axis=1))
+
+        for cell in sentence.get("sweep", ()):
+            values = np.concatenate([preserved_by_row(cell, self._sweep_rows), self._changes(cell)])
+            place = cell["layer"], cell["head"]
+            self._sweep[place] = self._sweep.get(place, 0) + _sums(values[:, steps], token_members)
+
+    def _changes(self, record: Json) -> np.ndarray:
+        """`[kind, token]`, with NaN where none was recorded."""
+        if "logprob_change" not in record:
+            return np.full((len(self._kinds), len(record["preserved"][self._kinds[0]])), np.nan)
+        return np.array([record["logprob_change"][kind] for kind in self._kinds], dtype=float)
+
+    def _note(self, unit: str, classes: Sequence[str], texts: Sequence[str], flags: np.ndarray) -> None:
+        seen = self._vocabulary[unit]
+        counts = np.concatenate([flags, np.ones((1, len(texts)))]).T.astype(np.int64)
+        for key, count in zip(zip(classes, texts, strict=True), counts, strict=True):
+            seen[key] = seen.get(key, 0) + count
+
+    def figures(self, seed: int) -> Json:
+        sums = np.split(self._ratios.sums, self._sections[:-1], axis=1)
+        bounds = np.split(self._ratios.intervals(seed), self._sections[:-1])
+        whole = [self._rows[index] for index in self._whole]
+        found: Json = {}
+        for unit, rows, share in (("tokens", self._rows, 0), ("words", whole, 2)):
+            found[unit] = {
+                "counted": _named([unit], sums[share][0], _count)[unit],
+                "preserved": _named(rows, sums[share + 1][0], _count),
+                "share_intervals": _named([unit], 100 * bounds[share], _interval)[unit],
+                "intervals": _named(rows, 100 * bounds[share + 1], _interval),
+            }
+        if sums[-1][1].any():
+            found["logprob_change"] = {
+                "counted": _named(self._kinds, sums[-1][1], _count),
+                "mean": _named(self._kinds, _means(sums[-1]), _number),
+                "intervals": _named(self._kinds, bounds[-1], _interval),
+            }
+        if self._sweep:
+            split = len(self._sweep_rows)
+            found["sweep"] = [
+                {
+                    "layer": layer,
+                    "head": head,
+                    "preserved": _named(self._sweep_rows, cell[0, :split], _count),
+                    "logprob_change": _named(self._kinds, _means(cell[:, split:]), _number),
+                }
+                for (layer, head), cell in self._sweep.items()
+            ]
+        found["top"] = {
+            unit: {row: {label: _top(seen, label, index) for label in CLASSES[:2]} for index, row in enumerate(whole)}
+            for unit, seen in self._vocabulary.items()
+        }
+        return found
+
+
+def _members(classes: Sequence[str]) -> np.ndarray:
+    """`[item, class]`: 1 where the item counts in the class."""
+    return np.array([(own == "function", own == "content", True) for own in classes], float).reshape(-1, len(CLASSES))
+
+
+def _spelling(sentence: Json, word: Sequence[int]) -> str:
+    return "".join(sentence["pieces"][step] for step in word).strip() or sentence["tokens"][word[0]]
+
+
+def _top(seen: dict[tuple[str, str], np.ndarray], label: str, row: int) -> Json:
+    """Lists of text, times preserved and times seen. Ties go to the more frequent, and then by text."""
+    entries: list[list[Any]] = [
+        [text, int(counts[row]), int(counts[-1])]
+        for (own, text), counts in seen.items()
+        if own == label and counts[row]
+    ]
+    common = [entry for entry in entries if entry[2] > RARE]
+    return {
+        "count": heapq.nsmallest(TOP, entries, key=lambda entry: (-entry[1], -entry[2], entry[0])),
+        "coverage": heapq.nsmallest(TOP, common, key=lambda entry: (-entry[1] / entry[2], -entry[2], entry[0])),
+    }
