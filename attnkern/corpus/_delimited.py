@@ -27,16 +27,21 @@ class Layout(NamedTuple):
 
 
 def find_header(head: Sequence[str], names: Sequence[str], languages: Sequence[str], expected: bool) -> Layout | None:
-    """The line that reads most like a header, with any title above it. Unless one is `expected`, it takes two words."""
+    """The line most like a header, with any title above it. Unless one is `expected`, two cells must be known."""
     found: dict[tuple[int, int], Layout] = {}
     for separator in SEPARATORS:
         above = 0  # lines that look like rows, and would be lost as a title
         for line, cells in _sample(head[: _TITLE_LINES + 1], separator):
             known = _known(cells, names, languages) if len(cells) > 1 else 0
+            if known and separator != TAB and _is_prose(cells, separator):  # such as `I speak Dutch, English, German`
+                phrases = [cell for cell in cells if " " in cell.strip()]
+                if known == 1 or (known < len(cells) and any(not any(meaning(x, languages)) for x in phrases)):
+                    continue
+            layout = Layout(separator, line, cells[: _width(cells)], True)
             if known > 1 and above <= 1:
-                found.setdefault((known, line), Layout(separator, line, cells, True))  # a title may name languages too
-            elif known and expected and not above and (separator == TAB or not _is_prose(cells, separator)):
-                found.setdefault((1, -line), Layout(separator, line, cells, True))
+                found.setdefault((known, line), layout)  # the later of two, since a title may name languages too
+            elif known and expected and not above:
+                found.setdefault((1, -line), layout)
             above += _is_row(cells, separator)
     if found or not expected:
         return found[max(found)] if found else None
@@ -54,7 +59,8 @@ def find_columns(head: Sequence[str], separators: Sequence[str], certain: bool) 
         width = max(widths, key=lambda width: (widths[width], width), default=0)
         split = [(line, cells) for line, cells in rows if len(cells) == width > 1]
         if 2 * sum(certain or not _is_prose(cells, separator) for _, cells in split) > len(rows):
-            return Layout(separator, *split[0], False)
+            line, cells = max(split, key=lambda row: _width(row[1]))
+            return Layout(separator, line, cells[: _width(cells)], False)
     if certain and (rows := _sample(head, _ONE_COLUMN)):
         return Layout(_ONE_COLUMN, *rows[0], False)
     return None
@@ -67,7 +73,7 @@ def read(lines: Iterable[str], layout: Layout, name: str) -> Table:
         rows = _tab_rows(body, first, layout, name)
     else:
         rows = _checked(split_quoted(body, layout.separator, name, first), layout, name)
-    columns = [unquote(cell) or cell for cell in layout.columns[: _width(layout.columns)]]
+    columns = [unquote(cell) or cell for cell in layout.columns]
     return Table(name, columns, rows, layout.line, layout.headed)
 
 
@@ -108,13 +114,13 @@ def _width(cells: Sequence[str]) -> int:
 
 
 def _checked(rows: Iterable[Cells], layout: Layout, name: str) -> Iterator[Row]:
-    least, most = _width(layout.columns), len(layout.columns)
+    expected = len(layout.columns)
     for line, cells in rows:
         width = _width(cells)
-        if width and (len(cells) < least or width > most):
+        if width and not width <= expected <= len(cells):
             raise InputError(
                 f"{name}, line {line} has {len(cells)} {'cells' if len(cells) > 1 else 'cell'}, but line {layout.line} "
-                f"has {least}. Give each row every column, and put a sentence that holds the separator in quotes."
+                f"has {expected}. Give each row every column, and put a sentence that holds the separator in quotes."
             )
         yield Row(line, cells if width else [])
 

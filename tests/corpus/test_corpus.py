@@ -119,6 +119,7 @@ def test_a_file_keeps_its_name_whatever_that_holds(name, tmp_path, monkeypatch):
         ("a.txt", ["source\ttarget", "One.\tEins."]),
         ("a.txt", ['{"source": "One."}']),
         ("a.csv", ["Hello, world.", "Sorry, English", '"No," he said.']),
+        ("a.csv", ["Hello.", "I speak Dutch, English, German"]),
         ("a.csv", ["It costs 1,000.", "One.", "Two; three."]),
         ("a.tsv", ["One.", "Two\tthree.", "Four."]),
         ("a.jsonl", ["One.", "Two."]),

@@ -49,7 +49,7 @@ FORMS = {
     "a.tsv": table(["source", "target"], "\t"),
     "a.csv": table(["en", "de"], ","),
     "semicolons.csv": table(["SOURCE", "Target"], ";"),
-    "spaces.csv": table([" Source ", " Target"], ",", [(f" {a} ", f' "{b}" ') for a, b in ROWS]),
+    "spaces.csv": table([" Source text ", " Target"], ",", [(f" {a} ", f' "{b}" ') for a, b in ROWS]),
     "title.csv": "My corpus, version 2\n\n" + table(["English", "German"], ","),
     "title-of-languages.csv": "English, German\n" + table(["en", "de"], ";"),
     "spreadsheet.csv": "sep=;\nSentences;;\n;;\n" + table(["src", "tgt", ""], ";", [(*row, "") for row in ROWS]),
@@ -110,6 +110,10 @@ def test_json_keeps_odd_characters_in_their_row():
 )
 def test_a_blank_row_keeps_its_number(name, content):
     assert read(name, content) == [("", ""), ("", ""), *ONE]
+
+
+def test_a_first_row_with_no_translation_is_still_a_row():
+    assert read("a.tsv", "Alone.\t\nOne.\tEins.\nOne.\tEins.\n") == [("Alone.", ""), *ONE, *ONE]
 
 
 @pytest.mark.parametrize("first", [("No", "Nein"), ("Yes.", "Ja.")])
@@ -188,6 +192,7 @@ def test_indonesian_is_not_the_row_number():
         ("a.txt", "One.\nTwo.\n", "Give --target"),
         ("a.csv", "en,de\na,b\nOne, two,Eins\n", "line 3 has 3 cells, but line 1 has 2.* in quotes"),
         ("a.tsv", "en\tde\na\tb\na\ttab\tb\n", "line 3 has 3 cells"),
+        ("a.tsv", "en\tde\t\na\ttab\tb\n", "line 2 has 3 cells"),
         ("a.tsv", "en\tde\nbroken\nline\tb\n", "line 2 has 1 cell,"),
         ("a.csv", 'en,de\na,b\n"open,b\nc,d\n', "line 3 opens a quote"),
         ("a.csv", 'en,de\n"open' + "a,b" * 400_000 + "\n", "line 2 is longer than"),
