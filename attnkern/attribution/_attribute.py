@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from attnkern._errors import InputError, check_counts
+from attnkern._ranks import rank_and_world
 from attnkern._runs import Json
 from attnkern.attribution._inseq import Inseq
-from attnkern.attribution._job import Job, rank_and_world
+from attnkern.attribution._job import Job
 from attnkern.attribution._methods import METHODS, REDUCTIONS, Engine
 from attnkern.attribution._native import Native
 from attnkern.attribution._result import AttributionResult
@@ -49,6 +50,7 @@ def attribute(
     max_ratio: float | None = None,
     max_distance: float | None = None,
     max_length: int | None = None,
+    truncate: bool = False,
     steps: int = 50,
     samples: int = 5,
     seed: int = 0,
@@ -66,8 +68,8 @@ def attribute(
 
     Args:
         model: the teacher: a name on the Hugging Face hub, a folder, or a loaded float32 model, which is not changed.
-        source: a text file with a sentence on each line, or the sentences themselves.
-        target: their translations, likewise. With `generate` they are optional, and only the filters read them.
+        source: a text file, a table or a named data set (see docs/inputs.md), or the sentences themselves.
+        target: their translations, unless `source` holds both sides. With `generate` only the filters read them.
         method: one or more of `METHODS`, or of Inseq's methods if that is the engine.
         out: the store's folder. The same run is resumed there, and a different one is refused.
         tokenizer: a loaded tokenizer, or its name. By default the model's.
@@ -83,6 +85,7 @@ def attribute(
         max_ratio: drop a pair whose longer side has more than this many times the tokens of the shorter.
         max_distance: drop a pair whose normalised Levenshtein distance is above this.
         max_length: skip a pair with more tokens than this on a side, all counted. By default the model's limit.
+        truncate: cut such a side to the limit, keeping its end and language tokens, and flag the map.
         steps: of `integrated_gradients`.
         samples: of `gradient_shap`.
         seed: with each pair's tokens, picks those samples.
@@ -108,19 +111,19 @@ def attribute(
         raise TypeError(f"seed must be an int, not {type(seed).__name__}")
     if exact_softmax and engine != "native":
         raise InputError("--exact-softmax needs the native engine.")
-    if target is None and not generate:
-        raise InputError("give --target, or --generate to explain the teacher's own translations.")
-    if target is None and (max_ratio, max_distance) != (None, None):
-        raise InputError("--max-ratio and --max-distance compare a source with its target. Give --target.")
     limits: Json = dict(min_tokens=min_tokens, max_tokens=max_tokens, max_ratio=max_ratio, max_distance=max_distance)  # noqa: C408
     filters = dataclasses.replace(
         PAPER if paper_filters else Filters(), **{name: limit for name, limit in limits.items() if limit is not None}
     )
 
-    with open_pairs(source, target) as corpus:
+    with open_pairs(source, target, languages=(source_lang, target_lang)) as corpus:
+        if corpus.target is None and not generate:
+            raise InputError("give --target, or --generate to explain the teacher's own translations.")
+        if corpus.target is None and (max_ratio, max_distance) != (None, None):
+            raise InputError("--max-ratio and --max-distance compare a source with its target. Give --target.")
         names, teacher = _load(
             model, tokenizer, device, prefix=prefix, source_lang=source_lang, target_lang=target_lang,
-            max_length=max_length, max_new_tokens=max_new_tokens,
+            max_length=max_length, max_new_tokens=max_new_tokens, truncate=truncate,
         )  # fmt: skip
         size = batch_size or (32 if teacher.device.type == "cpu" else 256)
         chosen: Engine

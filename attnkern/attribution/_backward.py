@@ -5,16 +5,20 @@ dimensions than the model has. The autograd pass in `_jacobian.py` defines what 
 """
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from attnkern.attribution._forward import Attended, Batch, Fed
-from attnkern.attribution._parts import MOST_ACTIVE, Norm, by_unit, norm_of, weight_of
+from attnkern.attribution._parts import MOST_ACTIVE, by_unit, norm_of, weight_of
 from attnkern.attribution._rows import Rows
-from attnkern.hf._network import Attention, Step
+from attnkern.hf._network import Stack, Step
+
+_TOGETHER = 16  # sweeps under way at a time
 
 
 @dataclass
@@ -28,7 +32,10 @@ class _Sweep:
     grad: Tensor  # [R, width]
     keys: Rows  # the rows that self-attention spreads the gradient to
     sources: Rows
-    at_memory: Tensor  # [S * C, width]
+    at_memory: Tensor  # [S * C, width], for its C steps
+
+    def store(self, grad: Tensor, results: Sequence[Tensor]) -> None:
+        results[self.pair][self.steps] = grad.unflatten(0, (self.sources.tokens, -1)).transpose(0, 1)
 
 
 @torch.no_grad()
@@ -36,33 +43,33 @@ def jacobians(
     batch: Batch, states: Tensor, directions: Tensor, inputs: Sequence[Tensor], most_rows: int
 ) -> list[list[Tensor]]:
     """For each input and pair, `[T, S, width]`. An input is what the batch's encoder read, or what it gave."""
-    encoded, decoded = batch.encoded, batch.decoded
+    encoded, decoded, encoder = batch.encoded, batch.decoded, batch.network.encoder
+    shapes = list(zip(batch.target_lengths, batch.source_lengths, strict=True))
+    found = {id(x): [x.new_empty(*shape, x.shape[1]) for shape in shapes] for x in inputs}
+    at_words, at_memory = found.get(id(encoded.input)), found.get(id(decoded.input))
     (seeds,) = torch.autograd.grad(states, decoded.last, directions, retain_graph=True)
-    sweeps = _start(batch, seeds, most_rows)
-    _descend(decoded.blocks[1:], sweeps)  # the first self-attention does not see the source
-    found = {id(decoded.input): _collect(batch, sweeps, [sweep.at_memory for sweep in sweeps])}
-
-    if any(x is encoded.input for x in inputs):
-        stack, spans = batch.network.encoder, _spans(batch.source_lengths)
-        for sweep in sweeps:
-            sweep.span, sweep.rows, sweep.keys = spans[sweep.pair], sweep.sources, sweep.sources
-            sweep.grad = _through(stack.final, encoded.last[sweep.span], sweep.at_memory)
-        _descend(encoded.blocks, sweeps)
-        grads = []
-        for sweep in sweeps:
-            ids = torch.tensor(batch.pairs[sweep.pair].source).expand(sweep.rows.steps, -1)
-            place = functools.partial(_place, batch, ids)
-            grads.append(_through(place, encoded.input[sweep.span], sweep.grad))
-        found[id(encoded.input)] = _collect(batch, sweeps, grads)
+    spans, waiting = _spans(batch.source_lengths), _start(batch, seeds, most_rows)
+    while sweeps := list(itertools.islice(waiting, _TOGETHER)):
+        _descend(decoded.blocks[1:], sweeps)  # the first self-attention does not see the source
+        if at_memory is not None:
+            for sweep in sweeps:
+                sweep.store(sweep.at_memory, at_memory)
+        if at_words is not None:
+            for sweep in sweeps:
+                sweep.span, sweep.rows, sweep.keys = spans[sweep.pair], sweep.sources, sweep.sources
+                sweep.grad = _through(encoder.final, encoded.last[sweep.span], sweep.at_memory)
+            _descend(encoded.blocks, sweeps)
+            for sweep in sweeps:
+                place = functools.partial(_place, encoder, batch.pairs[sweep.pair].source)
+                sweep.store(_through(place, encoded.input[sweep.span], sweep.grad), at_words)
     return [found[id(x)] for x in inputs]
 
 
 def _spans(lengths: Sequence[int]) -> list[slice]:
-    return [slice(sum(lengths[:index]), sum(lengths[: index + 1])) for index in range(len(lengths))]
+    return list(itertools.starmap(slice, itertools.pairwise(itertools.accumulate(lengths, initial=0))))
 
 
-def _start(batch: Batch, seeds: Tensor, most_rows: int) -> list[_Sweep]:
-    sweeps = []
+def _start(batch: Batch, seeds: Tensor, most_rows: int) -> Iterator[_Sweep]:
     for pair, (span, sources) in enumerate(zip(_spans(batch.target_lengths), batch.source_lengths, strict=True)):
         targets = span.stop - span.start
         most_steps = max(1, most_rows // max(sources, targets))
@@ -72,19 +79,12 @@ def _start(batch: Batch, seeds: Tensor, most_rows: int) -> list[_Sweep]:
             own, earlier = Rows(positions == chosen), Rows(positions <= chosen)
             every = Rows(torch.ones(sources, len(chosen), dtype=torch.bool))
             seen, at_memory = slice(span.start, span.start + steps.stop), seeds.new_zeros(every.count, seeds.shape[1])
-            sweeps.append(_Sweep(pair, steps, seen, own, seeds[span][steps].clone(), earlier, every, at_memory))
-    return sweeps
+            yield _Sweep(pair, steps, seen, own, seeds[span][steps].clone(), earlier, every, at_memory)
 
 
-def _collect(batch: Batch, sweeps: Sequence[_Sweep], grads: Sequence[Tensor]) -> list[Tensor]:
-    parts: list[list[Tensor]] = [[] for _ in batch.pairs]
-    for sweep, grad in zip(sweeps, grads, strict=True):
-        parts[sweep.pair].append(grad.view(sweep.sources.tokens, sweep.sources.steps, -1).transpose(0, 1))
-    return [torch.cat(part) for part in parts]
-
-
-def _place(batch: Batch, ids: Tensor, words: Tensor) -> Tensor:
-    return batch.network.encoder.place(words.transpose(0, 1), ids, 0).transpose(0, 1)
+def _place(stack: Stack, source: Sequence[int], words: Tensor) -> Tensor:
+    """Add the positions to `[S, C, width]`."""
+    return stack.place(words.transpose(0, 1), torch.tensor(source).expand(words.shape[1], -1), 0).transpose(0, 1)
 
 
 @torch.enable_grad()
@@ -98,34 +98,34 @@ def _through(step: Step, x: Tensor, grad: Tensor) -> Tensor:
 def _descend(blocks: Sequence[Attended | Fed], sweeps: Sequence[_Sweep]) -> None:
     """Block by block and not pair by pair, so that a block's weights stay in the cache."""
     for block in reversed(blocks):
-        before, after = _NormBackward(block.parts.before, block.entry), _NormBackward(block.parts.after, block.total)
+        before, after = _norm_backward(block.parts.before, block.entry), _norm_backward(block.parts.after, block.total)
         inner = _FeedBackward(block) if isinstance(block, Fed) else _AttentionBackward(block)
         for sweep in sweeps:
-            residual = sweep.grad = after(sweep.grad, sweep.rows, sweep.span)
+            after(sweep.grad, sweep.rows, sweep.span)
             grad, rows = inner(sweep)
-            grad = before(grad, rows, sweep.span)
-            sweep.grad = (
-                grad.add_(residual) if rows is sweep.rows else grad.index_add_(0, sweep.rows.among(rows), residual)
-            )
-            sweep.rows = rows
+            before(grad, rows, sweep.span)
+            if rows is sweep.rows:
+                sweep.grad += grad
+            else:
+                sweep.grad, sweep.rows = grad.index_add_(0, sweep.rows.among(rows), sweep.grad), rows
 
 
-class _NormBackward:
-    def __init__(self, step: Step, x: Tensor) -> None:
-        self._norm: Norm | None = norm_of(step)
-        if self._norm is not None:
-            self._unit, self._scale = self._norm.standardise(x)
+def _norm_backward(step: Step, x: Tensor) -> Callable[[Tensor, Rows, slice], None]:
+    """Takes a gradient back through the norm that read `x`, in place."""
+    norm = norm_of(step)
+    if norm is None:
+        return lambda grad, rows, span: None
+    scales = norm.scale(x)
+    standardised = norm.centre(x) * scales
 
-    def __call__(self, grad: Tensor, rows: Rows, span: slice) -> Tensor:
-        """Overwrites `grad`."""
-        if self._norm is None:
-            return grad
-        unit = self._unit[span].index_select(0, rows.token)
-        grad.mul_(self._norm.weight)
-        along = torch.linalg.vecdot(grad, unit)[:, None]
-        if self._norm.centres:
+    def backward(grad: Tensor, rows: Rows, span: slice) -> None:
+        own = standardised[span].index_select(0, rows.token)
+        along = torch.linalg.vecdot(grad.mul_(norm.weight), own)[:, None]
+        if norm.centres:
             grad.sub_(grad.mean(1, keepdim=True))
-        return grad.addcmul_(unit, along, value=-1 / grad.shape[1]).mul_(self._scale[span][rows.token])
+        grad.addcmul_(own, along, value=-1 / grad.shape[1]).mul_(scales[span][rows.token])
+
+    return backward
 
 
 class _FeedBackward:
@@ -135,7 +135,7 @@ class _FeedBackward:
         self._inputs = [weight_of(part) for part in block.parts.inputs]
         self._output = weight_of(block.parts.output)
         self._units: Sequence[Tensor] | None = None
-        active = functools.reduce(torch.logical_or, (slope != 0 for slope in self._slopes))
+        active = functools.reduce(torch.logical_or, (slope.bool() for slope in self._slopes))
         counts = active.sum(1).tolist()
         if sum(counts) <= MOST_ACTIVE * active.numel():
             tokens, units = active.nonzero(as_tuple=True)
@@ -143,6 +143,7 @@ class _FeedBackward:
             self._active_slopes = [slope[tokens, units].split(counts) for slope in self._slopes]
 
     def __call__(self, sweep: _Sweep) -> tuple[Tensor, Rows]:
+        """The gradient at the block's normed input."""
         rows, result = sweep.rows, torch.zeros_like(sweep.grad)
         if self._units is None:
             at_hidden = sweep.grad @ self._output
@@ -151,9 +152,9 @@ class _FeedBackward:
             return result, rows
         by_token = zip(sweep.grad.split(rows.counts), result.split(rows.counts), strict=True)
         for token, (grad, into) in enumerate(by_token, sweep.span.start):
-            if len(grad):
+            if grad.shape[0]:
                 units = self._units[token]
-                at_hidden = grad @ self._by_unit.index_select(0, units).T
+                at_hidden = F.linear(grad, self._by_unit.index_select(0, units))
                 for slopes, weight in zip(self._active_slopes, self._inputs, strict=True):
                     into.addmm_(at_hidden * slopes[token], weight.index_select(0, units))
         return result, rows
@@ -165,8 +166,7 @@ class _AttentionBackward:
 
     def __call__(self, sweep: _Sweep) -> tuple[Tensor, Rows]:
         """The gradient at the block's normed input. Cross-attention also adds to that at the encoder's output."""
-        block, pair = self._block, sweep.pair
-        parts: Attention = block.parts
+        block, parts, pair = self._block, self._block.parts, sweep.pair
         heads, steps = parts.heads, sweep.rows.steps
         queries, keys = (sweep.rows, sweep.sources) if block.crosses else (sweep.keys, sweep.keys)
         n, m = queries.tokens, keys.tokens

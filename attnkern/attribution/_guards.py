@@ -8,7 +8,7 @@ from torch import Tensor
 from attnkern._errors import InputError
 from attnkern.attribution._methods import Scores
 
-FLAGS = ("noise", "constant", "unconverged", "saturated", "cut")  # in the order of their stored bits
+FLAGS = ("noise", "constant", "unconverged", "saturated", "cut", "truncated")  # in the order of their stored bits
 
 _NOISE = 1e-5  # of the terms that a mean was taken over. Unrelated signs leave about 1 / sqrt(width) of them.
 _CONSTANT = 1e-6  # of the row's largest value
@@ -46,5 +46,6 @@ def reduce(scores: Scores, reduction: str) -> Reduced:
         )
     kept = whole[:, pair.columns].float().cpu()
     rows["constant"] = kept.amax(1) - kept.amin(1) <= _CONSTANT * kept.abs().amax(1)
-    counts = {name: int(found.sum()) for name, found in rows.items()} | {"cut": len(kept) * pair.cut}
+    counts = {name: int(found.sum()) for name, found in rows.items()}
+    counts |= {"cut": len(kept) * pair.cut, "truncated": len(kept) * pair.truncated}
     return Reduced(kept, {name: count for name, count in counts.items() if count})

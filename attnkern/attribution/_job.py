@@ -5,7 +5,6 @@ only a folder in common, and a run can be resumed with another number of them.
 """
 
 import itertools
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,8 @@ from pathlib import Path
 from tqdm import tqdm
 
 from attnkern._errors import InputError
-from attnkern._runs import Json, holding, open_run
+from attnkern._ranks import joining
+from attnkern._runs import Json, open_run, write_bytes
 from attnkern.attribution import _shards
 from attnkern.attribution._guards import reduce
 from attnkern.attribution._methods import Engine
@@ -21,15 +21,6 @@ from attnkern.attribution._result import SKIPPED, SUMMARY, AttributionResult, fi
 from attnkern.attribution._teacher import Teacher
 from attnkern.attribution._tokens import Pair
 from attnkern.corpus._pairs import Filters, Pairs, TextPair
-
-
-def rank_and_world() -> tuple[int, int]:
-    if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
-        return 0, 1
-    rank, world = os.environ["RANK"], os.environ["WORLD_SIZE"]
-    if not (rank.isdecimal() and world.isdecimal() and int(rank) < int(world)):
-        raise InputError(f"RANK is {rank!r} and WORLD_SIZE is {world!r}. Unset them, or start this with torchrun.")
-    return int(rank), int(world)
 
 
 @dataclass(frozen=True)
@@ -41,18 +32,15 @@ class Job:
     retarget: Callable[[Sequence[Pair]], list[Pair]] = list  # gives the pairs the targets to explain
 
     def run(self, corpus: Pairs, folder: Path, inputs: Json, overwrite: bool, progress: bool) -> AttributionResult:
-        rank, world = rank_and_world()
-        if overwrite and world > 1:
-            raise InputError(f"with --overwrite, one rank would discard another's work. Delete {folder} first.")
-        with holding(folder, f".rank.{rank}.lock", timeout=0):
-            with holding(folder, ".ranks.lock"):
+        with joining(folder, overwrite) as member:
+            with member.turn():
                 outputs = [SUMMARY, SKIPPED, *sorted(path.name for path in folder.glob(_shards.PATTERN))]
                 with open_run(
                     folder, "attribute", self.settings, inputs=inputs, logs=[], outputs=outputs, overwrite=overwrite
                 ) as run:
                     manifest = run.manifest
-            self._work(corpus, folder, rank, world, progress)
-            with holding(folder, ".ranks.lock"):
+            self._work(corpus, folder, member.rank, member.world, progress)
+            with member.turn():
                 result = finish(folder, manifest)
         if result.summary is not None and not result.summary["pairs"]:
             raise InputError(f"no pair was left to attribute. {str(result).splitlines()[1]}")
@@ -73,7 +61,7 @@ class Job:
             for index in range(max(wanted, default=-1) + 1):
                 window = list(itertools.islice(texts, size))
                 if index in wanted:
-                    _shards.write(_shards.shard_path(folder, index), self._shard(index, window, bar.update), rank)
+                    write_bytes(_shards.shard_path(folder, index), self._shard(index, window, bar.update))
 
     def _shard(self, index: int, texts: Sequence[TextPair], advance: Callable[[int], object]) -> bytes:
         tokenised = {text.number: self.teacher.tokenise(text, self.filters) for text in texts}

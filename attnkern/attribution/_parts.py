@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from attnkern.hf._network import Network, Step, same
+from attnkern.hf._network import Network, Step, is_altered, same
 
-MOST_ACTIVE = 0.3  # of a feed-forward block's units. Above it, gathering their weights costs more than it saves.
+MOST_ACTIVE = 0.25  # of a feed-forward block's units. Above it, gathering their weights costs more than it saves.
 
 _ROOT_MEAN_SQUARE = ("T5LayerNorm", "MT5LayerNorm")
 
@@ -18,16 +18,12 @@ class Norm(NamedTuple):
     epsilon: float
     centres: bool
 
-    def standardise(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """`x` `[N, width]` as it is before the weight and the bias, and the factor `[N, 1]` that it was scaled by."""
-        scale = self.scale(x)
-        return self._centre(x) * scale, scale
-
     def scale(self, x: Tensor) -> Tensor:
-        length = torch.linalg.vector_norm(self._centre(x), dim=-1, keepdim=True)
+        """`[..., 1]`: the factor of each row, which comes after the centring and before the weight."""
+        length = torch.linalg.vector_norm(self.centre(x), dim=-1, keepdim=True)
         return (length.square() / x.shape[-1] + self.epsilon).rsqrt()
 
-    def _centre(self, x: Tensor) -> Tensor:
+    def centre(self, x: Tensor) -> Tensor:
         return x - x.mean(-1, keepdim=True) if self.centres else x
 
 
@@ -48,13 +44,8 @@ def is_plain(network: Network) -> bool:
     return (
         all(type(part) is nn.Linear and type(part.weight) is nn.Parameter for part in linear)
         and all(type(norm) is nn.LayerNorm or type(norm).__name__ in _ROOT_MEAN_SQUARE for norm in norms)
-        and not any(map(_is_altered, (*linear, *norms, *activations)))
+        and not any(map(is_altered, (*linear, *norms, *activations)))
     )
-
-
-def _is_altered(module: Any) -> bool:
-    hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    return "forward" in vars(module) or any(getattr(module, name, None) for name in hooks)
 
 
 def norm_of(step: Any) -> Norm | None:

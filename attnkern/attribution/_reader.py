@@ -28,7 +28,7 @@ class AttributionMap:
     source_ids: list[int]
     target_ids: list[int]
     map: Tensor
-    flags: tuple[str, ...]  # those of noise, constant, unconverged, saturated and cut that apply to any row
+    flags: tuple[str, ...]  # those of noise, constant, unconverged, saturated, cut and truncated that apply to any row
 
 
 class Maps(Sequence[AttributionMap]):

@@ -16,7 +16,8 @@ _FLAGGED = {
     "constant": "are constant",
     "unconverged": "did not converge (try more steps)",
     "saturated": "are over 1% off, as Inseq's are, because their probability is near 1 (try --exact-softmax)",
-    "cut": "belong to translations that were cut at --max-new-tokens",
+    "cut": "belong to targets that were cut, at --max-new-tokens or by --truncate",
+    "truncated": "belong to sources that --truncate cut",
 }
 
 

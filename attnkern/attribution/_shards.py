@@ -1,9 +1,8 @@
-"""One shard of the store: the maps of consecutive input lines, as a safetensors file (see docs/attribution.md)."""
+"""One shard of the store: the maps of consecutive input lines, as a safetensors file (see docs/formats.md)."""
 
 import contextlib
 import hashlib
 import json
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -55,21 +54,6 @@ def pack(
         flagged[method] = {name: {"maps": len(rows), "rows": sum(rows)} for name, rows in counts.items() if rows}
     notes = {"pairs": len(pairs), "rows": len(tensors["target_ids"]), "flagged": flagged, **notes}
     return safetensors.torch.save(tensors, {**_identity(settings, index), "notes": json.dumps(notes, sort_keys=True)})
-
-
-def write(path: Path, content: bytes, rank: int) -> None:
-    """All of it or nothing."""
-    draft = path.with_name(f".shard.{rank}.partial")
-    try:
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except OSError as error:
-        draft.unlink(missing_ok=True)
-        remedy = "The finished shards are kept: make room, and run the same command again."
-        raise OSError(error.errno, f"cannot write {path}: {error.strerror}. {remedy}") from error
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from attnkern._errors import InputError
 from attnkern._runs import Json
-from attnkern.attribution._tokens import Pair, Side, vocabulary_digest
+from attnkern.attribution._tokens import Pair, vocabulary_digest
 from attnkern.corpus._pairs import Filters, TextPair
 from attnkern.hf._languages import choose_prefix, set_languages
 from attnkern.hf._loading import evaluating, fingerprint, source_limit
@@ -17,6 +17,7 @@ from attnkern.hf._network import take_apart
 from attnkern.hf._output import OutputLayer
 from attnkern.hf._packing import batches
 from attnkern.hf._rules import read_rules
+from attnkern.hf._sides import Side
 from attnkern.hf._translate import Decoder, translate
 
 _MOST_LOG_ERROR = 0.01  # float32 rounding gives about 1e-5
@@ -34,8 +35,9 @@ class Teacher:
         target_lang: str | None = None,
         max_length: int | None = None,
         max_new_tokens: int | None = None,
+        truncate: bool = False,
     ) -> None:
-        self.model = model
+        self.model, self._truncate = model, truncate
         self.frozen = self.twin(differentiable=False)
         self.network = take_apart(self.frozen)
         self.device, self.dtype = self.network.output_weight.device, self.network.output_weight.dtype
@@ -69,6 +71,7 @@ class Teacher:
             "target_lang": target_lang,
             "decoder_start": self.rules.start,
             "max_length": self.limit,
+            **({"truncate": True} if truncate else {}),
         }
 
     def twin(self, differentiable: bool) -> Any:
@@ -85,10 +88,12 @@ class Teacher:
             return "blank"
         if reason := filters.drops(text, [len(ids) for ids in words]):
             return reason
-        source, target = self._source.wrap(words[0]), [] if text.target is None else self._target.wrap(words[1])
-        if max(len(source), len(target)) > self.limit:
+        fitted = [(side, ids, self.limit - len(side.wrap([]))) for (side, _), ids in zip(sides, words, strict=True)]
+        over = [len(ids) > room for _, ids, room in fitted]
+        if any(over) and not (self._truncate and all(room > 0 for *_, room in fitted)):
             return "too_long"
-        return Pair(text.number, source, target, self._source.prefix)
+        source, *target = (side.wrap(ids[:room]) for side, ids, room in fitted)
+        return Pair(text.number, source, target[0] if target else [], self._source.prefix, any(over[1:]), over[0])
 
     def baseline(self, source: Sequence[int]) -> list[int]:
         """`<unk>` in place of everything but the end token."""

@@ -1,11 +1,9 @@
-"""From a pair of sentences to the teacher's tokens."""
+"""A pair of sentences as the teacher's tokens."""
 
 import dataclasses
 import hashlib
 from dataclasses import dataclass
 from typing import Any
-
-from attnkern._errors import InputError
 
 
 @dataclass(frozen=True)
@@ -14,7 +12,8 @@ class Pair:
     source: list[int]  # all that the encoder reads
     target: list[int]  # without the decoder's start token
     prefix: range  # the positions in `source` that are not stored
-    cut: bool = False  # the target is a translation that reached the length cap
+    cut: bool = False  # the target is a translation that reached the length cap, or was truncated
+    truncated: bool = False  # the source was
 
     @property
     def columns(self) -> list[int]:
@@ -27,49 +26,3 @@ class Pair:
 def vocabulary_digest(tokenizer: Any) -> str:
     vocabularies = [tokenizer.get_vocab(), getattr(tokenizer, "target_encoder", {})]  # Marian may have two
     return hashlib.sha256(repr([sorted(one.items()) for one in vocabularies]).encode()).hexdigest()
-
-
-class Side:
-    """Tokenises sources or targets. Text that spells a special token, such as `<pad>`, stays text."""
-
-    def __init__(self, tokenizer: Any, keyword: str, vocabulary: int, prefix: str = "") -> None:
-        self._tokenizer, self._keyword, self._vocabulary, self._prefix = tokenizer, keyword, vocabulary, prefix
-        self._special = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
-        self._lead = self._ids(prefix.rstrip()) if prefix.strip() else []
-
-        bare, wrapped = self._ids("a"), self._ids("a", add_special_tokens=True)
-        first = next(index for index in range(len(wrapped)) if wrapped[index : index + len(bare)] == bare)
-        self._before, self._after = wrapped[:first], wrapped[first + len(bare) :]
-        is_language = prefix.strip() in getattr(tokenizer, "supported_language_codes", ())
-        self.prefix = range(first, first if is_language else first + len(self._lead))
-
-    def words(self, text: str, line: int) -> list[int]:
-        """The tokens of the text alone, as they come after the prefix."""
-        ids = self._ids(self._prefix + text)
-        if ids[: len(self._lead)] != self._lead:
-            raise InputError(
-                f"on line {line}, the prefix and the text merge into one token. End --prefix with a space."
-            )
-        ids = ids[len(self._lead) :]
-        if self._special.isdisjoint(ids):
-            return ids
-        space = self._prefix[len(self._prefix.rstrip()) :]
-        return [piece for token in self._ids(space + text, split_special_tokens=True) for piece in self._spell(token)]
-
-    def wrap(self, words: list[int]) -> list[int]:
-        """With the prefix, and the end and language tokens."""
-        ids = [*self._before, *self._lead, *words, *self._after]
-        if max(ids) >= self._vocabulary:
-            raise InputError(f"the tokenizer gave token {max(ids)}, but the model has only {self._vocabulary}.")
-        return ids
-
-    def _spell(self, token: int) -> list[int]:
-        """A unigram model has the special tokens among its own pieces, so it finds them even when told not to."""
-        if token not in self._special:
-            return [token]
-        return self._tokenizer.convert_tokens_to_ids(list(self._tokenizer.convert_ids_to_tokens(token)))
-
-    def _ids(self, text: str, add_special_tokens: bool = False, **options: Any) -> list[int]:
-        return self._tokenizer(
-            **{self._keyword: text}, add_special_tokens=add_special_tokens, truncation=False, verbose=False, **options
-        )["input_ids"]

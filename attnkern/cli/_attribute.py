@@ -6,6 +6,7 @@ import json
 from typing import Any
 
 from attnkern._errors import InputError
+from attnkern.cli import _shared
 
 
 def add(commands: Any) -> None:
@@ -14,6 +15,7 @@ def add(commands: Any) -> None:
         help="store a teacher model's attribution maps for a parallel corpus",
         description="For each pair of sentences, store how much each source token mattered to each target token. "
         "Under torchrun, each rank takes its share.",
+        epilog=_shared.INPUTS,
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
@@ -22,8 +24,8 @@ def add(commands: Any) -> None:
     option = parser.add_argument_group("what to explain").add_argument
     option("--model", metavar="M", required=True, help="a Marian, T5, BART, mBART or M2M100 model: hub name or folder")
     option("--tokenizer", metavar="T", help="likewise (default: the model's)")
-    option("--source", metavar="FILE", help="text with one sentence on each line")
-    option("--target", metavar="FILE", help="their translations, line for line")
+    option("--source", metavar="FILE", help=_shared.SOURCE)
+    option("--target", metavar="FILE", help=_shared.TARGET)
     option("--generate", action="store_true", help="explain the model's own greedy translations in place of --target")
     option("--max-new-tokens", metavar="N", type=int, help="cut those here (default: the model's cap, or 256)")
     option("--prefix", metavar="TEXT", help="put before each source (default: the model's own for the two languages)")
@@ -63,6 +65,7 @@ def add(commands: Any) -> None:
     option(
         "--max-length", metavar="N", type=int, help="more tokens on a side, all counted (default: the model's limit)"
     )
+    option("--truncate", action="store_true", help=_shared.TRUNCATE)
 
     option = parser.add_argument_group("how to run").add_argument
     option("--out", metavar="DIR", required=True, help="the store's folder; the same run resumes there")

@@ -103,16 +103,27 @@ def same(x: Tensor) -> Tensor:
     return x
 
 
+def is_altered(module: Any) -> bool:
+    """Whether calling the module may do more than its class says."""
+    hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    return "forward" in vars(module) or any(getattr(module, name, None) for name in hooks)
+
+
+def _t5_feed_forward(block: Any) -> FeedForward:
+    dense: Any = getattr(block, "DenseReluDense", None)
+    if any(not type(part).__module__.startswith("transformers.") or is_altered(part) for part in (block, dense)):
+        return FeedForward(same, (same,), same, lambda x: block(x) - x, same)  # its parts may not be all of it
+    inputs = (dense.wi,) if hasattr(dense, "wi") else (dense.wi_0, dense.wi_1)
+    return FeedForward(block.layer_norm, inputs, dense.act, dense.wo, same)
+
+
 def _t5(model: Any) -> Network:
     def attention(norm: nn.Module, parts: Any) -> Attention:
         return Attention(norm, parts.q, parts.k, parts.v, parts.o, same, parts.n_heads, 1.0)
 
     def layer(parts: Any) -> Layer:
         cross = attention(parts[1].layer_norm, parts[1].EncDecAttention) if len(parts) == 3 else None
-        dense = parts[-1].DenseReluDense
-        inputs = (dense.wi,) if hasattr(dense, "wi") else (dense.wi_0, dense.wi_1)
-        feed_forward = FeedForward(parts[-1].layer_norm, inputs, dense.act, dense.wo, same)
-        return Layer(attention(parts[0].layer_norm, parts[0].SelfAttention), cross, feed_forward)
+        return Layer(attention(parts[0].layer_norm, parts[0].SelfAttention), cross, _t5_feed_forward(parts[-1]))
 
     def stack(parts: Any, gain: float) -> Stack:
         relative = parts.block[0].layer[0].SelfAttention

@@ -13,8 +13,9 @@ from attnkern.attribution import METHODS, open_maps
 from attnkern.attribution._guards import reduce
 from attnkern.attribution._methods import Scores
 from attnkern.attribution._teacher import Teacher
-from attnkern.attribution._tokens import Pair, Side
+from attnkern.attribution._tokens import Pair
 from attnkern.corpus._pairs import Filters, TextPair
+from attnkern.hf._sides import Side
 from tests.attribution.teachers import corpus, marian_tokenizer
 from tests.probing.translators import multilingual_tokenizer, translator
 
@@ -161,6 +162,34 @@ def test_skipped_pairs_are_counted_and_the_rest_keep_their_lines(run):
 def test_a_sentence_beyond_the_models_limit_is_never_cut(run):
     with pytest.raises(InputError, match=r"no pair was left.*too_long 2"):
         run(["dog " * 200, "dog"], ["Hund", "Hund " * 200])
+
+
+def test_truncate_keeps_the_first_tokens_and_the_end_and_says_so(run):
+    sources, targets = ["dog " * 20, "dog", "cat"], ["Hund", "Hund " * 20, "Katze"]
+    whole = run(sources, targets, out="whole", prefix="the ")
+    result = run(sources, targets, prefix="the ", max_length=8, truncate=True)
+    expected, found = open_maps(whole.folder), open_maps(result.folder)
+    assert [one.flags for one in found] == [("truncated",), ("cut",), ()]
+    assert found[0].source_ids == [*expected[0].source_ids[:6], 1]  # the prefix takes one place
+    assert found[1].target_ids == [*expected[1].target_ids[:7], 1]
+    assert "in 1 maps, belong to sources that --truncate cut" in str(result)
+    assert "truncate" not in whole.summary["settings"]
+    with pytest.raises(InputError, match="truncate"):
+        run(sources, targets, prefix="the ", max_length=8)
+
+    generated = run(sources, targets, out="own", prefix="the ", max_length=8, truncate=True, generate=True)
+    assert ["truncated" in one.flags for one in open_maps(generated.folder)] == [True, False, False]
+    with pytest.raises(InputError, match="too_long 3"):
+        run(sources, targets, out="no room", prefix="the ", max_length=2, truncate=True)
+
+
+def test_a_table_gives_both_sides(run, tmp_path):
+    sources, targets = corpus(2)
+    table = tmp_path / "pairs.tsv"
+    table.write_text("".join(map("{}\t{}\n".format, ["de", *targets], ["en", *sources])), encoding="utf-8")
+    found = open_maps(run(table, None, out="table", target_lang="de", max_ratio=9).folder)
+    expected = open_maps(run(sources, targets).folder)
+    assert all(torch.equal(one.map, other.map) for one, other in zip(found, expected, strict=True))
 
 
 def test_a_model_whose_forward_differs_is_refused(marian, run):

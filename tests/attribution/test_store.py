@@ -86,7 +86,7 @@ def test_a_full_disk_loses_one_shard(command, tmp_path, monkeypatch, capsys):
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", fsync)
         assert main([*command, str(out)]) == 1
-    assert "No space left on device. The finished shards are kept" in capsys.readouterr().err
+    assert "the disk is full" in capsys.readouterr().err
     assert len(shards(out)) == 3
     assert not list(out.glob("*.partial"))
     assert main([*command, str(out)]) == 0
