@@ -8,6 +8,7 @@ its `attribute` call with default settings. Neither includes loading the model o
 
 import argparse
 import copy
+import csv
 import functools
 import itertools
 import sys
@@ -90,16 +91,32 @@ class Bench:
         return min(times)
 
 
+def until_slower(seconds: Callable[[int], float], sizes: Sequence[int]) -> dict[int, float]:
+    times: dict[int, float] = {}
+    for size in sizes:
+        times[size] = seconds(size)
+        if times[size] > min(times.values()):
+            break
+    return times
+
+
+def put_row(path: Path, row: dict[str, Any]) -> None:
+    """In place of the method's earlier row, if there is one. Each row carries its own settings and hardware."""
+    earlier = csv.DictReader(path.read_text().splitlines() if path.exists() else [])
+    write_csv(path, list({one["method"]: one for one in (*earlier, row)}.values()))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--source", type=Path, required=True, metavar="FILE", help="English sentences")
     parser.add_argument("--target", type=Path, required=True, metavar="FILE", help="their German translations")
-    parser.add_argument("--out", type=Path, metavar="DIR", help="write attribution.csv there")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="add or replace these rows of attribution.csv there")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS, metavar="NAME")
     parser.add_argument("--pairs", type=int, default=4, help="the first so many; see `pairs` in the result")
     parser.add_argument(
-        "--batch-sizes", type=int, nargs="+", default=[1, 2, 4], help="those that Inseq may choose from"
-    )
+        "--batch-sizes", type=int, nargs="+", default=[1, 2, 4, 8, 16, 32],
+        help="Inseq tries them in rising order, up to the number of pairs, until one is slower than the last",
+    )  # fmt: skip
     parser.add_argument("--steps", type=int, default=4, help="of integrated_gradients, for both")
     parser.add_argument("--samples", type=int, default=5, help="of gradient_shap, for both")
     parser.add_argument("--repeats", type=int, default=1)
@@ -120,21 +137,22 @@ def main() -> None:
     if wrong := {method: error for method, error in errors.items() if error >= oracle.TOLERANCE}:
         sys.exit(f"attnkern and Inseq disagree, by these shares of a row's largest value: {wrong}")
 
-    rows: list[dict[str, Any]] = []
-
-    def record(name: str, methods: Sequence[str], theirs: dict[int, float], ours: float) -> None:
-        size = min(theirs, key=theirs.__getitem__)
-        print(
-            f"{name:<28} {ours:7.2f} s   Inseq {theirs[size]:7.2f} s at batch size {size}   {theirs[size] / ours:5.1f}x"
-        )
-        rows.append({
+    def record(name: str, methods: Sequence[str], searches: Sequence[dict[int, float]], ours: float) -> None:
+        """Inseq's time is the sum of each search's best."""
+        theirs = sum(min(times.values()) for times in searches)
+        best = "; ".join(str(min(times, key=times.__getitem__)) for times in searches)
+        tried = "; ".join(" ".join(map(str, times)) for times in searches)
+        print(f"{name:<28} {ours:7.2f} s   Inseq {theirs:7.2f} s at batch size {best}   {theirs / ours:5.1f}x")
+        row = {
             "method": name, "pairs": len(texts[: counts[methods[0]]]), "attnkern_s": f"{ours:.3f}",
-            "inseq_s": f"{theirs[size]:.3f}", "speedup": f"{theirs[size] / ours:.2f}", "inseq_batch_size": size,
-            "inseq_batch_sizes_tried": " ".join(map(str, theirs)), "error": f"{max(map(errors.get, methods)):.1e}",
+            "inseq_s": f"{theirs:.3f}", "speedup": f"{theirs / ours:.2f}", "inseq_batch_size": best,
+            "inseq_batch_sizes_tried": tried, "error": f"{max(map(errors.get, methods)):.1e}",
             "steps": options.steps, "samples": options.samples, "repeats": options.repeats,
             "clock": "cpu" if options.cpu_time else "wall", "model": MODEL, "hardware": hardware(options.device),
             "threads": torch.get_num_threads(), **{x: version(x) for x in ("torch", "transformers", "inseq")},
-        })  # fmt: skip
+        }  # fmt: skip
+        if options.out:
+            put_row(options.out / "attribution.csv", row)
 
     def timed(work: Callable[..., object], *args: Any, **keywords: Any) -> float:
         return bench.seconds(functools.partial(work, *args, **keywords), options.repeats)
@@ -144,18 +162,15 @@ def main() -> None:
         # Sorted, so that Inseq's batches hold as little padding as ours.
         chosen = sorted(texts[: counts[method]], key=lambda text: len(bench.pair(text).target))
         sizes = [1] if method in ONE_AT_A_TIME else sorted({min(size, len(chosen)) for size in options.batch_sizes})
-        inseq_times[method] = {size: timed(bench.theirs, wrapped[method], chosen, size) for size in sizes}
+        inseq_times[method] = until_slower(functools.partial(timed, bench.theirs, wrapped[method], chosen), sizes)
         ours = timed(bench.ours, [method], chosen)
-        record(method, [method], inseq_times[method], ours)
+        record(method, [method], [inseq_times[method]], ours)
         if method == "value_zeroing":  # by default Inseq also zeroes values in both self-attentions
             lean = timed(bench.theirs, wrapped[method], chosen, 1, **CROSS_ONLY)
-            record("value_zeroing_cross_only", [method], {1: lean}, ours)
+            record("value_zeroing_cross_only", [method], [{1: lean}], ours)
     if set(ONE_PASS) <= set(inseq_times):
-        together = {size: sum(inseq_times[method][size] for method in ONE_PASS) for size in inseq_times["saliency"]}
+        together = [inseq_times[method] for method in ONE_PASS]
         record("three_one_pass_together", ONE_PASS, together, timed(bench.ours, ONE_PASS, texts[: options.pairs]))
-
-    if options.out:
-        write_csv(options.out / "attribution.csv", rows)
 
 
 if __name__ == "__main__":
