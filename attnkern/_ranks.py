@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from attnkern._errors import InputError
 from attnkern._runs import holding
 
@@ -17,6 +19,13 @@ def rank_and_world() -> tuple[int, int]:
     if not (rank.isdecimal() and world.isdecimal() and int(rank) < int(world)):
         raise InputError(f"RANK is {rank!r} and WORLD_SIZE is {world!r}. Unset them, or start this with torchrun.")
     return int(rank), int(world)
+
+
+def rank_device(given: str | torch.device | None) -> str | torch.device | None:
+    """Where to load a model: as given, or else on this rank's own GPU. None leaves the choice open."""
+    if given is None and rank_and_world()[1] > 1 and torch.cuda.is_available():
+        return f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
+    return given
 
 
 @dataclass(frozen=True)

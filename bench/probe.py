@@ -24,13 +24,14 @@ if not __package__:  # run as a file
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 from attnkern._interventions import COUNTERFACTUALS
+from attnkern._selection import select_indices
 from attnkern.backends._select import resolve
 from attnkern.corpus._corpus import SAMPLE
 from attnkern.corpus._text import read_lines
 from attnkern.hf._network import take_apart
 from attnkern.hf._rules import Rules, read_rules
-from attnkern.probing._engine import Engine, Experiment
-from attnkern.probing._selection import select_indices
+from attnkern.probing._engine import Experiment
+from attnkern.probing._transformer import TransformerEngine
 from bench._measure import hardware, race, write_csv
 from bench._stepwise import Decisions, step_by_step
 
@@ -56,7 +57,7 @@ def random_model(count: int) -> tuple[Any, list[list[int]], Rules]:
 
 
 def engine(model: Any, sources: list[list[int]], rules: Rules, layers: tuple[int, ...], size: int) -> list[Decisions]:
-    outcomes = dict(Engine(take_apart(model), rules, Experiment(layers)).run(sources, size))
+    outcomes = dict(TransformerEngine(take_apart(model), rules, Experiment(layers)).run(sources, size))
     return [Decisions(outcomes[index].tokens, outcomes[index].winners) for index in range(len(sources))]
 
 

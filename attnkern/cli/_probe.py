@@ -4,6 +4,8 @@ import argparse
 import sys
 from typing import Any
 
+from attnkern.cli import _shared
+
 
 def add(commands: Any) -> None:
     parser = commands.add_parser(
@@ -11,27 +13,33 @@ def add(commands: Any) -> None:
         help="see which tokens of a model's translations survive each counterfactual",
         description="Translate greedily, swap the cross-attention for a counterfactual at each step, and count the "
         "tokens that still win. With no options: t5-small, English to German, on a small bundled sample.",
+        epilog=_shared.INPUTS,
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
     parser.set_defaults(run=run)
 
     option = parser.add_argument_group("what to translate").add_argument
-    option("--model", metavar="M", help="a Marian, T5, BART, mBART, M2M100 or NLLB model: its hub name or its folder")
-    option("--tokenizer", metavar="T", help="likewise (default: the model's)")
-    option("--source", metavar="FILE", help="text with one sentence on each line")
+    models = "the hub name or folder of a Marian, T5, BART, mBART, M2M100 or NLLB model"
+    option("--model", metavar="M", help=f"{models}, or a folder from attnkern train --arch lstm")
+    option("--tokenizer", metavar="T", help="a hub name or folder (default: the model's)")
+    option("--source", metavar="FILE", help=_shared.SOURCE)
+    option("--reference", metavar="FILE", help="translations to force; it may be the same table as --source")
     option("--prefix", metavar="TEXT", help="put before each sentence (default: the model's own for the two languages)")
-    option("--source-lang", metavar="CODE", help="such as en, en_XX or eng_Latn (default: en)")
-    option("--target-lang", metavar="CODE", help="likewise; needed with --model")
+    option("--source-lang", metavar="CODE", help="such as en, en_XX or eng_Latn (default: an LSTM's own, or en)")
+    option("--target-lang", metavar="CODE", help="likewise; needed with any --model but an LSTM")
     option("--function-words", metavar="FILE", help="one on each line; needed unless the target is en, de, fr or ar")
     option("--max-new-tokens", metavar="N", type=int, help="cut a translation here (default: the model's cap, or 256)")
     option("--max-source-tokens", metavar="N", type=int, help="skip a longer sentence (default: the model's limit)")
+    option("--truncate", action="store_true", help=_shared.TRUNCATE)
 
     option = parser.add_argument_group("what to change").add_argument
-    option("--layers", metavar="LIST", help="decoder layers: all (default), last, or indices such as 0,2-4")
+    option("--layers", metavar="LIST", help="decoder layers: all (default), last, even, odd, or indices such as 0,2-4")
     option("--heads", metavar="LIST", help="heads in each of those layers, likewise")
     option("--kinds", metavar="LIST", help="counterfactuals, such as uniform,only_max (default: all seven)")
     option("--seed", metavar="N", type=int, help="for random_permute (default: 0)")
+    option("--permutations", metavar="N", type=int, help="how many to try on each token (default: 1)")
+    option("--sweep", choices=["layers", "heads"], help="also change each of the chosen layers, or heads, alone")
 
     option = parser.add_argument_group("how to run").add_argument
     option("--out", metavar="DIR", help="the run's folder; the same run resumes there (default: one under runs/)")

@@ -1,5 +1,6 @@
 """The output layer, in bounded memory."""
 
+import abc
 from collections.abc import Sequence
 
 import torch
@@ -9,14 +10,54 @@ from attnkern._errors import InputError
 from attnkern.hf._network import Network
 
 _MOST_LOGITS = 2**25
+_CACHED_LOGITS = 2**18
 
 
-class OutputLayer:
+class Chooser(abc.ABC):
+    """Picks tokens from the logits that a subclass gives."""
+
+    def __init__(self, vocabulary: int, never: Sequence[int], device: torch.device) -> None:
+        self.device = device
+        self._vocabulary = vocabulary
+        self._never = torch.tensor(never, dtype=torch.int64, device=device)
+
+    @abc.abstractmethod
+    def logits(self, states: Tensor) -> Tensor:
+        """`[P, vocabulary]`, which the caller may overwrite."""
+
+    def choose(
+        self, states: Tensor, banned: Sequence[Sequence[int]], tokens: Sequence[int] | None = None
+    ) -> tuple[list[int], list[float]]:
+        """For each row, the best token that is not in its list of `banned`, the lowest on a tie; and the
+        log-probability of its entry in `tokens`, or else of that winner, among the tokens that are not banned."""
+        size = max(1, _MOST_LOGITS // self._vocabulary)
+        winners: list[int] = []
+        logprobs: list[float] = []
+        for start in range(0, len(states), size):
+            part = slice(start, start + size)
+            logits = self.logits(states[part]).index_fill_(1, self._never, -torch.inf)
+            if pairs := [(row, token) for row, bans in enumerate(banned[part]) for token in bans]:
+                rows, columns = torch.tensor(pairs, device=self.device).T
+                logits[rows, columns] = -torch.inf
+            best = argmax(logits)
+            top = logits.gather(1, best[:, None])
+            if not top.isfinite().all():  # a NaN counts as the largest
+                raise InputError(
+                    f"the model gave no token a finite score in {str(logits.dtype).removeprefix('torch.')}. "
+                    "Use --dtype float32; if this is float32, its weights or its bans are at fault."
+                )
+            wanted = best if tokens is None else torch.tensor(tokens[part], device=self.device)
+            winners += best.tolist()
+            logprobs += _logprobs(logits, top, wanted).tolist()
+        return winners, logprobs
+
+
+class OutputLayer(Chooser):
     def __init__(self, network: Network, never: Sequence[int]) -> None:
         self._final = network.decoder.final
         self._weight = network.output_weight
         self._bias = network.output_bias
-        self._never = torch.tensor(never, dtype=torch.int64, device=self._weight.device)
+        super().__init__(len(self._weight), never, self._weight.device)
         # Kept between calls: a fresh buffer of this size would be paid for again in page faults.
         self._buffer = self._weight.new_empty(0, len(self._weight))
 
@@ -27,23 +68,14 @@ class OutputLayer:
         logits = torch.mm(self._final(states), self._weight.T, out=self._buffer[: len(states)])
         return logits if self._bias is None else logits.add_(self._bias)
 
-    def winners(self, states: Tensor, banned: Sequence[Sequence[int]]) -> list[int]:
-        """For each row, the best token that is not in its list of `banned`; the lowest on a tie."""
-        size = max(1, _MOST_LOGITS // len(self._weight))
-        winners: list[int] = []
-        for start in range(0, len(states), size):
-            logits = self.logits(states[start : start + size]).index_fill_(1, self._never, -torch.inf)
-            if pairs := [(row, token) for row, tokens in enumerate(banned[start : start + size]) for token in tokens]:
-                rows, tokens = torch.tensor(pairs, device=logits.device).T
-                logits[rows, tokens] = -torch.inf
-            best = argmax(logits)
-            if not logits.gather(1, best[:, None]).isfinite().all():  # a NaN counts as the largest
-                raise InputError(
-                    f"the model gave no token a finite score in {str(logits.dtype).removeprefix('torch.')}. "
-                    "Use --dtype float32; if this is float32, its weights or its bans are at fault."
-                )
-            winners += best.tolist()
-        return winners
+
+def _logprobs(logits: Tensor, top: Tensor, tokens: Tensor) -> Tensor:
+    """`[P]`, given each row's largest logit. It works in place, where `log_softmax` would allocate as much again."""
+    wide = torch.promote_types(logits.dtype, torch.float32)
+    lead = logits.gather(1, tokens[:, None]).to(wide) - top
+    size = max(1, _CACHED_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits)
+    blocks = zip(logits.split(size), top.split(size), strict=True)
+    return lead[:, 0] - torch.cat([rows.to(wide).sub_(peak).exp_().sum(1) for rows, peak in blocks]).log()
 
 
 def argmax(logits: Tensor) -> Tensor:

@@ -2,29 +2,50 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from attnkern.functional import attention
 from attnkern.hf._network import Attention, Network
-from attnkern.hf._output import OutputLayer
+from attnkern.hf._output import Chooser
 from attnkern.hf._packing import Packing, by_head, length_mask
 from attnkern.hf._rules import Rules
 
 _FIRST_CAPACITY = 32
 
+States = TypeVar("States", covariant=True)
+
 
 @dataclass(frozen=True)
-class Trace:
-    """One translation of T tokens from a source of S. The states cover the first changed layer and those above."""
+class Trace(Generic[States]):
+    """One translation. Each list has an entry for each of its tokens."""
 
     source: Sequence[int]
     tokens: list[int]
-    banned: list[list[int]]  # at each step
-    entry: Tensor  # [T, width]: what enters the first changed cross-attention block
+    chosen: list[int]  # by the model. It differs from `tokens` only where a reference is forced.
+    logprobs: list[float]  # of `tokens`
+    banned: list[list[int]]
+    states: States
+
+
+class Stepper(Protocol[States]):
+    """A decoder whose unfinished sentences are its first rows."""
+
+    def step(self, tokens: Sequence[int]) -> Tensor:
+        """What the output layer takes, given each unfinished sentence's latest token."""
+
+    def retire(self, row: int, source_length: int) -> States:
+        """What is kept of a finished sentence. The last unfinished one moves into its row."""
+
+
+class Cache(NamedTuple):
+    """Of T tokens from a source of S. It covers the first changed layer and those above."""
+
+    entries: list[Tensor]  # for each layer, [T, width]: what enters its cross-attention block
     own: Tensor  # [T, layers above the first changed, 2, inner]: self-attention's keys and values
-    cross: Tensor  # [S, layers from the first changed, 2, inner]
+    cross: Tensor  # [S, layers, 2, inner]
 
 
 def encode(network: Network, sources: Sequence[Sequence[int]], backend: str) -> tuple[Tensor, Packing]:
@@ -65,13 +86,14 @@ class Decoder:
         self._own = memory.new_empty(self.live, len(blocks), 2, _FIRST_CAPACITY, inner)
         # At least float32, because T5 in float16 keeps its residual stream in that.
         wide = torch.promote_types(memory.dtype, torch.float32)
-        self._entry = memory.new_empty(self.live, _FIRST_CAPACITY, memory.shape[1], dtype=wide)
-        self._entry_dtype = wide
+        kept = len(blocks) - first_changed
+        self._entry = memory.new_empty(self.live, kept, _FIRST_CAPACITY, memory.shape[1], dtype=wide)
+        self._entry_dtypes = [wide] * kept
 
     def step(self, tokens: Sequence[int]) -> Tensor:
         """The last layer's output `[live, width]`, given each sentence's latest token."""
         live, now = self.live, self.steps
-        if now == self._entry.shape[1]:
+        if now == self._entry.shape[2]:
             self._own, self._entry = (torch.cat([x[:live], x[:live]], -2) for x in (self._own, self._entry))
         x = self._stack.embed(torch.tensor(tokens, device=self._mask.device)[:, None], now)[:, 0]
         bias = self._stack.bias(now, 1)
@@ -82,19 +104,18 @@ class Decoder:
             cache[:, 0, now] = layer.own.key(normed)
             cache[:, 1, now] = layer.own.value(normed)
             x = layer.own.finish(x, self._attend(layer.own, normed, cache, None, bias))
-            if index == self._first_changed:
-                self._entry[:live, now], self._entry_dtype = x, x.dtype
+            if (place := index - self._first_changed) >= 0:
+                self._entry[:live, place, now], self._entry_dtypes[place] = x, x.dtype
             mask = self._mask[:live, None, None]
             mixed = self._attend(layer.cross, layer.cross.before(x), self._cross[:live, index], mask, None)
             x = layer.feed_forward(layer.cross.finish(x, mixed))
         self.steps += 1
         return x
 
-    def retire(self, row: int, source_length: int) -> tuple[Tensor, Tensor, Tensor]:
-        """A finished sentence's `entry`, `own` and `cross`. The last live sentence moves into its row."""
-        first = self._first_changed
-        states = (
-            self._entry[row, : self.steps].to(self._entry_dtype, copy=True),
+    def retire(self, row: int, source_length: int) -> Cache:
+        first, entries = self._first_changed, self._entry[row, :, : self.steps]
+        states = Cache(
+            [entry.to(dtype, copy=True) for entry, dtype in zip(entries, self._entry_dtypes, strict=True)],
             self._own[row, first + 1 :, :, : self.steps].movedim(2, 0).clone(),
             self._cross[row, first:, :, :source_length].movedim(2, 0).clone(),
         )
@@ -110,23 +131,37 @@ class Decoder:
 
 
 def translate(
-    decoder: Decoder, output: OutputLayer, rules: Rules, sources: Sequence[Sequence[int]]
-) -> Iterator[tuple[int, Trace]]:
-    """Each sentence's index and trace, as it finishes."""
+    decoder: Stepper[States],
+    output: Chooser,
+    rules: Rules,
+    sources: Sequence[Sequence[int]],
+    references: Sequence[Sequence[int]] | None = None,
+) -> Iterator[tuple[int, Trace[States]]]:
+    """Each sentence's index and trace, as it finishes. A reference is followed in place of the model's choices."""
     tokens: list[list[int]] = [[] for _ in sources]
+    chosen: list[list[int]] = [[] for _ in sources]
+    logprobs: list[list[float]] = [[] for _ in sources]
     bans: list[list[list[int]]] = [[] for _ in sources]
     live = list(range(len(sources)))  # the sentence in each of the decoder's rows
-    while live:
-        forced = rules.forced(decoder.steps)
-        states = decoder.step([tokens[index][-1] if tokens[index] else rules.start for index in live])
+    for step in range(rules.max_new_tokens):
+        states = decoder.step([tokens[index][-1] if step else rules.start for index in live])
         banned = [rules.banned(sources[index], tokens[index]) for index in live]
-        winners = output.winners(states, banned) if forced is None else [forced] * len(live)
+        if (forced := rules.forced(step)) is None:
+            given = None if references is None else [references[index][step] for index in live]
+            winners, scores = output.choose(states, banned, given)
+        else:
+            given, winners, scores = None, [forced] * len(live), [0.0] * len(live)
         for row in reversed(range(len(live))):  # backwards, so that a row which moves has been dealt with
             index = live[row]
-            tokens[index].append(winners[row])
+            tokens[index].append((given or winners)[row])
+            chosen[index].append(winners[row])
+            logprobs[index].append(scores[row])
             bans[index].append(banned[row])
-            if winners[row] in rules.ends or decoder.steps == rules.max_new_tokens:
+            ended = winners[row] in rules.ends if references is None else step + 1 == len(references[index])
+            if ended or step + 1 == rules.max_new_tokens:
                 kept = decoder.retire(row, len(sources[index]))
                 live[row] = live[-1]
                 live.pop()
-                yield index, Trace(sources[index], tokens[index], bans[index], *kept)
+                yield index, Trace(sources[index], tokens[index], chosen[index], logprobs[index], bans[index], kept)
+        if not live:
+            return

@@ -2,5 +2,7 @@
 
 from attnkern.probing._probe import probe
 from attnkern.probing._result import ProbeResult
+from attnkern.probing._train import train_lstm
+from attnkern.probing._translator import Translator
 
-__all__ = ["ProbeResult", "probe"]
+__all__ = ["ProbeResult", "Translator", "probe", "train_lstm"]

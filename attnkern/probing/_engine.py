@@ -1,23 +1,33 @@
-"""From source tokens to the token that wins each step under each counterfactual."""
+"""From source tokens to the token that wins each step under each counterfactual, for any kind of model."""
 
+import abc
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple
 
 import torch
+from torch import Tensor
 
-from attnkern._errors import InputError
 from attnkern._interventions import COUNTERFACTUALS, Counterfactual
-from attnkern.hf._network import Network
-from attnkern.hf._output import OutputLayer
+from attnkern.functional import attention_weights
+from attnkern.hf._output import Chooser
 from attnkern.hf._packing import batches, length_mask
 from attnkern.hf._rules import Rules
-from attnkern.hf._translate import Decoder, Trace, translate
-from attnkern.probing._parallel import changed_states
+from attnkern.hf._translate import States, Stepper, Trace, translate
+
+Ids = Sequence[Sequence[int]]
 
 # A batch holds fewer sentences once they are longer than this many tokens, so that its memory stays bounded.
 _USUAL_LENGTH = 64
+_MOST_KINDS = 16  # in one pass, likewise
+
+
+class Cell(NamedTuple):
+    """What one test of a sweep changes."""
+
+    layer: int
+    head: int | None  # None for all the experiment's heads
 
 
 @dataclass(frozen=True)
@@ -26,6 +36,16 @@ class Experiment:
     heads: tuple[int, ...] | None = None
     kinds: tuple[str, ...] = COUNTERFACTUALS
     seed: int = 0
+    permutations: int = 1  # number i is the one that `seed + i` draws
+    cells: tuple[Cell, ...] = ()
+
+
+@dataclass(frozen=True)
+class Effect:
+    """Of one counterfactual, at each step."""
+
+    winners: list[int]
+    logprobs: list[float] = field(compare=False)  # of the translation's token
 
 
 @dataclass(frozen=True)
@@ -33,7 +53,15 @@ class Outcome:
     tokens: list[int]
     forced: list[bool]
     cut: bool
-    winners: dict[str, list[int]]  # by kind, one for each token
+    original: Effect
+    effects: dict[str, Effect]  # by kind
+    further: list[Effect]  # of the permutations after the first
+    cells: list[dict[str, Effect]]  # as in the experiment
+    attention: Tensor = field(compare=False)  # [1 + kinds, T, S]
+
+    @property
+    def winners(self) -> dict[str, list[int]]:
+        return {kind: effect.winners for kind, effect in self.effects.items()}
 
 
 def sentence_seed(seed: int, source: Sequence[int]) -> int:
@@ -41,78 +69,126 @@ def sentence_seed(seed: int, source: Sequence[int]) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little", signed=True)
 
 
-class Engine:
-    def __init__(self, network: Network, rules: Rules, experiment: Experiment, backend: str = "auto") -> None:
-        self._network = network
-        self._rules = rules
-        self._experiment = experiment
-        self._backend = backend
-        self._output = OutputLayer(network, rules.never)
+class Watcher:
+    """Averages the weights that are applied over the changed layers and heads, for the original and for `kinds`."""
+
+    def __init__(self, kinds: Sequence[Counterfactual], experiment: Experiment, backend: str) -> None:
+        self._sums: dict[Counterfactual | None, Tensor | float] = dict.fromkeys([None, *kinds], 0.0)
+        self._heads = slice(None) if experiment.heads is None else list(experiment.heads)
+        self._layers, self._backend = len(experiment.layers), backend
+
+    def see(self, kinds: Sequence[Counterfactual | None], q: Tensor, k: Tensor, mask: Tensor, scale: float) -> None:
+        for kind in kinds:
+            if kind in self._sums:
+                weights = attention_weights(q, k, mask, scale=scale, counterfactual=kind, backend=self._backend)
+                self._sums[kind] += weights[:, self._heads].mean(1, dtype=torch.float32)
+
+    def means(self) -> Tensor:
+        """`[B, 1 + kinds, T, S]`."""
+        return torch.stack([torch.as_tensor(total) for total in self._sums.values()], 1) / self._layers
+
+
+class Engine(abc.ABC, Generic[States]):
+    def __init__(self, output: Chooser, rules: Rules, experiment: Experiment, backend: str) -> None:
+        self.output, self.rules, self.experiment, self.backend = output, rules, experiment, backend
+
+    @abc.abstractmethod
+    def decoder(self, sources: Ids) -> Stepper[States]:
+        """Ready for its first step."""
+
+    @abc.abstractmethod
+    def changed(
+        self,
+        traces: Sequence[Trace[States]],
+        tested: Tensor,
+        kinds: Sequence[Counterfactual],
+        layers: Sequence[int],
+        watcher: Watcher | None,
+    ) -> list[Tensor]:
+        """For each kind, what the output layer takes, with a row for each true entry of `tested` `[B, T]`, in order."""
 
     @torch.no_grad()
-    def run(self, sources: Sequence[Sequence[int]], batch_size: int) -> Iterator[tuple[int, Outcome]]:
+    def run(self, sources: Ids, batch_size: int, references: Ids | None = None) -> Iterator[tuple[int, Outcome]]:
         """Each source's index and outcome, in no particular order."""
-        budget = batch_size * _USUAL_LENGTH
-        for batch in batches([len(source) for source in sources], batch_size, budget):
-            traces = self._translate([sources[index] for index in batch])
+        for batch, traces in self.translations(sources, batch_size, references):
             # Grouped again, so that one runaway translation does not pad all the others.
-            for group in batches([len(trace.tokens) for trace in traces], batch_size, budget // 2):
-                outcomes = self._test([traces[place] for place in group])
+            for group in batches([len(trace.tokens) for trace in traces], batch_size, batch_size * _USUAL_LENGTH // 2):
+                outcomes = _Trial(self, [traces[place] for place in group]).outcomes()
                 yield from zip([batch[place] for place in group], outcomes, strict=True)
-            del traces  # before the next batch's are made
+            traces.clear()  # before the next batch's are made
 
-    def _translate(self, sources: Sequence[Sequence[int]]) -> list[Trace]:
-        decoder = Decoder(self._network, sources, min(self._experiment.layers), self._backend)
-        finished = dict(translate(decoder, self._output, self._rules, sources))
-        return [finished[index] for index in range(len(sources))]
+    @torch.no_grad()
+    def translations(
+        self, sources: Ids, batch_size: int, references: Ids | None = None
+    ) -> Iterator[tuple[list[int], list[Trace[States]]]]:
+        """The indices and the traces of each batch."""
+        for batch in batches([len(source) for source in sources], batch_size, batch_size * _USUAL_LENGTH):
+            ids = [sources[index] for index in batch]
+            given = None if references is None else [references[index] for index in batch]
+            finished = dict(translate(self.decoder(ids), self.output, self.rules, ids, given))
+            yield batch, [finished.pop(row) for row in range(len(ids))]
 
-    def _test(self, traces: Sequence[Trace]) -> list[Outcome]:
-        experiment, device = self._experiment, self._network.output_weight.device
+
+class _Trial(Generic[States]):
+    """All the tests of one group of translations."""
+
+    def __init__(self, engine: Engine[States], traces: Sequence[Trace[States]]) -> None:
+        self._engine, self._traces, self._device = engine, traces, engine.output.device
         lengths = [len(trace.tokens) for trace in traces]
-        forced = [self._rules.forced(step) is not None for step in range(max(lengths))]
-        outcomes = [
+        self._forced = [engine.rules.forced(step) is not None for step in range(max(lengths))]
+        self._tested = length_mask(lengths, self._device) & ~torch.tensor(self._forced, device=self._device)
+        self._places = self._tested.nonzero().tolist()
+
+    def outcomes(self) -> list[Outcome]:
+        experiment = self._engine.experiment
+        names, count = experiment.kinds, len(experiment.kinds)
+        kinds = self._kinds(names, experiment.heads)
+        watcher = Watcher(kinds, experiment, self._engine.backend)
+        for draw in range(1, experiment.permutations):
+            kinds += self._kinds(["random_permute"], experiment.heads, draw)
+        effects = self._effects(kinds, experiment.layers, watcher)
+        cells = [
+            self._effects(self._kinds(names, experiment.heads if head is None else (head,)), [layer], None)
+            for layer, head in experiment.cells
+        ]
+        if self._places:
+            attention = (watcher.means() * self._tested[:, None, :, None]).cpu()
+        else:
+            widest = max(len(trace.source) for trace in self._traces)
+            attention = torch.zeros(len(self._traces), 1 + count, len(self._forced), widest)
+        return [
             Outcome(
                 tokens=trace.tokens,
-                forced=forced[:length],
-                cut=trace.tokens[-1] not in self._rules.ends or forced[length - 1],
-                winners={kind: list(trace.tokens) for kind in experiment.kinds},
+                forced=self._forced[: len(trace.tokens)],
+                cut=trace.tokens[-1] not in self._engine.rules.ends or self._forced[len(trace.tokens) - 1],
+                original=Effect(trace.chosen, trace.logprobs),
+                effects=dict(zip(names, effects[row][:count], strict=True)),
+                further=effects[row][count:],
+                cells=[dict(zip(names, cell[row], strict=True)) for cell in cells],
+                attention=attention[row, :, : len(trace.tokens), : len(trace.source)],
             )
-            for trace, length in zip(traces, lengths, strict=True)
+            for row, trace in enumerate(self._traces)
         ]
-        tested = length_mask(lengths, device) & ~torch.tensor(forced, device=device)
-        places = tested.nonzero().tolist()
-        if not places:
-            return outcomes
 
-        seeds = torch.tensor([sentence_seed(experiment.seed, trace.source) for trace in traces], device=device)
-        kinds = [Counterfactual(kind, experiment.heads, seeds) for kind in experiment.kinds]
-        states = changed_states(self._network.decoder, traces, tested, kinds, experiment.layers, self._backend)
+    def _kinds(self, names: Sequence[str], heads: tuple[int, ...] | None, draw: int = 0) -> list[Counterfactual]:
+        seed = self._engine.experiment.seed + draw
+        seeds = torch.tensor([sentence_seed(seed, trace.source) for trace in self._traces], device=self._device)
+        return [Counterfactual(name, heads, seeds) for name in names]
+
+    def _effects(
+        self, kinds: Sequence[Counterfactual], layers: Sequence[int], watcher: Watcher | None
+    ) -> list[list[Effect]]:
+        """By translation, then by kind. A forced step keeps its original result."""
+        engine, traces, places = self._engine, self._traces, self._places
+        effects = [[Effect(list(trace.chosen), list(trace.logprobs)) for _ in kinds] for trace in traces]
         banned = [traces[row].banned[step] for row, step in places]
-        for kind, state in zip(experiment.kinds, states, strict=True):
-            for (row, step), winner in zip(places, self._output.winners(state, banned), strict=True):
-                outcomes[row].winners[kind][step] = winner
-        return outcomes
-
-
-@torch.no_grad()
-def check_against_model(network: Network, model: Any, source: Sequence[int], start: int, backend: str) -> None:
-    """Refuse a model whose own forward pass is not what the engine makes of its parts."""
-    vocabulary, device = len(network.output_weight), network.output_weight.device
-    target = [start, vocabulary // 2, vocabulary // 3][: network.positions]
-    ids = torch.tensor([source], device=device)
-    expected = model(
-        input_ids=ids,
-        attention_mask=torch.ones_like(ids),
-        decoder_input_ids=torch.tensor([target], device=device),
-        use_cache=False,
-        return_dict=True,
-    ).logits[0]
-    decoder = Decoder(network, [source], 0, backend)
-    found = OutputLayer(network, ()).logits(torch.cat([decoder.step([token]) for token in target]))
-    exact = found.dtype.itemsize >= 4 and (found.is_cpu or torch.backends.cuda.matmul.fp32_precision != "tf32")
-    error = (found.float() - expected.float()).abs().max()
-    if error > (1e-3 if exact else 1e-1) * expected.abs().max():
-        raise InputError(
-            f"the probe's logits differ from this model's own by {error:.2g}, so it would study another model. "
-            "Remove any hooks, adapters or interventions; if there are none, please report this."
-        )
+        tokens = [traces[row].tokens[step] for row, step in places]
+        for first in range(0, len(kinds) if places else 0, _MOST_KINDS):
+            part = kinds[first : first + _MOST_KINDS]
+            states = engine.changed(traces, self._tested, part, layers, None if first else watcher)
+            for slot, state in enumerate(states, first):
+                for (row, step), winner, logprob in zip(
+                    places, *engine.output.choose(state, banned, tokens), strict=True
+                ):
+                    effects[row][slot].winners[step], effects[row][slot].logprobs[step] = winner, logprob
+        return effects

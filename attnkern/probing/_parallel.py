@@ -1,4 +1,4 @@
-"""The counterfactual pass: each step tested alone, and all steps at once.
+"""A Transformer's counterfactual pass: each step tested alone, and all steps at once.
 
 A changed step attends to the original keys and values of the steps before it, and to its own changed key and value.
 Self-attention is therefore given both sets, one after the other, under this mask:
@@ -9,71 +9,84 @@ Self-attention is therefore given both sets, one after the other, under this mas
     step 2      1 1 0       0 0 1
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from attnkern._interventions import Counterfactual
-from attnkern.functional import counterfactuals
+from attnkern.functional import attention, counterfactuals
 from attnkern.hf._network import Attention, Stack
 from attnkern.hf._packing import Packing, by_head, length_mask
-from attnkern.hf._translate import Trace
+from attnkern.hf._translate import Cache
+from attnkern.probing._engine import Watcher
 
 
-def changed_states(
-    stack: Stack,
-    traces: Sequence[Trace],
-    tested: Tensor,
-    kinds: Sequence[Counterfactual],
-    layers: Collection[int],
-    backend: str,
-) -> list[Tensor]:
-    """For each kind, the last layer's output `[P, width]` at the P true entries of `tested` `[B, T]`, in order."""
-    packing = Packing(tested)
-    steps, first = tested.shape[1], min(layers)
-    source_mask = length_mask([len(trace.source) for trace in traces], tested.device)[:, None, None]
-    same = torch.eye(steps, dtype=torch.bool, device=tested.device)
-    own_mask = torch.cat([torch.ones_like(same).tril(-1), same], 1)
-    bias = stack.bias(0, steps)
-    own_bias = None if bias is None else torch.cat([bias, bias], -1)
+class Pass:
+    """States are packed: `[P, width]`, for the P true entries of `tested` `[B, T]`, in order."""
 
-    def attend(
+    def __init__(self, stack: Stack, caches: Sequence[Cache], tested: Tensor, backend: str) -> None:
+        self._stack, self._caches, self._backend = stack, caches, backend
+        self._packing, self._steps = Packing(tested), tested.shape[1]
+        self._source_mask = length_mask([len(cache.cross) for cache in caches], tested.device)[:, None, None]
+        same = torch.eye(self._steps, dtype=torch.bool, device=tested.device)
+        self._own_mask = torch.cat([torch.ones_like(same).tril(-1), same], 1)
+        bias = stack.bias(0, self._steps)
+        self._own_bias = None if bias is None else torch.cat([bias, bias], -1)
+
+    def run(self, kinds: Sequence[Counterfactual], layers: Sequence[int], watcher: Watcher | None) -> list[Tensor]:
+        """For each kind, the last layer's output."""
+        first, count = min(layers), len(self._stack.layers)
+        states: list[Tensor] = []
+        for index, layer in enumerate(self._stack.layers[first:], first):
+            cross, place = layer.cross, index - count  # the caches end with the last layer, wherever they start
+            assert cross is not None
+            source = pad_sequence([cache.cross[:, place] for cache in self._caches], batch_first=True)
+            watching = watcher if index in layers else None
+            if index == first:  # nothing has changed yet, so all kinds share their queries and scores
+                outputs = self._attend_to_source(cross, self._entry(place), source, kinds, watching, [None, *kinds])
+                states = [layer.feed_forward(x) for x in outputs]
+                continue
+            if watching:
+                self._attend_to_source(cross, self._entry(place), source, [], watching, [None])
+            original = pad_sequence([cache.own[:, place] for cache in self._caches], batch_first=True)
+            both = torch.cat([original, original], 1)
+            for slot, kind in enumerate(kinds):
+                x = self._attend_to_own(layer.own, states[slot], both)
+                [x] = self._attend_to_source(cross, x, source, [kind if index in layers else None], watching, [kind])
+                states[slot] = layer.feed_forward(x)
+        return states
+
+    def _entry(self, place: int) -> Tensor:
+        return self._packing.pack(pad_sequence([cache.entries[place] for cache in self._caches], batch_first=True))
+
+    def _query(self, block: Attention, normed: Tensor) -> Tensor:
+        return by_head(self._packing.pad(block.query(normed)), block.heads)
+
+    def _attend_to_own(self, block: Attention, x: Tensor, both: Tensor) -> Tensor:
+        """`both` is `[B, 2T, 2, inner]`. Its second half is overwritten with the changed keys and values."""
+        normed = block.before(x)
+        self._packing.pad(block.key(normed), into=both[:, self._steps :, 0])
+        self._packing.pad(block.value(normed), into=both[:, self._steps :, 1])
+        q, (k, v) = self._query(block, normed), (by_head(part, block.heads) for part in both.unbind(2))
+        mixed = attention(q, k, v, self._own_mask, scale=block.scale, bias=self._own_bias, backend=self._backend)
+        return block.finish(x, self._packing.pack(mixed))
+
+    def _attend_to_source(
+        self,
         block: Attention,
-        normed: Tensor,
-        cache: Tensor,  # [B, keys, 2, inner]
-        mask: Tensor,
-        bias: Tensor | None,
-        changes: Sequence[Counterfactual | None],
+        x: Tensor,
+        source: Tensor,  # [B, S, 2, inner]
+        kinds: Sequence[Counterfactual | None],
+        watcher: Watcher | None,
+        shown: Sequence[Counterfactual | None],
     ) -> list[Tensor]:
-        q, k, v = (by_head(part, block.heads) for part in (packing.pad(block.query(normed)), *cache.unbind(2)))
-        outputs = counterfactuals(q, k, v, mask, kinds=changes, scale=block.scale, bias=bias, backend=backend)
-        return [packing.pack(mixed) for mixed in outputs]
-
-    def source_cache(index: int) -> Tensor:
-        return pad_sequence([trace.cross[:, index - first] for trace in traces], batch_first=True)
-
-    # Up to here nothing has changed, so all kinds share their queries and scores.
-    layer = stack.layers[first]
-    assert layer.cross is not None
-    x = packing.pack(pad_sequence([trace.entry for trace in traces], batch_first=True))
-    outputs = attend(layer.cross, layer.cross.before(x), source_cache(first), source_mask, None, kinds)
-    states = [layer.feed_forward(layer.cross.finish(x, mixed)) for mixed in outputs]
-
-    for index, layer in enumerate(stack.layers[first + 1 :], first + 1):
-        own, cross = layer.own, layer.cross
-        assert cross is not None
-        original = pad_sequence([trace.own[:, index - first - 1] for trace in traces], batch_first=True)
-        both = torch.cat([original, original], 1)
-        source = source_cache(index)
-        for slot, kind in enumerate(kinds):
-            x = states[slot]
-            normed = own.before(x)
-            packing.pad(own.key(normed), into=both[:, steps:, 0])
-            packing.pad(own.value(normed), into=both[:, steps:, 1])
-            x = own.finish(x, *attend(own, normed, both, own_mask, own_bias, [None]))
-            change = kind if index in layers else None
-            x = cross.finish(x, *attend(cross, cross.before(x), source, source_mask, None, [change]))
-            states[slot] = layer.feed_forward(x)
-    return states
+        """The block's output for each of `kinds`. The watcher is given the weights of those that are `shown`."""
+        q, (k, v) = self._query(block, block.before(x)), (by_head(part, block.heads) for part in source.unbind(2))
+        if watcher:
+            watcher.see(shown, q, k, self._source_mask, block.scale)
+        if not kinds:
+            return []
+        outputs = counterfactuals(q, k, v, self._source_mask, kinds=kinds, scale=block.scale, backend=self._backend)
+        return [block.finish(x, self._packing.pack(mixed)) for mixed in outputs]

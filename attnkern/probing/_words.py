@@ -1,6 +1,7 @@
 """Which word each token belongs to, and whether that is a function word or a content word."""
 
 import hashlib
+import html
 import os
 import unicodedata
 from collections.abc import Collection, Iterator, Sequence
@@ -41,6 +42,7 @@ class FunctionWords:
         if not self._words:
             raise InputError(f"{path} holds no words.")
         self.digest = hashlib.sha256("\n".join(sorted(self._words)).encode()).hexdigest()
+        self._words |= {html.unescape(word) for word in self._words}  # a list made for Moses has `&apos;s`
 
     def split(self, text: str) -> Iterator[tuple[int, str]]:
         """The end offset and the class of each word and punctuation mark."""

@@ -9,7 +9,8 @@ from attnkern.hf import _output, _translate
 from attnkern.hf._network import take_apart
 from attnkern.hf._packing import batches
 from attnkern.hf._rules import read_rules, unused_penalties
-from attnkern.probing._engine import Engine, Experiment, check_against_model
+from attnkern.probing._engine import Experiment
+from attnkern.probing._transformer import TransformerEngine, check_against_model
 from tests.models import EOS, SEQ2SEQ, START, build
 from tests.probing.stepwise import step_by_step
 from tests.probing.translators import sources, translator
@@ -21,7 +22,7 @@ SOURCES = sources([7, 3, 12, 1, 5, 9, 2, 6])
 def run(model, experiment=ALL, inputs=SOURCES, cap=10, batch_size=8, backend="auto"):
     network = take_apart(model)
     rules = read_rules(model.generation_config, cap, network.positions)
-    outcomes = dict(Engine(network, rules, experiment, backend).run(inputs, batch_size))
+    outcomes = dict(TransformerEngine(network, rules, experiment, backend).run(inputs, batch_size))
     return [outcomes[index] for index in range(len(inputs))]
 
 

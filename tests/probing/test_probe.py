@@ -12,9 +12,7 @@ from attnkern._errors import InputError
 from attnkern._interventions import COUNTERFACTUALS
 from attnkern.hf._loading import load_model
 from attnkern.probing import probe
-from attnkern.probing._selection import select_indices
 from attnkern.probing._study import Study
-from attnkern.probing._summary import summarise
 from tests.models import SEQ2SEQ, build
 from tests.probing.translators import SENTENCES, save_marian
 
@@ -56,34 +54,15 @@ def test_the_stored_files(run, tmp_path):
     assert "cut at 8 tokens" in str(result)
 
 
-def test_counts_of_tokens_and_of_whole_words():
-    sentence = {
-        "line": 3, "cut": False, "forced": [True, False, False, False, False], "words": [0, 1, 2, 2, 3],
-        "classes": ["function", "function", "content", "content", "function"],
-        "preserved": {
-            "random_permute": [True, False, True, False, False],
-            "uniform": [True, True, False, False, False],
-            "zero_out_max": [True, True, False, True, False],
-        },
-    }  # fmt: skip
-    summary = summarise([sentence], [], list(sentence["preserved"]))
-    assert summary["forced_tokens"] == 1
-    assert summary["tokens"]["counted"] == {"function": 2, "content": 2, "all": 4}
-    assert summary["tokens"]["preserved"]["random_permute"] == {"function": 0, "content": 1, "all": 1}
-    assert summary["tokens"]["preserved"]["aggregate"] == {"function": 1, "content": 2, "all": 3}
-    assert summary["words"]["counted"] == {"function": 2, "content": 1, "all": 3}
-    assert summary["words"]["preserved"]["random_permute"] == {"function": 0, "content": 0, "all": 0}
-    assert summary["words"]["preserved"]["aggregate"] == {"function": 1, "content": 1, "all": 2}
-
-
 def test_some_kinds_give_their_own_rows_and_no_aggregate(run):
     whole, part = (run(out=name, kinds=name).summary["tokens"]["preserved"] for name in ("all", "only_max,uniform"))
     assert part == {kind: whole[kind] for kind in ("uniform", "only_max")}
 
 
-def test_an_interrupted_run_resumes_to_the_same_files(run, tmp_path, monkeypatch):
-    lines = ["", *SENTENCES[:18], ""]
-    expected = run(lines, "whole")
+@pytest.mark.parametrize("batch_size", [1, 2])
+def test_an_interrupted_run_resumes_to_the_same_files(run, tmp_path, monkeypatch, batch_size):
+    lines = ["", *SENTENCES[:10], ""]
+    expected = run(lines, "whole", batch_size=1)
     original, seen = Study.run, []
 
     def interrupted(self, window, *rest):
@@ -97,11 +76,14 @@ def test_an_interrupted_run_resumes_to_the_same_files(run, tmp_path, monkeypatch
         run(lines, batch_size=1)
     with (tmp_path / "run/tokens.jsonl").open("a") as file:
         file.write('{"line":9}\n{"line":10,"sou')  # as a kill in the middle of a write leaves it
-    run(lines, batch_size=2)
-    run(lines)
+    run(lines, batch_size=batch_size)
+    result = run(lines)
     assert seen == [1, 9, 9]
-    for name in ("tokens.jsonl", "skipped.jsonl", "summary.json", "report.html"):
-        assert (tmp_path / "run" / name).read_bytes() == (expected.folder / name).read_bytes()
+    if batch_size == 1:
+        for name in ("tokens.jsonl", "skipped.jsonl", "summary.json", "report.html"):
+            assert (result.folder / name).read_bytes() == (expected.folder / name).read_bytes()
+    rounded = dict.fromkeys(["logprob", "logprob_change", "attention"])  # their last digit depends on the batch
+    assert [record | rounded for record in result.sentences()] == [record | rounded for record in expected.sentences()]
 
 
 @pytest.mark.parametrize(
@@ -111,6 +93,9 @@ def test_an_interrupted_run_resumes_to_the_same_files(run, tmp_path, monkeypatch
         ({"layers": "last"}, "layers"),
         ({"heads": [0]}, "heads"),
         ({"seed": 1}, "seed"),
+        ({"permutations": 2}, "permutations"),
+        ({"sweep": "layers"}, "sweep"),
+        ({"reference": SENTENCES[:4], "truncate": True}, "truncate, reference"),
         ({"prefix": "a "}, "prefix"),
         ({"max_new_tokens": 3}, "decoding"),
         ({"target_lang": "fr"}, "target_lang, function_words"),
@@ -155,21 +140,6 @@ def test_memory_does_not_grow_with_the_corpus(run, folder):
 
 
 @pytest.mark.parametrize(
-    ("selection", "expected"),
-    [("all", range(6)), (None, range(6)), ("last", [5]), ("4, 0-2,1", [0, 1, 2, 4]), ("-2", [4]), (0, [0]),
-     ([3, -1], [3, 5]), (slice(None, None, 2), [0, 2, 4])],
-)  # fmt: skip
-def test_selections(selection, expected):
-    assert select_indices("layers", selection, 6) == tuple(expected)
-
-
-@pytest.mark.parametrize("selection", ["6", "-7", "", "3-1", "0-6", "0-999999999", "first", "1,,2", [], slice(6, 9)])
-def test_bad_selections(selection):
-    with pytest.raises(InputError, match="--layers"):
-        select_indices("layers", selection, 6)
-
-
-@pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"target_lang": None}, "--target-lang"),
@@ -177,6 +147,11 @@ def test_bad_selections(selection):
         ({"prefix": "\udce9"}, "--prefix"),
         ({"batch_size": 0}, "--batch-size"),
         ({"kinds": "aggregate"}, "--kinds"),
+        ({"permutations": 0}, "--permutations"),
+        ({"permutations": 2, "kinds": "uniform"}, "needs random_permute"),
+        ({"sweep": "both"}, "--sweep"),
+        ({"source": None, "reference": ["A cat."]}, "--reference needs --source"),
+        ({"reference": ["A cat."]}, "no partner"),
         ({"heads": "4"}, "heads 0 to 3"),
         ({"device": "abacus"}, "device 'abacus'"),
         ({"device": "cpu", "backend": "cuda"}, "cuda backend"),

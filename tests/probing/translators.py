@@ -79,3 +79,13 @@ def save_marian(folder):
     model.save_pretrained(folder / "model")
     tokenizer.save_pretrained(folder / "model")
     return folder / "model"
+
+
+def fixed_t5():
+    """A model and a tokenizer that owe nothing to a random generator, and so have one digest on every machine."""
+    pieces = ["<pad>", "</s>", "<unk>", "▁", *string.ascii_lowercase]
+    model = build("t5", vocab_size=len(pieces))
+    for index, weight in enumerate(model.parameters()):
+        steps = torch.arange(weight.numel()) + index
+        weight.detach().copy_(((steps * steps * 37 % 1009 - 504) / 1024).view_as(weight))
+    return model, tf.T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0)

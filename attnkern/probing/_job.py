@@ -1,0 +1,122 @@
+"""Working through a corpus, a window of lines at a time, alone or as one of torchrun's ranks.
+
+The ranks take the windows in turn. A window's records depend on its lines alone, and enter the logs in order: those
+that are ready early wait in a part file. So the logs are the same whatever the number of ranks.
+"""
+
+import contextlib
+import itertools
+import json
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from tqdm import tqdm
+
+from attnkern._errors import InputError
+from attnkern._ranks import Member, joining
+from attnkern._runs import FORMAT_VERSION, Json, Run, open_run, write_text
+from attnkern.corpus._pairs import Pairs
+from attnkern.probing._result import OUTPUTS, SKIPPED, TOKENS, ProbeResult, finish
+from attnkern.probing._study import Study
+
+_WINDOW = 8  # batches. Lines are sorted by length, and saved, a window at a time.
+_PARTS = "part-*.json"
+
+
+@dataclass(frozen=True)
+class Job:
+    corpus: Pairs
+    study: Study
+    folder: Path
+    settings: Json
+    inputs: Json
+    batch_size: int
+
+    def run(self, overwrite: bool, progress: bool) -> ProbeResult:
+        with joining(self.folder, overwrite) as member:
+            with self._opened(member, overwrite) as run:
+                done = self._take_in_parts(run)
+            self._work(member, done, progress and member.rank == 0)
+            with self._opened(member) as run:
+                if self._take_in_parts(run) < self.corpus.source.lines:
+                    return ProbeResult(self.folder, {})
+                for path in self.folder.glob(_PARTS):  # from an attempt with another batch size
+                    path.unlink()
+                result = finish(self.folder)
+        if result.summary["sentences"]["probed"] == 0:
+            limit, cap = self.settings["max_source_tokens"], self.settings["decoding"]["max_new_tokens"]
+            also = f", with a reference of 1 to {cap}" if "reference" in self.settings else ""
+            raise InputError(
+                f"no sentence fits in {limit} tokens{also}, so none was probed. Put one sentence on each line."
+            )
+        return result
+
+    @contextlib.contextmanager
+    def _opened(self, member: Member, overwrite: bool = False) -> Iterator[Run]:
+        with member.turn():
+            outputs = [*OUTPUTS, *(path.name for path in self.folder.glob(_PARTS))]
+            with open_run(
+                self.folder, "probe", self.settings, inputs=self.inputs, logs=[TOKENS, SKIPPED], outputs=outputs,
+                overwrite=overwrite,
+            ) as run:  # fmt: skip
+                yield run
+
+    def _work(self, member: Member, done: int, progress: bool) -> None:
+        """Ranks may start from different values of `done`, but those are whole windows apart."""
+        total, size = self.corpus.source.lines, _WINDOW * self.batch_size
+        if done == total:
+            if progress:
+                print(f"{self.folder} already holds this run. Pass --overwrite to compute it again.", file=sys.stderr)
+            return
+        if progress and done:
+            print(f"Resuming {self.folder} after line {done:,}.", file=sys.stderr)
+        starts = range(done, total, size)
+        mine = {start for start in starts if start // size % member.world == member.rank and not self._read_part(start)}
+        label = f"Probing on the {self.study.environment['backend']} backend"
+        label += f", rank 0 of {member.world}" if member.world > 1 else ""
+        before = done if member.world == 1 else 0
+        lines = before + sum(min(size, total - start) for start in mine)
+        texts = itertools.islice(self.corpus, done, None)
+        # Lines finish a batch at a time, so only the overall mean rate says anything.
+        with tqdm(desc=label, total=lines, initial=before, unit="line", smoothing=0, disable=not progress) as bar:
+            for start in starts:
+                window = list(itertools.islice(texts, size))
+                if start in mine:
+                    probed, skipped = self.study.run(window, self.batch_size, bar.update)
+                    part = {TOKENS: probed, SKIPPED: skipped, "environment": self.study.environment}
+                    self._hand_in(member, start, part)
+
+    def _hand_in(self, member: Member, start: int, part: Json) -> None:
+        with self._opened(member) as run:
+            done = run.progress.get("lines", 0)
+            if start == done:
+                self._commit(run, start, part)
+                self._take_in_parts(run)
+            elif start > done:
+                write_text(self._part_path(start), json.dumps({"format_version": FORMAT_VERSION, **part}))
+
+    def _take_in_parts(self, run: Run) -> int:
+        """Move the parts that come next into the logs. Returns how many lines those then hold."""
+        while part := self._read_part(done := run.progress.get("lines", 0)):
+            self._commit(run, done, part)
+            self._part_path(done).unlink()
+        return done
+
+    def _commit(self, run: Run, start: int, part: Json) -> None:
+        progress = {"lines": self._end(start), "total": self.corpus.source.lines}
+        run.commit({name: part[name] for name in (TOKENS, SKIPPED)}, progress, part["environment"])
+
+    def _end(self, start: int) -> int:
+        return min(start + _WINDOW * self.batch_size, self.corpus.source.lines)
+
+    def _part_path(self, start: int) -> Path:
+        return self.folder / _PARTS.replace("*", f"{start + 1}-{self._end(start)}")
+
+    def _read_part(self, start: int) -> Json | None:
+        """None if it has still to be computed."""
+        try:
+            return json.loads(self._part_path(start).read_bytes())
+        except (FileNotFoundError, ValueError):
+            return None

@@ -1,0 +1,58 @@
+"""What a user asks of the probe, checked as far as it can be without the model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from attnkern._errors import InputError, check_choices, check_counts
+from attnkern._interventions import COUNTERFACTUALS, check_name
+from attnkern._selection import Selection, select_indices
+from attnkern.backends._select import NAMES
+from attnkern.probing._engine import Cell, Experiment
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The keywords of `probe` that have these names."""
+
+    prefix: str | None
+    source_lang: str
+    target_lang: str
+    layers: Selection
+    heads: Selection
+    kinds: tuple[str, ...]
+    seed: int
+    permutations: int
+    sweep: str | None
+    max_new_tokens: int | None
+    max_source_tokens: int | None
+    truncate: bool
+    backend: str
+
+    def __post_init__(self) -> None:
+        check_name("backend", self.backend, NAMES)
+        check_counts(max_new_tokens=self.max_new_tokens, max_source_tokens=self.max_source_tokens)
+        check_counts(permutations=self.permutations)
+        if not isinstance(self.seed, int):
+            raise TypeError(f"seed must be an int, not {type(self.seed).__name__}")
+        if self.sweep is not None:
+            check_choices(sweep=(self.sweep, ("layers", "heads")))
+        if self.permutations > 1 and "random_permute" not in self.kinds:
+            raise InputError("--permutations needs random_permute among the --kinds.")
+
+    def experiment(self, layer_count: int, head_count: int) -> Experiment:
+        layers = select_indices("layers", self.layers, layer_count)
+        heads = select_indices("heads", self.heads, head_count)
+        if self.sweep and layer_count == head_count == 1:
+            raise InputError("this model has one attention layer with one head, so there is nothing to --sweep.")
+        swept: Sequence[int | None] = {None: [], "layers": [None], "heads": heads}[self.sweep]
+        cells = tuple(Cell(layer, head) for layer in layers for head in swept)
+        return Experiment(layers, heads, self.kinds, self.seed, self.permutations, cells)
+
+
+def select_kinds(selection: str | Sequence[str] | None) -> tuple[str, ...]:
+    if selection is None or selection == "all":
+        return COUNTERFACTUALS
+    names = [name.strip() for name in selection.split(",")] if isinstance(selection, str) else list(selection)
+    if not names or any(name not in COUNTERFACTUALS for name in names):
+        raise InputError(f"--kinds must name some of {', '.join(COUNTERFACTUALS)}, not {selection!r}.")
+    return tuple(kind for kind in COUNTERFACTUALS if kind in names)

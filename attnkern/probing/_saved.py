@@ -1,0 +1,68 @@
+"""A trained LSTM as a folder: `lstm.json` and `model.safetensors`."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+import torch
+
+from attnkern._errors import InputError
+from attnkern._runs import write_bytes, write_json
+from attnkern.probing._lstm import LSTMTranslator, Shape
+from attnkern.probing._moses import SPECIAL, Vocabulary
+
+CONFIG = "lstm.json"
+WEIGHTS = "model.safetensors"
+COMMAND = "train --arch lstm"
+_FORMAT = 1
+
+
+def holds_lstm(folder: Path) -> bool:
+    """Also true while it is being trained."""
+    try:
+        return (folder / CONFIG).exists() or json.loads((folder / "run.json").read_bytes())["command"] == COMMAND
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
+
+
+def save_lstm(model: LSTMTranslator, folder: Path) -> None:
+    write_bytes(folder / WEIGHTS, safetensors.torch.save({name: x.cpu() for name, x in model.state_dict().items()}))
+    config = {
+        "format_version": _FORMAT,
+        "shape": dataclasses.asdict(model.shape),
+        "source_lang": model.source_lang,
+        "target_lang": model.target_lang,
+        "source_vocabulary": model.source_vocabulary,
+        "target_vocabulary": model.target_vocabulary,
+    }
+    write_json(folder / CONFIG, config)
+
+
+def load_lstm(path: str | os.PathLike[str]) -> LSTMTranslator:
+    """On the CPU, in eval mode."""
+    folder = Path(path)
+    if not (folder / CONFIG).exists():
+        raise InputError(f"{folder} holds no finished LSTM. Run its `attnkern train` command again to finish it.")
+    try:
+        config = json.loads((folder / CONFIG).read_bytes())
+        if config["format_version"] > _FORMAT:
+            raise InputError(f"{folder} was written by a newer attnkern. Upgrade to read it.")
+        source, target = (Vocabulary(config[f"{side}_vocabulary"]) for side in ("source", "target"))
+        if any(tuple(side.names[: len(SPECIAL)]) != SPECIAL for side in (source, target)):
+            raise ValueError("a vocabulary does not start with the special tokens")
+        with torch.random.fork_rng(devices=[]):  # the caller's random numbers do not move
+            model = LSTMTranslator(
+                Shape(**config["shape"]), source, target, config["source_lang"], config["target_lang"]
+            )
+        model.load_state_dict(safetensors.torch.load_file(folder / WEIGHTS))
+    except InputError:
+        raise
+    except (ValueError, LookupError, TypeError, RuntimeError, FileNotFoundError, safetensors.SafetensorError) as error:
+        raise InputError(
+            f"the LSTM in {folder} is damaged: {CONFIG} and {WEIGHTS} do not make a model. "
+            "Copy it afresh, or train it again with --overwrite."
+        ) from error
+    return model.eval()

@@ -1,0 +1,168 @@
+"""The two kinds of model that can be probed, each with its way from text to tokens and back."""
+
+import abc
+import copy
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from attnkern._errors import InputError
+from attnkern.corpus._corpus import Line
+from attnkern.hf._languages import choose_prefix, set_languages
+from attnkern.hf._loading import fingerprint, source_limit
+from attnkern.hf._network import take_apart
+from attnkern.hf._rules import Rules, read_rules, unused_penalties
+from attnkern.hf._sides import Side
+from attnkern.probing._engine import Engine
+from attnkern.probing._options import Options
+from attnkern.probing._recurrent import DEFAULT_SOURCE_LIMIT, RecurrentEngine, rules_of
+from attnkern.probing._transformer import TransformerEngine, check_against_model
+from attnkern.probing._translator import Translator
+
+
+class Subject(abc.ABC):
+    engine: Engine[Any]
+    rules: Rules
+    tokenizer: Any  # as far as a `Labeller` needs one
+    dtype: torch.dtype
+    digest: str  # of the weights and the vocabulary
+    prefix: str
+    limit: int  # of a source's tokens
+    unused_penalties: Sequence[str] = ()
+
+    @abc.abstractmethod
+    def sources(self, lines: Sequence[Line]) -> list[list[int]]:
+        """All that the encoder reads."""
+
+    @abc.abstractmethod
+    def shortened(self, line: Line) -> list[int]:
+        """Within the limit, with the tokens that end every source. Empty if no word fits beside those."""
+
+    @abc.abstractmethod
+    def reference(self, line: Line) -> list[int]:
+        """As the model would generate it."""
+
+    @abc.abstractmethod
+    def source_names(self, ids: Sequence[int]) -> list[str]: ...
+
+
+class Pretrained(Subject):
+    """A Hugging Face model."""
+
+    def __init__(self, model: Any, tokenizer: Any, options: Options) -> None:
+        network, languages = take_apart(model), (options.source_lang, options.target_lang)
+        self.dtype, self.digest = network.output_weight.dtype, fingerprint(model, tokenizer)
+        self.unused_penalties = unused_penalties(model.generation_config)
+        self.prefix = choose_prefix(model.config, tokenizer, options.prefix, *languages)
+        self.limit = source_limit(options.max_source_tokens, network.positions, tokenizer)
+        self._multilingual = hasattr(tokenizer, "src_lang")
+        self.tokenizer = tokenizer = copy.deepcopy(tokenizer) if self._multilingual else tokenizer
+        rules = read_rules(model.generation_config, options.max_new_tokens, network.positions)
+        self.rules = set_languages(model.config, tokenizer, rules, *languages)
+        if self._multilingual:  # it needs some language to tokenise a target, but the rules give the real one
+            tokenizer.tgt_lang = tokenizer.src_lang
+
+        self._vocabulary, self._outputs = model.get_encoder().embed_tokens.num_embeddings, len(network.output_weight)
+        self._special = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
+        self._frame = self._count_special(tokenizer(self.prefix, verbose=False)["input_ids"])
+        self._source = Side(tokenizer, "text", self._vocabulary, self.prefix)
+        # A prefix with no space after it may merge with the text, so that the two cannot be parted afterwards.
+        self._words = self._source if self.prefix[-1:].isspace() else Side(tokenizer, "text", self._vocabulary)
+        self._target = Side(tokenizer, "text_target", self._outputs)
+
+        layers = network.decoder.layers
+        experiment = options.experiment(len(layers), layers[0].own.heads)
+        [sample] = self.sources([Line(0, "A test.")])
+        check_against_model(network, model, sample[-self.limit :], self.rules.start, options.backend)
+        self.engine = TransformerEngine(network, self.rules, experiment, options.backend)
+
+    def sources(self, lines: Sequence[Line]) -> list[list[int]]:
+        texts = [self.prefix + line.text for line in lines]
+        found = self.tokenizer(texts, truncation=False, verbose=False)["input_ids"]
+        for index, line in enumerate(lines):
+            if self._count_special(found[index]) != self._frame:  # the text spells a special token
+                found[index] = self._source.wrap(self._words.words(line.text, line.number))
+            _check_ids(found[index], self._vocabulary, "the tokenizer")
+        return found
+
+    def shortened(self, line: Line) -> list[int]:
+        room = self.limit - len(self._source.wrap([0])) + 1
+        return self._source.wrap(self._words.words(line.text, line.number)[:room]) if room > 0 else []
+
+    def reference(self, line: Line) -> list[int]:
+        if not (words := self._target.words(line.text, line.number)):
+            return []
+        ids = [*words, self.rules.ends[0]] if self._multilingual else self._target.wrap(words)
+        _check_ids(ids, self._outputs, "the tokenizer")
+        first = self.rules.forced_first
+        return ids if first is None or ids[0] == first else [first, *ids]
+
+    def source_names(self, ids: Sequence[int]) -> list[str]:
+        if getattr(self.tokenizer, "separate_vocabs", False):  # such a Marian tokenizer names only target tokens
+            names = {index: name for name, index in self.tokenizer.get_src_vocab().items()}
+            return [names[token] for token in ids]
+        return self.tokenizer.convert_ids_to_tokens(list(ids))
+
+    def _count_special(self, ids: Sequence[int]) -> int:
+        return sum(token in self._special for token in ids)
+
+
+class Own(Subject):
+    """A `Translator`."""
+
+    def __init__(self, model: Translator, options: Options) -> None:
+        self._model, self._name = model, type(model).__name__
+        needed = ("source_vocabulary", "target_vocabulary", "start", "end")
+        if missing := [name for name in needed if not hasattr(model, name)]:
+            raise InputError(f"{self._name} must set {', '.join(missing)}.")
+        _check_ids([model.start, model.end, *model.banned], len(model.target_vocabulary), "start, end or banned")
+        self.tokenizer = _Spelling(model)
+        self.dtype, self.digest = next(model.parameters()).dtype, fingerprint(model, self.tokenizer)
+        self.prefix, self.limit = options.prefix or "", options.max_source_tokens or DEFAULT_SOURCE_LIMIT
+        self.rules = rules_of(model, options.max_new_tokens)
+        self.engine = RecurrentEngine(model, self.rules, options.experiment(1, 1), options.backend)
+
+    def sources(self, lines: Sequence[Line]) -> list[list[int]]:
+        found = [list(self._model.source_ids(self.prefix + line.text)) if line.text else [] for line in lines]
+        for ids in found:
+            _check_ids(ids, len(self._model.source_vocabulary), f"{self._name}.source_ids")
+        return found
+
+    def shortened(self, line: Line) -> list[int]:
+        [ids], bare = self.sources([line]), self._model.source_ids("")
+        pairs = zip(reversed(ids), reversed(bare), strict=False)
+        ending = next((count for count, (a, b) in enumerate(pairs) if a != b), len(bare))
+        room = self.limit - len(self._model.source_ids(self.prefix))
+        return ids[: self.limit - ending] + ids[len(ids) - ending :] if room > 0 else []
+
+    def reference(self, line: Line) -> list[int]:
+        try:
+            ids = list(self._model.target_ids(line.text))
+        except NotImplementedError as error:
+            raise InputError(f"{error}.") from error
+        _check_ids(ids, len(self._model.target_vocabulary), f"{self._name}.target_ids")
+        return [*ids, self._model.end] if ids else []
+
+    def source_names(self, ids: Sequence[int]) -> list[str]:
+        return [self._model.source_vocabulary[token] for token in ids]
+
+
+class _Spelling:
+    """A `Translator` under the names that a Hugging Face tokenizer has."""
+
+    def __init__(self, model: Translator) -> None:
+        self.all_special_ids = [model.start, model.end, *model.banned]
+        self.unk_token_id = model.unknown
+        self.convert_ids_to_tokens = model.target_vocabulary.__getitem__
+        self.convert_tokens_to_string = model.join
+        self._sides = model.source_vocabulary, model.target_vocabulary
+
+    def get_vocab(self) -> dict[str, int]:
+        return {hashlib.sha256(repr(list(names)).encode()).hexdigest(): side for side, names in enumerate(self._sides)}
+
+
+def _check_ids(ids: Sequence[int], count: int, origin: str) -> None:
+    if wrong := [token for token in ids if not 0 <= token < count]:
+        raise InputError(f"{origin} gave token {max(wrong)}, but the model has only {count}.")

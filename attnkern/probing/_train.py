@@ -1,0 +1,220 @@
+"""`train_lstm`: from a parallel corpus to a folder that `probe` takes."""
+
+import contextlib
+import dataclasses
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from attnkern._errors import InputError, check_choices, check_counts
+from attnkern._fitting import CHECKPOINT, Recipe, fit, join
+from attnkern._runs import FORMAT_VERSION, Json, open_run, versions, write_json, write_text
+from attnkern._scores import score
+from attnkern.corpus._corpus import Source
+from attnkern.corpus._pairs import open_pairs
+from attnkern.hf._languages import language_of
+from attnkern.probing._bitext import Bitext, Numbered, read_bitext
+from attnkern.probing._lstm import LSTMTranslator, Shape
+from attnkern.probing._moses import END, Vocabulary
+from attnkern.probing._recurrent import DEFAULT_SOURCE_LIMIT, RecurrentEngine, rules_of
+from attnkern.probing._saved import COMMAND, CONFIG, WEIGHTS, save_lstm
+
+SUMMARY = "summary.json"
+TRANSLATIONS = "translations.txt"
+
+_MOST_WORDS = 50_000  # a side
+_LONGEST = 50  # tokens a side, in training and validation
+_FLAGS = {"train": "--", "valid": "--valid-", "test": "--test-"}
+
+
+@dataclass(frozen=True)
+class Size:
+    shape: Shape
+    least_count: int  # a rarer word is unknown
+    recipe: Recipe
+
+
+_ADAM = Recipe(1, 64, 1e-3, betas=(0.9, 0.999), weight_decay=0.0, label_smoothing=0.0, clip=5.0)
+SIZES = {
+    "paper": Size(Shape(500, 2, 0.3), 1, dataclasses.replace(_ADAM, epochs=100, max_steps=50_000, decay=False)),
+    "small": Size(
+        Shape(192, 2, 0.2), 3, dataclasses.replace(_ADAM, epochs=7, learning_rate=4e-3, warmup=0.03, clip=1.0)
+    ),
+}
+
+
+@dataclass(frozen=True, repr=False)
+class LSTMResult:
+    """What `train_lstm` made. `summary` is what summary.json holds, or None on every rank but the first."""
+
+    folder: Path
+    summary: Json | None
+
+    def __repr__(self) -> str:
+        if self.summary is None:
+            return f"This rank's share of {self.folder} is done."
+        pairs, test = self.summary["pairs"], self.summary["test"]
+        losses = [epoch["valid_loss"] for epoch in self.summary["epochs"]]
+        lines = [
+            f"Trained an LSTM on {pairs['train']:,} pairs, into {self.folder}",
+            f"Kept epoch {losses.index(min(losses)) + 1} of {len(losses)}: validation loss {min(losses):.3f} "
+            f"on {pairs['valid']:,} pairs",
+        ]
+        for split, skipped in self.summary["skipped"].items():
+            if skipped:
+                lines.append(f"Skipped in {split}: " + ", ".join(f"{why} {count:,}" for why, count in skipped.items()))
+        if test is not None:
+            lines.append(f"On {pairs['test']:,} test pairs, with greedy decoding ({test['cut']:,} cut at the cap):")
+            lines += [
+                f"  {name} {test[name.lower()]:.2f}  {test['signatures'][name.lower()]}" for name in ("BLEU", "chrF")
+            ]
+        return "\n".join(lines)
+
+
+@torch.inference_mode(False)  # which also turns gradients on inside a caller's no_grad
+def train_lstm(
+    source: Source,
+    target: Source | None = None,
+    *,
+    out: str | os.PathLike[str],
+    source_lang: str | None = None,
+    target_lang: str | None = None,
+    valid_source: Source | None = None,
+    valid_target: Source | None = None,
+    test_source: Source | None = None,
+    test_target: Source | None = None,
+    size: str = "small",
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    learning_rate: float | None = None,
+    patience: int | None = None,
+    seed: int = 0,
+    device: str | torch.device | None = None,
+    precision: str = "auto",
+    checkpoint_steps: int = 500,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> LSTMResult:
+    """Train the LSTM of Moradi et al. (2019), and save it as a folder that `probe` takes as its model.
+
+    Args:
+        source: the training sentences: an input as for `probe`, or the sentences themselves.
+        target: their translations, unless `source` is a table of both.
+        out: the model's folder. The same run is resumed there, and a different one is refused.
+        source_lang: with `target_lang`, picks the rules of Moses' tokeniser. Both are needed.
+        valid_source: with `valid_target`, the pairs that decide when to stop. By default the last 5% of the training
+            pairs are held out for that.
+        test_source: with `test_target`, the pairs to score the model on.
+        size: `"small"` or `"paper"`, which sets the shape, `epochs`, `batch_size`, `learning_rate` and `patience`.
+        batch_size: pairs in a step, over all of torchrun's ranks.
+        patience: stop after this many epochs without a lower validation loss.
+        seed: for the weights, the batches and dropout.
+        device: by default the GPU if there is one, and under torchrun the rank's own.
+        precision: `"float32"`, which `"auto"` means here, or `"bfloat16"` (mixed).
+        checkpoint_steps: steps between checkpoints. One is also written after each epoch.
+        overwrite: discard the run that `out` holds.
+        progress: show a progress bar on standard error.
+
+    Raises:
+        ValueError: for a file or setting that cannot be used, and for a loss that is not finite.
+    """
+    check_choices(size=(size, tuple(SIZES)))
+    check_counts(checkpoint_steps=checkpoint_steps)
+    if type(seed) is not int or not 0 <= seed < 2**63:
+        raise InputError(f"--seed must be a whole number from 0 to 2**63 - 1, not {seed!r}.")
+    if not source_lang or not target_lang:
+        raise InputError("give --source-lang and --target-lang, such as de and en. Moses' tokens depend on them.")
+    changes: Json = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate, "patience": patience}
+    recipe = dataclasses.replace(SIZES[size].recipe, **{name: x for name, x in changes.items() if x is not None})
+    chosen = dataclasses.replace(SIZES[size], recipe=recipe)
+    team = join(device, "float32" if precision == "auto" else precision)
+
+    languages = language_of(source_lang), language_of(target_lang)
+    given = {"train": (source, target), "valid": (valid_source, valid_target), "test": (test_source, test_target)}
+    texts, inputs, digests, skipped = _read(given, languages)
+    settings = {**digests, "languages": languages, "size": size, **dataclasses.asdict(chosen), "seed": seed}
+    model, examples = _build(texts, chosen, languages, seed)
+
+    folder, outputs = Path(out), [CHECKPOINT, CONFIG, WEIGHTS, TRANSLATIONS, SUMMARY]
+    opening = open_run(folder, COMMAND, settings, inputs=inputs, logs=[], outputs=outputs, overwrite=overwrite)
+    with opening if team.leads else contextlib.nullcontext() as run:
+        team.wait()
+        if (folder / SUMMARY).exists():
+            return LSTMResult(folder, _read_summary(folder) if team.leads else None)
+        history = fit(
+            model, examples["train"], examples["valid"], recipe, seed=seed, folder=folder, team=team,
+            checkpoint_steps=checkpoint_steps, progress=progress,
+        )  # fmt: skip
+        if run is None:
+            return LSTMResult(folder, None)
+        save_lstm(model, folder)
+        run.commit({}, {"steps": history[-1]["step"]}, {"device": team.device.type, "versions": versions()})
+        summary = {
+            "format_version": FORMAT_VERSION,
+            **{name: run.manifest[name] for name in ("command", "inputs", "settings", "environments")},
+            "pairs": {split: len(text.lines) for split, text in texts.items()},
+            "skipped": skipped,
+            "epochs": history,
+            "test": _test(model, texts["test"], examples["test"], folder) if "test" in texts else None,
+        }
+        write_json(folder / SUMMARY, summary)
+        (folder / CHECKPOINT).unlink()
+        return LSTMResult(folder, summary)
+
+
+def _read(
+    given: Mapping[str, tuple[Source | None, Source | None]], languages: tuple[str, str]
+) -> tuple[dict[str, Bitext], Json, Json, Json]:
+    """By split: the pairs, the inputs' names, their digests, and the counts of skipped pairs."""
+    texts, names, digests, skipped = {}, {}, {}, {}
+    for split, (source, target) in given.items():
+        flag = _FLAGS[split]
+        if source is None:
+            if target is not None:
+                raise InputError(f"{flag}target needs {flag}source.")
+            continue
+        with open_pairs(source, target, languages=languages, need_target=True) as corpus:
+            assert corpus.target is not None
+            texts[split], counts = read_bitext(corpus, languages, DEFAULT_SOURCE_LIMIT if split == "test" else _LONGEST)
+            names[split] = {"source": corpus.source.name, "target": corpus.target.name}
+            digests[split], skipped[split] = [corpus.source.digest, corpus.target.digest], dict(counts)
+    if "valid" not in texts:
+        texts["train"], texts["valid"] = texts["train"].hold_out()
+    return texts, names, digests, skipped
+
+
+def _build(
+    texts: Mapping[str, Bitext], size: Size, languages: tuple[str, str], seed: int
+) -> tuple[LSTMTranslator, dict[str, Numbered]]:
+    train = texts["train"]
+    source, target = (Vocabulary.of(side, _MOST_WORDS, size.least_count) for side in (train.sources, train.targets))
+    examples = {split: Numbered(text, source, target) for split, text in texts.items()}
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        model = LSTMTranslator(size.shape, source, target, *languages)
+    # Otherwise the first steps saturate the tanh below the output layer to learn these shares.
+    model.output.bias.detach().copy_(examples["train"].log_shares(len(target.names)))
+    return model, examples
+
+
+def _test(model: LSTMTranslator, text: Bitext, examples: Numbered, folder: Path) -> Json:
+    """Writes the translations, each on the line of its source."""
+    translations, cut = [""] * len(text.lines), 0
+    for batch, traces in RecurrentEngine(model, rules_of(model, None)).translations(examples.sources, 64):
+        for index, trace in zip(batch, traces, strict=True):
+            translations[index] = model.join([model.target_vocabulary[token] for token in trace.tokens if token != END])
+            cut += trace.tokens[-1] != END
+    by_line = dict(zip(text.lines, translations, strict=True))
+    write_text(folder / TRANSLATIONS, "".join(by_line.get(line, "") + "\n" for line in range(1, text.lines[-1] + 1)))
+    return {**score(translations, text.references, model.target_lang), "cut": cut}
+
+
+def _read_summary(folder: Path) -> Json:
+    try:
+        return json.loads((folder / SUMMARY).read_bytes())
+    except ValueError:
+        raise InputError(f"{folder / SUMMARY} is damaged. Pass --overwrite to train again.") from None

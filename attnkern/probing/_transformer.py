@@ -1,0 +1,60 @@
+"""The engine for a Hugging Face Transformer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnkern._errors import InputError
+from attnkern._interventions import Counterfactual
+from attnkern.hf._network import Network
+from attnkern.hf._output import OutputLayer
+from attnkern.hf._rules import Rules
+from attnkern.hf._translate import Cache, Decoder, Trace
+from attnkern.probing._engine import Engine, Experiment, Watcher
+from attnkern.probing._parallel import Pass
+
+
+class TransformerEngine(Engine[Cache]):
+    def __init__(self, network: Network, rules: Rules, experiment: Experiment, backend: str = "auto") -> None:
+        super().__init__(OutputLayer(network, rules.never), rules, experiment, backend)
+        self._network = network
+
+    def decoder(self, sources: Sequence[Sequence[int]]) -> Decoder:
+        return Decoder(self._network, sources, min(self.experiment.layers), self.backend)
+
+    def changed(
+        self,
+        traces: Sequence[Trace[Cache]],
+        tested: Tensor,
+        kinds: Sequence[Counterfactual],
+        layers: Sequence[int],
+        watcher: Watcher | None,
+    ) -> list[Tensor]:
+        caches = [trace.states for trace in traces]
+        return Pass(self._network.decoder, caches, tested, self.backend).run(kinds, layers, watcher)
+
+
+@torch.no_grad()
+def check_against_model(network: Network, model: Any, source: Sequence[int], start: int, backend: str) -> None:
+    """Refuse a model whose own forward pass is not what the engine makes of its parts."""
+    vocabulary, device = len(network.output_weight), network.output_weight.device
+    target = [start, vocabulary // 2, vocabulary // 3][: network.positions]
+    ids = torch.tensor([source], device=device)
+    expected = model(
+        input_ids=ids,
+        attention_mask=torch.ones_like(ids),
+        decoder_input_ids=torch.tensor([target], device=device),
+        use_cache=False,
+        return_dict=True,
+    ).logits[0]
+    decoder = Decoder(network, [source], 0, backend)
+    found = OutputLayer(network, ()).logits(torch.cat([decoder.step([token]) for token in target]))
+    exact = found.dtype.itemsize >= 4 and (found.is_cpu or torch.backends.cuda.matmul.fp32_precision != "tf32")
+    error = (found.float() - expected.float()).abs().max()
+    if error > (1e-3 if exact else 1e-1) * expected.abs().max():
+        raise InputError(
+            f"the probe's logits differ from this model's own by {error:.2g}, so it would study another model. "
+            "Remove any hooks, adapters or interventions; if there are none, please report this."
+        )
