@@ -31,5 +31,6 @@ def run(**options: Any) -> int:
     result = sweep(**options)
     print(result)
     if result.failed:
-        raise InputError(f"{len(result.failed):,} of the cells failed. The same command tries those again.")
+        (cell, cause), count = next(iter(result.failed.items())), len(result.failed)
+        raise InputError(f"{count:,} of the cells failed, and the same command tries them again. In {cell}: {cause}")
     return 0

@@ -36,6 +36,7 @@ def add(commands: Any) -> None:
     option("--source-lang", metavar="CODE", help="likewise")
     option("--target-lang", metavar="CODE", help="likewise")
     option("--paper-filters", action="store_true", help="keep pairs of 3 to 128 tokens, with a ratio of at most 1.7")
+    option("--truncate", action="store_true", help=_shared.TRUNCATE)
 
     option = parser.add_argument_group("how the maps are used").add_argument
     option(

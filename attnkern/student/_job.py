@@ -20,6 +20,8 @@ from attnkern.student._student import RECORD, open_student, save_student, studen
 from attnkern.student._testing import TRANSLATIONS, Test
 from attnkern.student._vocabulary import Vocabulary
 
+_TOKENISING = ("tokenizer", "prefix", "max_length", "truncate")
+
 
 @dataclass(frozen=True)
 class Job:
@@ -37,7 +39,7 @@ class Job:
     def settings(self) -> Json:
         """All that decides the weights. The test is left out, so that a trained student can take another."""
         return {
-            **{name: self.teacher.settings[name] for name in ("tokenizer", "prefix", "max_length")},
+            **{name: self.teacher.settings[name] for name in _TOKENISING if name in self.teacher.settings},
             "training_pairs": self.train.identity,
             "validation_pairs": self.valid.identity,
             "method": self.guidance.method,
@@ -87,6 +89,7 @@ class Job:
                 **{name: run.manifest[name] for name in ("command", "inputs", "settings", "environments")},
                 "pairs": {name: len(part.split.examples) for name, part in parts.items()},
                 "skipped": {name: dict(part.split.skipped) for name, part in parts.items()},
+                "truncated": {name: sum(x.truncated for x in part.split.examples) for name, part in parts.items()},
                 "epochs": run.progress["epochs"],
                 "test": scores,
             }

@@ -36,6 +36,7 @@ class TrainResult:
         for split, skipped in self.summary["skipped"].items():
             if skipped:
                 lines.append(f"Skipped in {split}: " + ", ".join(f"{why} {count:,}" for why, count in skipped.items()))
+        lines += [f"Truncated in {split}: {count:,}" for split, count in self.summary["truncated"].items() if count]
         if test is not None:
             lines.append(f"On {test['pairs']:,} test pairs, with {test['decoding']} decoding:")
             for name, label in (("bleu", "BLEU"), ("chrf", "chrF")):

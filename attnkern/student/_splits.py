@@ -17,6 +17,7 @@ class Example(NamedTuple):
     source: list[int]
     target: list[int]
     reference: str
+    truncated: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def read_split(corpus: Pairs, teacher: Teacher, filters: Filters) -> Split:
             skipped[pair] += 1
         else:
             source = [pair.source[column] for column in pair.columns]
-            examples.append(Example(pair.line, source, pair.target, text.target or ""))
+            examples.append(Example(pair.line, source, pair.target, text.target or "", pair.cut or pair.truncated))
     if not examples:
         reasons = ", ".join(f"{reason} {count:,}" for reason, count in skipped.items())
         raise InputError(f"no pair of {corpus.source.name} is left. Skipped: {reasons}.")

@@ -29,7 +29,7 @@ _KEYS: dict[str, dict[str, Any]] = {
     "[training]": {"epochs": int, "batch_size": int, "learning_rate": _NUMBER, "patience": int},
     "[attribution]": {
         "reduce": str, "steps": int, "samples": int, "seed": int, "exact_softmax": bool, "batch_size": int,
-        "shard_size": int,
+        "shard_size": int, "truncate": bool,
     },
     "[filters]": {"min_tokens": int, "max_tokens": int, "max_ratio": _NUMBER, "max_distance": _NUMBER},
     "[[task]]": {

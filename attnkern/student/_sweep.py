@@ -13,15 +13,15 @@ import filelock
 import torch
 from tqdm import tqdm
 
-from attnkern._errors import InputError
+from attnkern._errors import InputError, is_disk_full, is_out_of_memory
 from attnkern._fitting import Team, join
 from attnkern._ranks import rank_and_world
-from attnkern._runs import Json, holding, open_run, write_text
+from attnkern._runs import Json, holding, write_text
 from attnkern.report import _student as report
 from attnkern.student._result import SUMMARY
 from attnkern.student._standing import FAILURE, SweepResult, finished, record, record_failure
 from attnkern.student._study import Cell, Study, Task, read_study
-from attnkern.student._task import OpenTask, claiming
+from attnkern.student._task import OpenTask, claiming, mark
 
 
 @torch.inference_mode(False)
@@ -46,7 +46,7 @@ def sweep(
         only: shell patterns for `TASK/CELL`, such as `"de-en/attention.*"`. Other cells are left as they are.
         device: by default the GPU if there is one, and under torchrun the rank's own.
         precision: as in `train`.
-        overwrite: discard the students that `out` holds for the chosen tasks. Their maps are kept.
+        overwrite: discard the students that `out` holds. Their maps are kept.
         progress: show progress on standard error.
 
     Raises:
@@ -57,6 +57,8 @@ def sweep(
     if not chosen:
         example = f"{plan.tasks[0].name}/{plan.cells[-1].name}"
         raise InputError(f"--only matches no cell of this study. Its cells have names such as {example}.")
+    if overwrite and sum(map(len, chosen.values())) < len(plan.tasks) * len(plan.cells):
+        raise InputError("--overwrite discards every student. To train only some again, delete their folders.")
     rank, world = rank_and_world()
     if overwrite and world > 1:
         raise InputError("with --overwrite, one rank would discard another's work. Delete the students' folders first.")
@@ -65,9 +67,7 @@ def sweep(
 
     with _alone():
         worker = _Worker(plan, folder, join(device, precision), progress and rank == 0)
-        outputs = [SUMMARY, "report.html", "results.csv"]
-        with holding(folder, ".ranks.lock"), open_run(folder, "sweep", {}, inputs={}, logs=[], outputs=outputs):
-            pass
+        mark(folder, {}, inputs={}, outputs=[SUMMARY, "report.html", "results.csv"], overwrite=overwrite)
         errors = []
         for task in (task for task in plan.tasks if task.name in chosen):
             try:
@@ -115,7 +115,9 @@ class _Worker:
             except filelock.Timeout:
                 raise
             except Exception as error:
-                message = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+                if is_disk_full(error):  # every other cell would fail too
+                    raise
+                message = _explain(error)
                 write_text(folder / FAILURE, f"{' '.join(message.split())}\n\n{traceback.format_exc()}")
                 self._say(f"It failed, and the sweep goes on: {message}")
         record(self.folder, self.study, task)
@@ -123,6 +125,12 @@ class _Worker:
     def _say(self, text: str) -> None:
         if self.progress:
             tqdm.write(text, sys.stderr)
+
+
+def _explain(error: Exception) -> str:
+    if is_out_of_memory(error):
+        return "out of memory. Lower batch_size in [attribution] or in [training]."
+    return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
 
 
 def _choose(task: Task, cells: Sequence[Cell], only: str | Sequence[str]) -> list[Cell]:

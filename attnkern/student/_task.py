@@ -11,7 +11,7 @@ import filelock
 import torch
 
 from attnkern._errors import InputError
-from attnkern._runs import Json, holding, open_run
+from attnkern._runs import MANIFEST, Json, holding, open_run
 from attnkern.attribution import _gradients, _internals, attribute
 from attnkern.attribution._reader import Maps, open_maps
 from attnkern.attribution._result import SUMMARY
@@ -36,6 +36,13 @@ def claiming(folder: Path, wait: bool) -> Iterator[None]:
         yield
 
 
+def mark(folder: Path, settings: Json, *, inputs: Json, outputs: list[str], overwrite: bool) -> None:
+    """Record that `folder` is a sweep's, or check that it is this one's. Other processes may be doing the same."""
+    opening = open_run(folder, "sweep", settings, inputs=inputs, logs=[], outputs=outputs, overwrite=overwrite)
+    with holding(folder, ".ranks.lock"), opening:
+        pass
+
+
 class OpenTask:
     def __init__(
         self, study: Study, task: Task, folder: Path, device: torch.device, overwrite: bool, progress: bool
@@ -47,7 +54,8 @@ class OpenTask:
             "source_lang": task.source_lang,
             "target_lang": task.target_lang,
         }
-        self._teacher, self._tokenizer = Teacher(model, tokenizer, **self._languages), tokenizer
+        self._teacher = Teacher(model, tokenizer, **self._languages, truncate=study.attribution.get("truncate", False))
+        self._tokenizer = tokenizer
         self._texts, self.splits = {}, {}
         for split, text in task.texts.items():
             names, self._texts[split] = self._read(text)
@@ -118,11 +126,9 @@ class OpenTask:
             "attribution": {name: value for name, value in study.attribution.items() if name != "batch_size"},
         }
         inputs = {"teacher": self.task.teacher, **{split: found.names for split, found in self.splits.items()}}
-        with holding(self.folder, ".ranks.lock"):
-            if overwrite and (self.folder / "run.json").exists() and (self.folder / "students").exists():
-                shutil.rmtree(self.folder / "students")
-            with open_run(self.folder, "sweep", settings, inputs=inputs, logs=[], outputs=[], overwrite=overwrite):
-                pass
+        if overwrite and (self.folder / MANIFEST).exists() and (self.folder / "students").exists():
+            shutil.rmtree(self.folder / "students")
+        mark(self.folder, settings, inputs=inputs, outputs=[], overwrite=overwrite)
 
     def _store_folder(self, split: str, method: str) -> Path:
         """Named for its methods. A new store takes all the missing ones that share a pass with `method`."""

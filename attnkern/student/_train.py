@@ -45,6 +45,7 @@ def train(
     source_lang: str | None = None,
     target_lang: str | None = None,
     paper_filters: bool = False,
+    truncate: bool = False,
     method: str | None = None,
     op: str = "multiply",
     site: str = "encoder",
@@ -82,6 +83,8 @@ def train(
         tokenizer: the teacher's, if it cannot be loaded by the teacher's name.
         prefix: with `source_lang` and `target_lang`, as given to `attribute`. By default those that `maps` records.
         paper_filters: drop the training and validation pairs that `attribute` drops under this name.
+        truncate: cut a sentence that is over the teacher's limit, in place of skipping it. A store that was made so
+            turns this on.
         method: one in the stores; `"none"` for the baseline; or a control: `"diagonal"`, `"random"` or `"generated"`.
             By default the only one in `maps`, or the baseline if there is no store.
         op: with `site`, `rows` and `on`, as in `attnkern.inject`.
@@ -128,7 +131,10 @@ def train(
         teacher, tokenizer, "cpu" if isinstance(teacher, str | os.PathLike) else None, None
     )
     prefix = recorded.get("prefix") if prefix is None else prefix
-    loaded = Teacher(model, tokenizer, prefix=prefix, source_lang=languages[0], target_lang=languages[1])
+    cutting = (
+        {"truncate": True, "max_length": recorded.get("max_length")} if truncate or recorded.get("truncate") else {}
+    )
+    loaded = Teacher(model, tokenizer, prefix=prefix, source_lang=languages[0], target_lang=languages[1], **cutting)
     parts = {}
     for split, (sentences, translations, _) in given.items():
         if sentences is not None:

@@ -1,0 +1,177 @@
+import csv
+import itertools
+import json
+from pathlib import Path
+
+import pytest
+
+from attnkern.attribution import METHODS
+from attnkern.cli import main
+from attnkern.corpus._pairs import open_pairs
+from attnkern.student import _job, _sweep, _task, sweep
+from attnkern.student._study import read_study
+from tests.attribution.teachers import corpus
+
+OPS, SITES = ["add", "multiply", "average", "replace"], ["encoder", "cross"]
+
+HEAD = """
+[shape]
+width = 8
+feed_forward = 8
+layers = 1
+[training]
+epochs = 1
+batch_size = 4
+[attribution]
+steps = 2
+samples = 2
+[[task]]
+teacher = "TEACHER"
+source_lang = "en"
+target_lang = "de"
+train = { source = "pairs.tsv", take = 8 }
+valid = { source = "pairs.tsv", skip = 8, take = 2 }
+test = { source = "pairs.tsv", skip = 10 }
+"""
+
+
+@pytest.fixture
+def study(teacher, tmp_path):
+    def write(*grids, head=HEAD):
+        rows = [("en", "de"), *zip(*corpus(13, longest=2), strict=True)]
+        (tmp_path / "pairs.tsv").write_text("".join("\t".join(row) + "\n" for row in rows), encoding="utf-8")
+        tables = ("[[grid]]\n" + "".join(f"{key} = {json.dumps(x)}\n" for key, x in grid.items()) for grid in grids)
+        path = tmp_path / "study.toml"
+        path.write_text(head.replace("TEACHER", str(teacher)) + "".join(tables))
+        return path
+
+    return write
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    """The names of the cells that training was started for."""
+    names, fit = [], _job.fit
+    monkeypatch.setattr(
+        _job, "fit", lambda *args, **kwargs: (names.append(kwargs["folder"].name), fit(*args, **kwargs))[1]
+    )
+    return names
+
+
+def statuses(result):
+    return {cell["name"]: cell["status"] for cell in result.summary["tasks"][0]["cells"]}
+
+
+def test_all_methods_operators_and_sites_end_to_end(study, tmp_path, capsys):
+    path = study({"method": METHODS, "op": OPS, "site": SITES}, {"method": ["diagonal", "random", "generated"]})
+    out = tmp_path / "out"
+    assert main(["sweep", str(path), f"--out={out}", "--no-progress"]) == 0
+    with (out / "results.csv").open(encoding="utf-8-sig") as file:
+        rows = {(row["method"], row["op"], row["site"]): row for row in csv.DictReader(file)}
+    assert len(rows) == 68
+    assert {rows[cell]["uses_reference"] for cell in itertools.product(METHODS, OPS, SITES)} == {"yes"}
+    assert [rows[name, "multiply", "encoder"]["uses_reference"] for name in ("diagonal", "generated")] == [
+        "length",
+        "no",
+    ]
+    assert "value_zeroing" in (out / "report.html").read_text(encoding="utf-8")
+    assert "value_zeroing" in capsys.readouterr().out
+
+    (task,) = json.loads((out / "summary.json").read_text())["tasks"]
+    assert {method: len(bits) for method, bits in task["entropy"].items()} == dict.fromkeys(METHODS, 8)
+    assert all(0 < cell["chrf_p"] <= 1 for cell in task["cells"] if cell["method"] != "none")
+    students = {path.parent.name: path.read_bytes() for path in out.glob("en-de/students/*/model.safetensors")}
+    del students["generated.multiply.encoder.seed-0"]  # this teacher's translations are the references
+    assert len(set(students.values())) == 67
+    assert "input_x_gradient+layer_gradient_x_activation+saliency" in {x.name for x in out.glob("en-de/maps/test/*")}
+
+
+def test_a_sweep_survives_a_failure_resumes_and_grows(study, tmp_path, monkeypatch, trained):
+    def run(*methods, **options):
+        trained.clear()
+        return sweep(study({"method": methods}), out=tmp_path / "out", progress=False, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("attnkern.student._maps._diagonal", lambda example: 1 / 0)
+        first = run("diagonal", "attention")
+    assert first.failed == {"en-de/diagonal.multiply.encoder.seed-0": "ZeroDivisionError: division by zero"}
+    assert list(statuses(first).values()) == ["done", "failed", "done"]
+
+    shard = next(tmp_path.glob("out/en-de/maps/train/attention/shard*"))
+    written = shard.stat().st_mtime_ns
+    second = run("diagonal", "attention", "value_zeroing", "random", only=["*/d*", "*/a*", "*/v*"])
+    assert trained == ["diagonal.multiply.encoder.seed-0", "value_zeroing.multiply.encoder.seed-0"]
+    assert list(statuses(second).values()) == ["done"] * 4 + ["pending"]
+    assert shard.stat().st_mtime_ns == written
+    assert "<table" in second._repr_html_()
+
+
+def test_students_trained_in_another_way_never_meet_in_one_table(study, tmp_path, trained):
+    options = {"out": tmp_path / "out", "progress": False}
+    sweep(study({"method": "none"}), **options)
+    longer = HEAD.replace("epochs = 1", "epochs = 2")
+    with pytest.raises(ValueError, match="differs in recipe"):
+        sweep(study({"method": "none"}, head=longer), **options)
+    with pytest.raises(ValueError, match="discards every student"):
+        sweep(study({"method": "random"}), only="*/random*", overwrite=True, **options)
+    changed = study({"method": "none"}, head=longer)
+    assert sweep(changed, overwrite=True, **options).summary["tasks"][0]["cells"][0]["epochs"] == 2
+    beams = sweep(study({"method": "none"}, head="beams = 2" + longer), **options)
+    assert beams.summary["tasks"][0]["decoding"] == "beam 2"
+    assert len(trained) == 2
+
+
+def test_a_rank_passes_over_a_claimed_cell_and_comes_back_to_it(study, tmp_path, monkeypatch, trained):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    other = _task.claiming(tmp_path / "out/en-de/students/none.seed-0", wait=False)
+    other.__enter__()
+    monkeypatch.setattr(_sweep, "record", lambda *args, record=_sweep.record, **options: (
+        other.__exit__(None, None, None), record(*args, **options)
+    )[1])  # fmt: skip
+    result = sweep(study({"method": "attention"}), out=tmp_path / "out", progress=False)
+    assert trained == ["attention.multiply.encoder.seed-0", "none.seed-0"]
+    assert set(statuses(result).values()) == {"done"}
+
+
+def test_a_task_that_cannot_be_opened_does_not_stop_the_next(study, tmp_path, capsys):
+    short = HEAD.replace("[[task]]", '[[task]]\nname = "short"').replace("take = 8", "take = 80")
+    path = study({"method": "none"}, head=short + HEAD[HEAD.index("[[task]]") :])
+    assert main(["sweep", str(path), f"--out={tmp_path / 'out'}", "--no-progress"]) == 1
+    assert "has 13 lines, and the study needs 80" in capsys.readouterr().err
+    tasks = json.loads((tmp_path / "out/summary.json").read_text())["tasks"]
+    assert [task["cells"][0]["status"] for task in tasks] == ["failed", "done"]
+
+
+@pytest.mark.parametrize(
+    ("grid", "old", "new", "cause"),
+    [
+        ({"method": "lime"}, "", "", "method must be one of"),
+        ({"method": "attention", "operator": "add"}, "", "", r"\[\[grid\]\] has no key 'operator'"),
+        ({"method": "attention", "heads": [0, 2]}, "", "", 'indices as text such as "0,2"'),
+        ({"method": "attention", "op": []}, "", "", "at least one choice"),
+        ({"op": "add"}, "", "", "needs method"),
+        ({"method": "none"}, "epochs = 1", 'epochs = "1"', r"epochs in \[training\] must be int"),
+        ({"method": "none"}, "batch_size = 4", "batch_size = 0", "batch_size must be a whole number"),
+        ({"method": "none"}, "[[task]]", '[[task]]\nname = "../up"', "cannot name a task's folder"),
+        ({"method": "none"}, "[shape]", "[shape", "line 2"),
+    ],
+)
+def test_a_bad_study_is_refused_before_any_work(study, tmp_path, grid, old, new, cause):
+    with pytest.raises(ValueError, match=f"study.toml: .*{cause}"):
+        sweep(study(grid, head=HEAD.replace(old, new)), out=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_one_cell_has_one_name_however_it_is_written(study):
+    grid = {"method": "attention", "site": "cross", "rows": ["source", "target"], "heads": ["even", "2,0"], "seed": 3}
+    names = [cell.name for cell in read_study(study(grid)).cells]
+    assert names == ["none.seed-3", "attention.multiply.cross.heads-even.seed-3"]
+
+
+def test_the_bundled_studies():
+    paper, sample = read_study(Path("paper")), read_study(Path("sample"))
+    assert [task.teacher for task in paper.tasks] == [f"Helsinki-NLP/opus-mt-{x}-en" for x in ("de", "fr", "ar")]
+    assert len(paper.cells) == 8 * 4 * 2 * 2 + 3 + 1
+    with open_pairs(sample.tasks[0].texts["test"].source, languages=("en", "de"), need_target=True) as pairs:
+        assert len({pair.source for pair in pairs}) == 600
