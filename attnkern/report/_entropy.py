@@ -25,7 +25,7 @@ def _samples(task: Json) -> dict[str, np.ndarray]:
 
 
 def entropy(task: Json) -> Sheet:
-    records = [
+    records: list[Json] = [
         {"task": task["name"], "method": method, "maps": len(bits), "mean": float(bits.mean())}
         | dict(zip(("q1", "median", "q3"), np.percentile(bits, [25, 50, 75]).tolist(), strict=True))
         | {"note": CAVEAT}

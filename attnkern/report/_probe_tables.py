@@ -113,7 +113,8 @@ def top(summary: Json) -> Sheet:
             for label, rankings in by_class.items():
                 for ranking, entries in rankings.items():
                     group = f"{label}, by {ranking}"
-                    columns += [Column("", group, text=True), Column("preserved" if ranking == "count" else "%", group)]
+                    measure = "preserved" if ranking == "count" else "%"
+                    columns += [Column(unit.removesuffix("s"), group, text=True), Column(measure, group)]
                     lists.append([_ranked(ranking, *entry) for entry in entries])
                     records += [
                         {"unit": unit, "kind": kind, "class": label, "by": ranking, "rank": rank, "text": text}

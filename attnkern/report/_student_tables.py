@@ -26,8 +26,9 @@ RESULT_COLUMNS = (
 _PAPER_TASKS = ("de-en", "fr-en", "ar-en")
 # BLEU in those tasks, from "An Evaluation Framework for Explainability Approaches in Seq2Seq Machine Translation
 # Models".
+_PAPER_BASELINE = (22.85, 28.79, 16.85)
 _PAPER = {
-    (BASELINE, None, None): (22.85, 28.79, 16.85),
+    (BASELINE, None, None): _PAPER_BASELINE,
     ("attention", "multiply", "encoder"): (35.08, 49.31, 51.53),
     ("value_zeroing", "multiply", "encoder"): (35.01, 49.14, 51.64),
     ("saliency", "multiply", "encoder"): (27.98, 38.54, 43.74),
@@ -74,26 +75,27 @@ def scores(task: Json, variants: Sequence[Variant]) -> Sheet:
     grids: dict[str, list[Variant]] = {}
     for variant in sorted(variants[len(baseline) :], key=lambda variant: bool(variant.setting.departures)):
         grids.setdefault(variant.setting.departures, []).append(variant)
-    tables = [
-        _grid(task, metric, departures, [*baseline, *members])
-        for metric in METRICS
-        for departures, members in (grids or {"": []}).items()
-    ]
+    tables = []
+    for metric in METRICS:
+        widest = max((abs(variant.scores[metric].gain or 0) for variant in variants), default=0) or 1
+        for departures, members in (grids or {"": []}).items():
+            tables.append(_grid(task, metric, departures, [*baseline, *members], widest))
     return Sheet(records, tables if variants else [])
 
 
-def _grid(task: Json, metric: str, departures: str, variants: Sequence[Variant]) -> Table:
+def _grid(task: Json, metric: str, departures: str, variants: Sequence[Variant], widest: float) -> Table:
+    """A gain of `widest` has the deepest shade."""
     used = {(variant.setting.site, variant.setting.op) for variant in variants}
     places = [(site, op) for site in ("encoder", "cross") for op in _OPS if (site, op) in used]
-    widest = max((abs(variant.scores[metric].gain or 0) for variant in variants), default=0) or 1
     rows: dict[str, list[Cell]] = {}
     for variant in variants:
         setting = variant.setting
-        row = rows.setdefault(setting.label, [Cell("")] * max(len(places), 1))
-        place = 0 if setting.method == BASELINE else places.index((setting.site, setting.op))
-        row[place] = _score(variant, metric)._replace(shade=(variant.scores[metric].gain or 0) / widest)
+        cell = _score(variant, metric)._replace(shade=(variant.scores[metric].gain or 0) / widest)
         if setting.method == BASELINE:
-            row[:] = row[:1] * len(row)
+            rows[setting.label] = [cell] * max(len(places), 1)
+        else:
+            row = rows.setdefault(setting.label, [Cell("")] * len(places))
+            row[places.index((str(setting.site), str(setting.op)))] = cell
     return Table(
         f"{task['name']}: {METRICS[metric]} and its gain" + (f", with {departures}" if departures else ""),
         [Column("method", text=True), *([Column(op, site) for site, op in places] or [Column(METRICS[metric])])],
@@ -147,7 +149,7 @@ def paper(task: Json, variants: Sequence[Variant]) -> Sheet:
             }
         )
         row = [*_naming(setting), _score(variant, "bleu") if variant else Cell("")]
-        for bleu, base in zip(published, _PAPER[BASELINE, None, None], strict=True):
+        for bleu, base in zip(published, _PAPER_BASELINE, strict=True):
             gain = "" if bleu is None or setting.method == BASELINE else figure(bleu - base, "+.1f")
             row.append(Cell("" if bleu is None else figure(bleu, ".2f") + _MARKS[uses_reference], gain))
         rows.append(row)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from attnkern._runs import Json, write_text
 
 FOLDER = "tables"
+_PREAMBLE = "% Needs \\usepackage{booktabs}, and with pdfLaTeX \\usepackage[T1]{fontenc}.\n"
 
 
 class Column(NamedTuple):
@@ -73,7 +74,7 @@ def write_sheets(folder: Path, sheets: Mapping[str, Sheet]) -> None:
         values, typeset = (folder / path for path in file_names([name]))
         if sheet.records:
             write_text(values, to_csv(list(sheet.records[0]), sheet.records))
-            write_text(typeset, "% Needs \\usepackage{booktabs}.\n" + "\n".join(map(to_latex, sheet.tables)))
+            write_text(typeset, _PREAMBLE + "\n".join(map(to_latex, sheet.tables)))
         else:
             values.unlink(missing_ok=True)
             typeset.unlink(missing_ok=True)
@@ -150,11 +151,16 @@ def to_latex(table: Table) -> str:
     head = [[rf"\multicolumn{{{width}}}{{c}}{{{_tex(name)}}}" for name, width in table.groups]] if table.groups else []
     head.append([_tex(column.label) for column in table.columns])
     body = [list(map(cell, row, table.columns)) for row in table.rows]
+    sides = [
+        r"p{0.5\linewidth}" if any(len(row[index].text) > 80 for row in table.rows) else _side(column)
+        for index, column in enumerate(table.columns)
+    ]
+    size = r"\scriptsize" if len(table.columns) > 8 else r"\footnotesize"
     lines = [
         r"\begin{table*}",
-        r"\centering\footnotesize\setlength{\tabcolsep}{4pt}",
-        rf"\caption{{{_tex(table.title)}}}",
-        rf"\begin{{tabular}}{{{''.join(map(_side, table.columns))}}}",
+        rf"\centering{size}\setlength{{\tabcolsep}}{{3pt}}",
+        rf"\caption{{{_tex(table.title)}}}\smallskip",
+        rf"\begin{{tabular}}{{{''.join(sides)}}}",
         r"\toprule",
         *(" & ".join(row) + r" \\" for row in head),
         r"\midrule",

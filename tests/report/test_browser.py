@@ -1,5 +1,6 @@
 """The pages in Chromium. ATTNKERN_REQUIRE_BROWSER=1 makes its absence a failure."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -101,8 +102,11 @@ def test_arabic_runs_right_to_left_and_markup_stays_text(visit, tmp_path):
     expect(page.locator("main :is(script, img)")).to_have_count(0)
 
 
-def test_ten_thousand_sentences_are_all_in_reach_of_a_small_document(visit, tmp_path):
+def test_ten_thousand_sentences_are_all_in_reach_of_a_small_document(visit, tmp_path, monkeypatch):
     first = sentence()
+    # The tables are beside the point here, and counting is most of the work.
+    summary = json.loads(report(probe_folder(tmp_path, [first])).with_name("summary.json").read_bytes())
+    monkeypatch.setattr("attnkern.report._probe.read", lambda folder, manifest: summary)
     records = (sentence(line, "Die Tür") if line == 7777 else {**first, "line": line} for line in range(1, 10_001))
     page = visit(probe_folder(tmp_path, records))
     expect(page.locator("#count")).to_have_text("1–12 of 10,000")

@@ -19,6 +19,12 @@ const keeps = (kind, at) =>
   kind === "aggregate" ? study.aggregated.some((one) => keeps(one, at)) : sentence.replaced_by[kind][at] === null;
 const isCounted = (at) => !sentence.forced[at] && (sentence.predicted?.[at] ?? null) === null;
 
+// A token's mark for a space is kept where it is all there is, or all that tells it from the original.
+function spelled(token) {
+  const original = sentence.chosen[step];
+  return bare(token) === "·" || (token !== original && bare(token) === bare(original)) ? token : bare(token);
+}
+
 function select(list, options, picked) {
   options.forEach((option) => option.setAttribute("aria-selected", option === picked));
   list.setAttribute("aria-activedescendant", picked?.id ?? "");
@@ -95,7 +101,7 @@ function pick(wanted) {
   for (const input of part("kinds").querySelectorAll("input")) {
     const winner = sentence.replaced_by[input.value]?.[step];
     const outcome = sentence.forced[step] ? "forced" : keeps(input.value, step) ? "preserved" : "changed";
-    input.nextElementSibling.replaceChildren(...(winner ? ["gives ", element("bdi", bare(winner))] : [outcome]));
+    input.nextElementSibling.replaceChildren(...(winner ? ["gives ", element("bdi", spelled(winner))] : [outcome]));
   }
   // The aggregate has no weights of its own: show a counterfactual that preserved the token, if one did.
   const kind = choice === "aggregate" ? study.aggregated.find((one) => keeps(one, step)) ?? study.aggregated[0] : choice;
@@ -122,7 +128,7 @@ function showPanels(kind) {
   const weights = sentence.bytes && planes.map((plane) => weightsAt(sentence, plane, step));
   [part("original"), part("counterfactual")].forEach((panel, side) => {
     panel.querySelector(".name").textContent = side ? kind : "The original attention";
-    panel.querySelector(".gives").textContent = bare(tokens[side]);
+    panel.querySelector(".gives").textContent = spelled(tokens[side]);
     panel.querySelector(".gives").title = tokens[side];
     panel.querySelector("small").textContent = notes[side];
     const bars = panel.querySelector(".weights"), canvas = panel.querySelector("canvas");
