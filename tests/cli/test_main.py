@@ -1,5 +1,7 @@
 import argparse
+import contextlib
 import inspect
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +12,7 @@ import torch
 import attnkern.probing
 from attnkern.cli import _probe, main
 from tests.probing.translators import save_marian
+from tools.check_installs import HEAVY, imported
 
 
 def test_the_same_command_twice_and_then_another(tmp_path, monkeypatch, capsys):
@@ -54,7 +57,9 @@ def test_bad_input_gives_one_line(arguments, message, capsys):
         (MemoryError(), 1, "--batch-size"),
         (torch.OutOfMemoryError("CUDA out of memory."), 1, "--batch-size"),
         (RuntimeError("DefaultCPUAllocator: can't allocate memory"), 1, "--batch-size"),
-        (OSError(28, "No space left on device"), 1, "No space left"),
+        (OSError(28, "No space left on device"), 1, "disk is full"),
+        (RuntimeError("Error while serializing: No space left on device (os error 28)"), 1, "disk is full"),
+        (OSError(5, "Input/output error"), 1, "Input/output error. Check"),
     ],
 )
 def test_failures_on_the_way(error, status, message, monkeypatch, capsys):
@@ -70,9 +75,17 @@ def test_help_does_not_import_the_work():
     command = [sys.executable, "-X", "importtime", "-m", "attnkern", "probe", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=Path(__file__).parents[2])
     assert "--function-words" in done.stdout
-    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-    assert "attnkern.cli" in imported
-    assert not imported & {"torch", "transformers"}
+    assert "attnkern" in imported(done.stderr)
+    assert not imported(done.stderr) & HEAVY
+
+
+def test_a_closed_pipe_ends_quietly(monkeypatch, capsys):
+    reader, writer = os.pipe()
+    os.close(reader)
+    monkeypatch.setattr("attnkern._doctor.doctor", lambda: print("a line"))
+    with open(writer, "w") as pipe, contextlib.redirect_stdout(pipe):
+        assert main(["doctor"]) == 141
+    assert capsys.readouterr().err == ""
 
 
 @pytest.mark.parametrize(("healthy", "status"), [(True, 0), (False, 1)])
