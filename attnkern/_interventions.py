@@ -1,7 +1,7 @@
 """What a user can ask to have changed, and on which heads."""
 
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -36,11 +36,6 @@ def freeze_heads(heads: Heads) -> Heads:
     if not frozen:
         raise ValueError("heads is empty; pass None to select all heads")
     return frozen
-
-
-def hashable_heads(heads: Heads) -> Hashable:
-    """Of a frozen selection. Before Python 3.12 a slice has no hash."""
-    return repr(heads) if isinstance(heads, slice) else heads
 
 
 def head_flags(heads: Heads, count: int) -> list[int]:

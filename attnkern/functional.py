@@ -1,13 +1,14 @@
 """The public calls. docs/api.md gives their exact meaning."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from numbers import Real
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from attnkern import _shapes
-from attnkern._interventions import Compose, Counterfactual, check_name, hashable_heads, head_flags
+from attnkern._interventions import Compose, Counterfactual, check_name, head_flags
 from attnkern.backends import _replay
 from attnkern.backends._call import ALIGNMENTS, KINDS, OPS, Call
 from attnkern.backends._dispatch import run
@@ -16,7 +17,6 @@ from attnkern.backends._select import NAMES
 __all__ = ["attention", "attention_weights", "counterfactuals"]
 
 _Kind = str | Counterfactual | None
-_NUMBERS = (float, int)
 
 
 def attention(
@@ -132,10 +132,11 @@ def _attend(
     backend: str,
 ) -> Sequence[Tensor]:
     signature = None
-    if not torch.compiler.is_compiling() and _has_one_row(query):
-        tensors = (query, key, value, mask, bias, compose.map if type(compose) is Compose else compose)
-        settings = _settings(dropout_p, is_causal, scale, enable_gqa, causal_align, compose, kinds, backend)
-        signature = settings and _replay.signature(tensors, settings)
+    if not is_compiling() and (compose is None or type(compose) is Compose):
+        tensors = (query, key, value, mask, bias, compose and compose.map)
+        how = compose and (compose.op, compose.heads, compose.on)
+        settings = (dropout_p, is_causal, scale, enable_gqa, causal_align, how, kinds, backend)
+        signature = _replay.signature(tensors, settings, Counterfactual)
         if plan := _replay.plans.get(signature):
             return plan(tensors)
 
@@ -172,32 +173,6 @@ def _attend(
     if signature is not None:
         _replay.remember(signature, call, outputs, backend)
     return outputs
-
-
-def _has_one_row(query: Tensor) -> bool:
-    return type(query) is Tensor and not query.is_nested and query.dim() == 4 and query.shape[2] == 1
-
-
-def _settings(
-    dropout_p: float, is_causal: bool, scale: float | None, enable_gqa: bool, causal_align: str,
-    compose: Compose | None, kinds: Sequence[_Kind], backend: str,
-) -> Hashable:  # fmt: skip
-    """The arguments that are not tensors, by value. `None` if one is random, or of a type that could change later."""
-    if not (type(dropout_p) in _NUMBERS and dropout_p == 0 and (scale is None or type(scale) in _NUMBERS)):
-        return None
-    if not (type(is_causal) is type(enable_gqa) is bool and type(causal_align) is type(backend) is str):
-        return None
-    parts: list[Hashable] = [is_causal, scale, enable_gqa, causal_align, backend]
-    for kind in kinds:
-        if kind is None or type(kind) is str:
-            parts.append(kind)
-        elif type(kind) is Counterfactual and type(kind.seed) is int:
-            parts.append((kind.kind, hashable_heads(kind.heads), kind.seed))
-        else:
-            return None
-    if type(compose) is Compose:
-        return (*parts, (compose.op, hashable_heads(compose.heads), compose.on))
-    return tuple(parts) if compose is None else None
 
 
 def _require_value(value: object) -> None:

@@ -4,10 +4,14 @@
 #include <cstdint>
 
 // Forced inline, so that the linker never has a copy built for another instruction set to choose from.
+#ifndef ATTNKERN_FORCE_INLINE  // the sanitizer test defines it as nothing, to compile faster
+#define ATTNKERN_FORCE_INLINE __attribute__((always_inline))
+#endif
+
 #ifdef __CUDACC__
 #define ATTNKERN_INLINE __host__ __device__ __forceinline__
 #else
-#define ATTNKERN_INLINE inline __attribute__((always_inline))
+#define ATTNKERN_INLINE inline ATTNKERN_FORCE_INLINE
 #endif
 
 namespace attnkern {

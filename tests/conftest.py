@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 
-from attnkern.backends import _buffers
+from attnkern.backends import _buffers, _replay
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when triton is first imported
@@ -23,6 +23,12 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_plans():
+    """A plan from an earlier test would keep its instruction set, and go round what this one has patched."""
+    _replay.plans.clear()
 
 
 @pytest.fixture(autouse=True)

@@ -36,13 +36,13 @@ def test_a_healthy_installation(only_cpu, capsys):
     assert torch.equal(state, torch.get_rng_state())
 
 
-@pytest.mark.parametrize(("step", "named"), [("forward", "zero_out_max"), ("backward", "gradient of key")])
+@pytest.mark.parametrize(("step", "named"), [("forward", "zero_out_max"), ("backward_together", "gradient of key")])
 def test_a_slightly_wrong_kernel_is_found(step, named, only_cpu, monkeypatch, capsys):
     right = getattr(_cpu, step)
 
     def wrong(*args):
         right(*args)
-        if step == "backward":
+        if step == "backward_together":
             args[-1].key.mul_(1.0001)
         elif len(args[1]) > 1:
             args[1][3].mul_(1.0001)

@@ -1,15 +1,18 @@
 """The tensors that fused backends write into."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from attnkern.backends._call import Call, Gradients
 
+_BEHIND_SCORES = [Call._fields.index(name) for name in ("query", "key", "mask", "bias")]
+
 
 def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
-    """Every buffer that a kernel must fill comes from here, so that tests can poison them all."""
+    """Every buffer that a kernel must fill comes from here, so that tests can poison them. A replay makes its own."""
     return like.new_empty(shape, dtype=dtype)
 
 
@@ -31,6 +34,22 @@ def outputs(call: Call) -> list[Tensor]:
 
 def stats(call: Call, width: int) -> Tensor:
     return empty(call.query, (len(call.kinds), *call.query.shape[:3], width), torch.float32)
+
+
+def zeros_like(x: Tensor) -> Tensor:
+    """In the memory of one element."""
+    return x.new_zeros(()).expand_as(x)
+
+
+def known_zeros(call: Call, needs: Sequence[bool]) -> tuple[list[bool], list[Tensor | None]]:
+    """Of the six gradients, those that a kernel still has to give, and those that are zero throughout."""
+    left = list(needs)
+    zeros: list[Tensor | None] = [None] * len(left)
+    if call.is_replaced or call.is_flat:
+        for place in _BEHIND_SCORES:
+            if left[place]:
+                left[place], zeros[place] = False, zeros_like(cast(Tensor, call[place]))
+    return left, zeros
 
 
 def gradients(call: Call, needs: Sequence[bool]) -> Gradients:

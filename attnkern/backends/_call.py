@@ -60,10 +60,14 @@ class Call(NamedTuple):
         return self.query.numel() == 0 or self.key.numel() == 0 or (self.value is not None and self.value.numel() == 0)
 
     @property
-    def ignores_scores(self) -> bool:
-        """Whether query, key, mask and bias all have a gradient of zero."""
-        replaced = OPS[self.op] == "replace" and all(self.compose_heads)
-        return replaced or (all(self.kind_heads) and all(KINDS[code] in FLAT for code in self.kinds))
+    def is_replaced(self) -> bool:
+        """Whether the map replaces the scores, or the weights, of every head."""
+        return OPS[self.op] == "replace" and all(self.compose_heads)
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether every output has a flat kind on every head."""
+        return all(self.kind_heads) and all(KINDS[code] in FLAT for code in self.kinds)
 
     def only(self, index: int) -> "Call":
         """The call that gives just one of the outputs."""

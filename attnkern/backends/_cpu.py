@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,19 +46,23 @@ def forward(call: Call, outputs: Sequence[Tensor], stats: Tensor | None) -> None
     _narrow(wide, outputs)
 
 
-def prepare(call: Call, outputs: Sequence[Tensor]) -> Callable[[Sequence[Tensor | None]], list[Tensor]]:
-    """`forward` for any query, key, value, mask, bias and map that are laid out like those of a float32 `call`."""
-    kernel = _kernels.Prepared(_problem(call), [view(x) for x in outputs])
-    shape, count, seeds = tuple(outputs[0].shape), range(len(outputs)), call.permute_seeds
-    assert outputs[0].is_contiguous()
+def prepare(
+    call: Call, results: Sequence[Tensor | None], grads: Sequence[Tensor] = ()
+) -> Callable[[tuple[Tensor | None, ...]], list[Any]] | None:
+    """Repeats the pass that gave `results`: the backward one if there are `grads`. `None` if that cannot be done.
 
-    def run(tensors: Sequence[Tensor | None]) -> list[Tensor]:
-        results = [_buffers.empty(tensors[0], shape) for _ in count]  # type: ignore[arg-type]
-        addresses = [x.data_ptr() for x in (*tensors, seeds, *results) if x is not None]
-        kernel.forward(addresses, _chosen, torch.get_num_threads())
-        return results
-
-    return run
+    The function takes query, key, value, mask, bias, map and the grads, which must be laid out like these.
+    """
+    made = [x for x in results if x is not None]
+    if call.dropout_seeds is not None or not all(x.is_contiguous() for x in made):
+        return None
+    if any(x.dtype != torch.float32 for x in (call.query, *made)):
+        return None
+    shapes = [None if x is None else tuple(x.shape) for x in results]
+    return _kernels.Prepared(
+        _problem(call), [view(x) for x in grads], [view(x) for x in results], shapes, call.permute_seeds,
+        _chosen, torch.get_num_threads,
+    ).run  # fmt: skip
 
 
 def backward(call: Call, grad: Tensor, output: Tensor, stats: Tensor, into: Gradients) -> None:

@@ -5,11 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from attnkern.backends import _buffers, _operators, reference
+from attnkern.backends import _buffers, _direct, _operators, reference
 from attnkern.backends._call import Call
 from attnkern.backends._select import load, runs_while_tracing, select
-
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def run(call: Call, backend: str) -> Sequence[Tensor]:
@@ -20,7 +18,11 @@ def run(call: Call, backend: str) -> Sequence[Tensor]:
         if torch.compiler.is_compiling():
             _keep_transformed_whole()
         return _transformed(*call, backend)[:-1]
-    if torch.compiler.is_compiling() or _needs_operator(call):
+    if torch.compiler.is_compiling() or _direct.is_traced() or not _direct.are_plain(call[:8]):
+        return _operators.attention(*call, backend)[:-1]
+    if _is_recorded(call):
+        if backend == "cpu":
+            return _direct.Recorded.apply(*call[:8], call[8:])
         return _operators.attention(*call, backend)[:-1]
     outputs = _buffers.outputs(call)
     load(backend).forward(call, outputs, None)
@@ -45,16 +47,5 @@ def _run_reference(call: Call) -> list[Tensor]:
         return reference.attend(call)
 
 
-def _needs_operator(call: Call) -> bool:
-    """Whether anything in PyTorch has to see this call. If not, skipping the dispatcher saves about 10 µs."""
-    recording = torch.is_grad_enabled()
-    for x in call[:8]:
-        if x is not None and ((recording and x.requires_grad) or type(x) not in PLAIN_TYPES or x.is_neg()):
-            return True
-    return is_watched()
-
-
-def is_watched() -> bool:
-    """Whether a tracer, a dispatch mode or a function transform is active."""
-    c = torch._C
-    return c._len_torch_dispatch_stack() > 0 or c._is_tracing() or c._are_functorch_transforms_active()
+def _is_recorded(call: Call) -> bool:
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*call[:6])

@@ -15,7 +15,6 @@ _CALL = (
     "Tensor? dropout_seeds, float scale, float dropout_p, int causal, int op, bool on_weights, int[] compose_heads, "
     "int[] kinds, int[] kind_heads, str backend"
 )
-_BEHIND_SCORES = [Call._fields.index(name) for name in ("query", "key", "mask", "bias")]
 _library = torch.library.Library("attnkern", "DEF")
 # Returns the N outputs and then the statistics.
 _library.define(f"attention({_CALL}) -> Tensor[]")
@@ -97,29 +96,37 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
 def _differentiate(ctx: Any, grads: Sequence[Tensor | None], operator: Any = attention_backward) -> tuple[Any, ...]:
     saved = ctx.saved_tensors
     call, backend = Call(*saved[:8], *ctx.settings[:-1]), ctx.settings[-1]
-    *outputs, stats = saved[8:]
-    needs = list(ctx.needs_input_grad[:6])
-    totals: list[Tensor | None] = [None] * (len(call) + 1)
-    if call.ignores_scores:
-        for place in _BEHIND_SCORES:
-            if needs[place]:
-                needs[place], totals[place] = False, saved[place].new_zeros(()).expand_as(saved[place])
+    totals = differentiate(call, backend, ctx.needs_input_grad[:6], grads[:-1], saved[8:-1], saved[-1], operator)
+    return (*totals, *[None] * (len(call) + 1 - len(totals)))
+
+
+def differentiate(
+    call: Call,
+    backend: str,
+    needs: Sequence[bool],
+    grads: Sequence[Tensor | None],
+    outputs: Sequence[Tensor],
+    stats: Tensor,
+    operator: Any = attention_backward,
+) -> list[Tensor | None]:
+    """The gradients of the call's first six tensors."""
+    needs, totals = _buffers.known_zeros(call, needs)
     if not any(needs):
-        return tuple(totals)
+        return totals
     passes: Iterable[Sequence[Tensor]]
-    if _go_together(grads[:-1], backend):
-        passes = [attention_backward_together(list(grads[:-1]), needs, *call, backend)]
+    if _go_together(grads, backend):
+        passes = [attention_backward_together(list(grads), needs, *call, backend)]
     else:
         passes = (
             operator(grad, output, stats[index], needs, *call.only(index), backend)
-            for index, (grad, output) in enumerate(zip(grads[:-1], outputs, strict=True))
+            for index, (grad, output) in enumerate(zip(grads, outputs, strict=True))
             if grad is not None
         )
     for parts in passes:
-        for place, part in enumerate(parts):
+        for place, (total, part) in enumerate(zip(totals, parts, strict=True)):
             if needs[place]:
-                totals[place] = part if totals[place] is None else totals[place] + part
-    return tuple(totals)
+                totals[place] = part if total is None else total + part
+    return totals
 
 
 def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:

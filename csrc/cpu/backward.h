@@ -2,85 +2,10 @@
 #pragma once
 
 #include "panel.h"
+#include "sums.h"
 
 namespace attnkern {
 namespace {
-
-// Adds rows of a score-shaped gradient into a tensor that may broadcast over any axis.
-class Sink {
- public:
-  Sink(const View& to, int64_t keys, Arena& arena) : to_(to), pending_(arena.take(round_up(keys, kLanes))) {}
-
-  void add(int64_t offset, const float* row, int64_t span, int64_t extent) {
-    if (!to_.data) return;
-    if (to_.stride[2] != 0) return write(offset, row, extent);
-    // All rows go to one place. Summing a panel first keeps the rounding error of a long sum small.
-    write_row(row, span, pending_, 1, has_pending_);
-    has_pending_ = true;
-  }
-
-  void end_panel(int64_t offset, int64_t extent) {
-    if (has_pending_) write(offset, pending_, extent);
-    has_pending_ = false;
-  }
-
- private:
-  void write(int64_t offset, const float* row, int64_t extent) const {
-    if (to_.stride[3] != 0) return write_row(row, extent, floats_at(to_, offset), 1, true);
-    Floats sum{};
-    for (int64_t j = 0; j < extent; j += kLanes) sum += load(row + j);
-    *floats_at(to_, offset) += total(sum)[0];
-  }
-
-  const View& to_;
-  float* const pending_;
-  bool has_pending_ = false;
-};
-
-// The gradient of one head's keys or values, summed over panels.
-class Accumulator {
- public:
-  Accumulator(const View& to, int64_t length, int64_t width, Arena& arena)
-      : to_(to), length_(length), width_(width), sums_(arena.matrix(to.data ? length : 0, width)) {}
-
-  // Adds panelᵀ · right.
-  void add(Scratch panel, Matrix right, int64_t count, int64_t extent, Lookahead& ahead) {
-    if (!to_.data) return;
-    const int64_t old = smaller(filled_, extent);
-    for (int64_t j = 0; j < extent;) {  // in blocks whose part of the panel stays in L1
-      const int64_t end = smaller(j + 16 * kTileRows, j < old ? old : extent);
-      const Left transposed{panel.data + j, 1, panel.stride};
-      matmul(transposed, right.right(), {sums_[j], sums_.stride}, end - j, width_, count, ahead, j < old);
-      j = end;
-    }
-    filled_ = larger(filled_, extent);
-  }
-
-  // Adds gain * row to one key's sum.
-  void add(int64_t key, const float* row, float gain) {
-    for (; filled_ <= key; ++filled_) std::memset(sums_[filled_], 0, sums_.stride * sizeof(float));
-    write_row(row, width_, sums_[key], gain, true);
-  }
-
-  // Writes the sums out, or adds them, and starts afresh.
-  void finish(int64_t batch, int64_t key_head, float gain, bool is_first) {
-    for (int64_t j = 0; to_.data && j < length_; ++j) {
-      float* out = floats_at(to_, offset(to_, batch, key_head, j));
-      if (j < filled_) {
-        write_row(sums_[j], width_, out, gain, !is_first);
-      } else if (is_first) {
-        std::memset(out, 0, width_ * sizeof(float));
-      }
-    }
-    filled_ = 0;
-  }
-
- private:
-  const View& to_;
-  const int64_t length_, width_;
-  const Scratch sums_;
-  int64_t filled_ = 0;
-};
 
 class Backward : Panel {
  public:
@@ -94,37 +19,53 @@ class Backward : Panel {
         r_(arena.matrix(kRowGroup, p.keys)),
         spare_(arena.matrix(2, p.keys)),
         output_spare_(arena.matrix(p.panel_rows, p.value_width)),
-        query_sums_(arena.matrix(p.panel_rows, p.width)),
-        key_sums_(g_.key, p.keys, p.width, arena),
-        value_sums_(g_.value, p.keys, p.value_width, arena),
+        output_row_(arena.take(p.value_width)),
+        eaches_(arena.take(p.panel_rows)),
+        key_sums_(g_.key, p.keys, p.width, p.scale, p.rows == p.panel_rows, arena),
+        value_sums_(g_.value, p.keys, p.value_width, 1, p.rows == p.panel_rows || shares_weights(), arena),
         mask_(g_.mask, p.keys, arena),
         bias_(g_.bias, p.keys, arena),
         map_(g_.map, p.keys, arena) {}
 
   void run(const Share& share) {
-    const int64_t group = p.heads / p.key_heads;
-    for (int64_t h = share.first_key_head * group; h < share.end_key_head * group; ++h) {
-      for (int64_t t = share.first_row; t < share.end_row; t += p.panel_rows) {
-        if (p.heads_alike && values_only_ && extent > 0 && t == first) {
-          repeat(h);
-          continue;
-        }
-        open(share.batch, h, t, smaller(t + p.panel_rows, share.end_row));
-        const bool has_query_gradient = extent > 0 && run_panel();
-        for (int64_t i = 0; g_.query.data && i < count; ++i) {
-          float* out = floats_at(g_.query, at(g_.query, i));
-          has_query_gradient ? write_row(query_sums_[i], p.width, out, p.scale)
-                             : void(std::memset(out, 0, p.width * sizeof(float)));
+    if (shares_weights()) return run_shared(share);
+    const int64_t group = p.heads / p.key_heads, written = share.is_first ? 0 : p.keys;
+    for (int64_t to_key_head = share.first_key_head; to_key_head < share.end_key_head; ++to_key_head) {
+      key_sums_.open(share.batch, to_key_head, written);
+      value_sums_.open(share.batch, to_key_head, written);
+      for (int64_t h = to_key_head * group; h < (to_key_head + 1) * group; ++h) {
+        for (int64_t t = share.first_row; t < share.end_row; t += p.panel_rows) {
+          open(share.batch, h, t, smaller(t + p.panel_rows, share.end_row));
+          if (extent > 0 && run_panel()) continue;
+          for (int64_t i = 0; g_.query.data && i < count; ++i) clear_row(g_.query, i, 0, p.width);
         }
       }
-      if ((h + 1) % group > 0) continue;
-      key_sums_.finish(batch, key_head, p.scale, share.is_first);
-      value_sums_.finish(batch, key_head, 1, share.is_first);
+      key_sums_.close();
+      value_sums_.close();
     }
   }
 
  private:
-  // The same rows of another head, whose weights are still in `products`.
+  bool shares_weights() const { return p.heads_alike && values_only_; }
+
+  // The first head leaves a panel's weights in `products`, and the others take them from there.
+  void run_shared(const Share& share) {
+    const int64_t group = p.heads / p.key_heads, first_head = share.first_key_head * group;
+    int64_t written = share.is_first ? 0 : p.keys;
+    for (int64_t t = share.first_row; t < share.end_row; t += p.panel_rows) {
+      open(share.batch, first_head, t, smaller(t + p.panel_rows, share.end_row));
+      for (int64_t h = first_head; extent > 0 && h < share.end_key_head * group; ++h) {
+        if (h % group == 0) value_sums_.open(batch, h / group, written);
+        h == first_head ? void(run_panel()) : repeat(h);
+      }
+      written = larger(written, extent);
+    }
+    for (int64_t to_key_head = share.first_key_head; to_key_head < share.end_key_head; ++to_key_head) {
+      value_sums_.open(share.batch, to_key_head, written);
+      value_sums_.close();
+    }
+  }
+
   void repeat(int64_t to_head) {
     choose_head(to_head);
     fetch_ahead(false);
@@ -132,19 +73,42 @@ class Backward : Panel {
   }
 
   void fetch_ahead(bool scores) {
-    ahead.add(g_.query, at(g_.query, 0), count, p.width);
-    if (first + count == p.rows) {
-      ahead.add(g_.key, offset(g_.key, batch, key_head, 0), p.keys, p.width);
+    if (first == 0 && !values_only_) {
       ahead.add(g_.value, offset(g_.value, batch, key_head, 0), p.keys, p.value_width);
+      ahead.add(g_.key, offset(g_.key, batch, key_head, 0), p.keys, p.width);
     }
-    look_ahead(scores && !values_only_ ? 5 : 1, scores, !values_only_, g_.outputs[0]);
+    ahead.add(g_.query, at(g_.query, 0), count, p.width);
+    look_ahead(scores && !values_only_ ? 5 : 1, scores, g_.outputs[0], values_only_ ? g_.value : p.value);
   }
 
+  // Outputs of one kind have the same weights, as all do on a head that no kind selects. The last stands for them all.
+  bool are_twins(int64_t a, int64_t b) const {
+    return kind(a) == kind(b) && kind(a) != Kind::random_permute && p.value.data;
+  }
+
+  bool has_later_twin(int64_t output) const {
+    for (int64_t later = output + 1; later < p.outputs; ++later) {
+      if (are_twins(output, later)) return true;
+    }
+    return false;
+  }
+
+  // Summed over the output and its earlier twins.
   Matrix read_output_grads(int64_t output) {
-    return read_rows(g_.outputs[output], at(g_.outputs[output], 0), count, p.value_width, output_spare_, packs);
+    Matrix sums = read_rows(g_.outputs[output], at(g_.outputs[output], 0), count, p.value_width, output_spare_, packs);
+    for (int64_t twin = 0; twin < output; ++twin) {
+      if (!are_twins(twin, output)) continue;
+      for (int64_t i = 0; i < count; ++i) {
+        const View& given = g_.outputs[twin];
+        const float *sum = sums[i], *more = read_row(given, at(given, i), p.value_width, output_row_);
+        fill_row(output_spare_[i], p.value_width, [=](auto read) { return read(sum) + read(more); });
+      }
+      sums = {output_spare_.data, output_spare_.stride};
+    }
+    return sums;
   }
 
-  // Returns whether it has filled query_sums_.
+  // Returns whether it has written the queries' gradient.
   bool run_panel() {
     unsigned all = 0;
     for (int64_t output = 0; output < p.outputs; ++output) all |= needs(kind(output));
@@ -154,7 +118,8 @@ class Backward : Panel {
 
     bool has_score_grads = false;
     for (int64_t output = 0; output < p.outputs; ++output) {
-      if (kind(output) != Kind::zero_out) has_score_grads |= run_output(output, has_score_grads);
+      if (kind(output) == Kind::zero_out || has_later_twin(output)) continue;
+      has_score_grads |= run_output(output, has_score_grads);
     }
     mask_.end_panel(at(g_.mask, 0), extent);
     bias_.end_panel(at(g_.bias, 0), extent);
@@ -162,7 +127,8 @@ class Backward : Panel {
 
     if (!has_score_grads || replaces) return false;
     key_sums_.add(score_grads_, queries, count, extent, ahead);
-    if (g_.query.data) matmul(score_grads_.left(), keys.rows(extent).right(), query_sums_, count, p.width, extent, ahead);
+    if (!g_.query.data) return false;
+    matmul(score_grads_.left(), keys.rows(extent).right(), rows_of(g_.query, &p.scale), count, p.width, extent, ahead);
     return true;
   }
 
@@ -174,8 +140,9 @@ class Backward : Panel {
     // A lone output works in place, which spares the cache two panels.
     const Scratch grads = adds ? more_grads_ : score_grads_, weights = output + 1 == p.outputs ? products : weights_;
 
-    // A row with one weight sends its gradient to one value, which takes no matrix product.
-    const bool one_hot = (kind(output) == Kind::only_max || kind(output) == Kind::last_state) && !p.dropout_seeds;
+    // Weights that are no multiple of r reach the values with no product of full size: see Blend.
+    const bool spreads = need & kValueSum;
+    const bool blends = !p.dropout_seeds && (spreads ? rows_alike() : !(need & kScoreGradient));
 
     const View& given = g_.outputs[output];
     Matrix output_grads{};
@@ -193,15 +160,25 @@ class Backward : Panel {
         if (to_scores) reverse_row(output, i, r_[i - begin], grads[i]);
         if (to_scores && adds) write_row(grads[i], rows[i].span, score_grads_[i], 1, true);
         if (!g_.value.data) continue;
-        if (!one_hot) {
+        if (blends) {
+          const Blend b = blend(kind(output), rows[i]);
+          if (b.at >= 0) value_sums_.add(b.at, output_grads[i], b.one);
+          eaches_[i] = b.each;
+        } else {
           weigh(output, i, r_[i - begin], weights[i]);
-        } else if (const Blend b = blend(kind(output), rows[i]); b.at >= 0) {
-          value_sums_.add(b.at, output_grads[i], b.one);
         }
       }
     }
-    if (!one_hot) value_sums_.add(weights, output_grads, count, extent, ahead);
+    if (!blends) value_sums_.add(weights, output_grads, count, extent, ahead);
+    if (blends && spreads && g_.value.data) spread(output_grads);
     return to_scores;
+  }
+
+  // Every allowed key gets the same sum of the rows' gradients.
+  void spread(Matrix output_grads) {
+    matmul({eaches_, 0, 1}, output_grads.right(), {output_row_, 0}, 1, p.value_width, count, ahead);
+    spell_out(rows[0], {0, 1}, nullptr, spare_[0]);
+    value_sums_.add(spare_, {output_row_, 0}, 1, extent, ahead);
   }
 
   // Takes `grad` from the weights that met the values back to the scores.
@@ -230,7 +207,8 @@ class Backward : Panel {
 
   const Gradients& g_;
   const bool values_only_;
-  const Scratch score_grads_, more_grads_, weights_, r_, spare_, output_spare_, query_sums_;
+  const Scratch score_grads_, more_grads_, weights_, r_, spare_, output_spare_;
+  float *const output_row_, *const eaches_;
   Accumulator key_sums_, value_sums_;
   Sink mask_, bias_, map_;
 };

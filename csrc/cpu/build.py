@@ -43,7 +43,8 @@ def build(target: Path, include_dirs: Sequence[str], flags: Sequence[str] = (), 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         openmp = _openmp(compiler, folder)
-        module = [*openmp, *(f"-isystem{path}" for path in include_dirs), SOURCES / "module.cpp"]
+        # Without NDEBUG, pybind11 checks for the GIL whenever it counts a reference.
+        module = ["-DNDEBUG", *openmp, *(f"-isystem{path}" for path in include_dirs), SOURCES / "module.cpp"]
         units = {"module": ["-DATTNKERN_EMULATE_AVX512", *module] if emulate_avx512 else module}
         for isa, (lanes, machine) in _INSTRUCTION_SETS.items():
             machine = [] if emulate_avx512 and isa == "avx512" else machine

@@ -14,7 +14,8 @@ class Forward : Panel {
         mixed_(arena.matrix(p.panel_rows, p.value_width)),
         rest_outputs_(arena.matrix(p.panel_rows, p.value_width)),
         value_sums_(arena.matrix(p.panel_rows, p.value_width)),
-        moved_values_(arena.matrix(p.permute_seeds ? p.keys : 0, p.value_width)) {}
+        moved_values_(arena.matrix(p.permute_seeds ? p.keys : 0, p.value_width)),
+        gains_(arena.take(p.panel_rows)) {}
 
   void run(const View* outputs, int64_t to_batch, int64_t to_head, int64_t first_row, int64_t end_row) {
     if (p.heads_alike && extent > 0 && to_batch == batch && first_row == first) return repeat(outputs[0], to_head);
@@ -23,8 +24,7 @@ class Forward : Panel {
       for (int64_t output = 0; output < p.outputs; ++output) clear(outputs[output], 0);
       return;
     }
-    alike_ = true;
-    for (int64_t i = 1; i < count; ++i) alike_ &= same_keys(rows[i], rows[0]);
+    alike_ = rows_alike();
     unsigned all = 0, blended = 0;
     for (int64_t output = 0; output < p.outputs; ++output) {
       all |= needs(kind(output));
@@ -32,21 +32,23 @@ class Forward : Panel {
       ahead.add(outputs[output], at(outputs[output], 0), count, p.value_width);
     }
     const bool scores = (all & kScores) && !replaces;
-    look_ahead(scores ? 2 : 1, scores, true);
+    look_ahead(scores ? 2 : 1, scores, p.heads_alike ? outputs[0] : View{}, p.value);
     if (all & kScores) {
       if (scores) multiply_keys();
       for (int64_t i = 0; i < count; i += kRowGroup) {
         softmax_rows(i, smaller(i + kRowGroup, count), all & kTop, {products[i], products.stride});
       }
     }
-    if (blended & kRestOutput) mix(products, count, values.rows(extent), rest_outputs_);
+    if (p.outputs == 1 && (blended & kRestOutput)) return write_alone(values.rows(extent), outputs[0]);
+    if (blended & kRestOutput) mix(products, count, values.rows(extent), rest_outputs_.target());
     const Scratch sums = blended & kValueSum ? sum_values() : value_sums_;
     for (int64_t output = 0; output < p.outputs; ++output) {
       if (needs_weights(output)) {
         write_weighted(output, outputs[output]);
       } else if (kind(output) == Kind::random_permute) {
         const Matrix moved = move_values(output);
-        mix(products, count, moved, mixed_);
+        if (p.outputs == 1) return write_alone(moved, outputs[0]);
+        mix(products, count, moved, mixed_.target());
         write_blend(Kind::plain, moved, mixed_, sums, outputs[output]);
       } else {
         write_blend(kind(output), values.rows(extent), rest_outputs_, sums, outputs[output]);
@@ -58,12 +60,8 @@ class Forward : Panel {
   // The same rows of another head, whose weights are still in `products`.
   void repeat(const View& to, int64_t to_head) {
     choose_head(to_head);
-    ahead.add(to, at(to, 0), count, p.value_width);
-    look_ahead(1, false, true);
-    mix(products, count, values.rows(extent), mixed_);
-    for (int64_t i = 0; i < count; ++i) {
-      write_row(mixed_[i], p.value_width, floats_at(to, at(to, i)), on_weights ? 1 : rows[i].gain);
-    }
+    look_ahead(1, false, to, p.value);
+    on_weights ? mix(products, count, values.rows(extent), rows_of(to)) : write_alone(values.rows(extent), to);
   }
 
   // Whether an output is more than a blend of what the kinds share.
@@ -71,7 +69,7 @@ class Forward : Panel {
     return !p.value.data || p.dropout_seeds || on_weights || (kind(output) == Kind::random_permute && !(alike_ && packs));
   }
 
-  void mix(Scratch weights, int64_t weight_rows, Matrix value, Scratch to) {
+  void mix(Scratch weights, int64_t weight_rows, Matrix value, Target to) {
     matmul(weights.left(), value.right(), to, weight_rows, p.value_width, extent, ahead);
   }
 
@@ -87,12 +85,18 @@ class Forward : Panel {
   Scratch sum_values() {
     const int64_t distinct = alike_ ? 1 : count;
     for (int64_t i = 0; i < distinct; ++i) spell_out(rows[i], {0, 1}, nullptr, weights_[i]);
-    mix(weights_, distinct, values.rows(extent), value_sums_);
+    mix(weights_, distinct, values.rows(extent), value_sums_.target());
     return {value_sums_.data, alike_ ? 0 : value_sums_.stride};
   }
 
-  static bool same_keys(const Row& a, const Row& b) {
-    return a.end == b.end && (a.shift == b.shift || (a.count == a.end && b.count == b.end));
+  // A lone output whose weights are a multiple of r goes straight from the registers to its place.
+  void write_alone(Matrix value, const View& to) {
+    const Kind chosen = kind(0);
+    for (int64_t i = 0; i < count; ++i) gains_[i] = blend(chosen, rows[i]).rest;
+    mix(products, count, value, rows_of(to, gains_, 1));
+    for (int64_t i = 0; i < count; ++i) {
+      if (gains_[i] == 0) clear_row(to, i, 0, p.value_width);  // even if a value is not finite
+    }
   }
 
   void write_blend(Kind chosen, Matrix value, Scratch rest_outputs, Scratch sums, const View& to) {
@@ -117,19 +121,17 @@ class Forward : Panel {
     // The last output may overwrite r, which spares the cache a second panel.
     const Scratch weights = output + 1 == p.outputs ? products : weights_;
     for (int64_t i = 0; i < count; ++i) weigh(output, i, products[i], weights[i]);
-    if (p.value.data) mix(weights, count, values.rows(extent), mixed_);
-    const Scratch result = p.value.data ? mixed_ : weights;
-    const int64_t width = p.value.data ? p.value_width : extent;
-    for (int64_t i = 0; i < count; ++i) write_row(result[i], width, floats_at(to, at(to, i)));
-    if (!p.value.data) clear(to, extent);
+    if (p.value.data) return mix(weights, count, values.rows(extent), rows_of(to));
+    for (int64_t i = 0; i < count; ++i) write_row(weights[i], extent, floats_at(to, at(to, i)));
+    clear(to, extent);
   }
 
   void clear(const View& to, int64_t from_column) const {
-    const int64_t columns = (p.value.data ? p.value_width : p.keys) - from_column;
-    for (int64_t i = 0; i < count; ++i) std::memset(floats_at(to, at(to, i)) + from_column, 0, columns * sizeof(float));
+    for (int64_t i = 0; i < count; ++i) clear_row(to, i, from_column, p.value.data ? p.value_width : p.keys);
   }
 
   const Scratch weights_, mixed_, rest_outputs_, value_sums_, moved_values_;
+  float* const gains_;
   bool alike_ = false;  // whether all rows of the panel allow the same keys
 };
 

@@ -53,5 +53,28 @@ class Lookahead {
   int64_t lines_ = 0, pace_ = 0;
 };
 
+// Reading several rows side by side hides from the hardware that they are one run of memory. This fetches the rows
+// that follow them, in order, and at the same pace.
+class InOrder {
+ public:
+  InOrder(const float* first_row, int64_t stride, int64_t rows, int64_t width)
+      : at_(reinterpret_cast<uintptr_t>(first_row) + rows * stride * sizeof(float)), is_one_run_(stride == width) {}
+
+  // Call it for each Vectors vectors that are read.
+  template <int Vectors>
+  ATTNKERN_INLINE void fetch() {
+    if (!is_one_run_) return;
+    ATTNKERN_UNROLL
+    for (size_t byte = 0; byte < Vectors * sizeof(Floats); byte += 64) {
+      __builtin_prefetch(reinterpret_cast<const void*>(at_ + byte));
+    }
+    at_ += Vectors * sizeof(Floats);
+  }
+
+ private:
+  uintptr_t at_;
+  const bool is_one_run_;
+};
+
 }  // namespace
 }  // namespace attnkern

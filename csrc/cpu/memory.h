@@ -82,16 +82,6 @@ inline void copy_row(const View& x, int64_t offset, int64_t count, float* to) {
   }
 }
 
-// Writes exactly `count` floats, each vector from value(read), where read(row) gives the same columns of another row.
-template <typename Value>
-ATTNKERN_INLINE void fill_row(float* to, int64_t count, Value value) {
-  int64_t j = 0;
-  for (; j + kLanes <= count; j += kLanes) store(to + j, value([j](const float* row) { return load(row + j); }));
-  if (j == count) return;
-  const Ints present = first_lanes(count - j);
-  store_first(to + j, value([=](const float* row) { return load(row + j, present); }), count - j);
-}
-
 // to = gain * from, or to += gain * from.
 ATTNKERN_INLINE void write_row(const float* from, int64_t count, float* to, float gain = 1, bool add = false) {
   if (add) return fill_row(to, count, [=](auto read) { return read(to) + read(from) * gain; });
@@ -148,7 +138,7 @@ class Operand {
       packed_rows_ = count;
     }
     const Right packed{packed_, kTileColumns, width_ * kTileColumns};
-    matmul(a.left(), packed, to, a_rows, round_up(count, kLanes), width_, ahead);
+    matmul(a.left(), packed, to.target(), a_rows, round_up(count, kLanes), width_, ahead);
   }
 
  private:

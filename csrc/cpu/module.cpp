@@ -1,4 +1,4 @@
-// attnkern.backends._cpu_kernels. Its one caller, _cpu.py, has checked the shapes.
+// attnkern.backends._cpu_kernels. The kernels have one caller, _cpu.py, which has checked the shapes.
 
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -8,6 +8,7 @@
 
 #include "../view_from_python.h"
 #include "schedule.h"
+#include "signature.h"
 
 namespace py = pybind11;
 
@@ -75,6 +76,10 @@ std::vector<View> views_from_python(const py::list& packed) {
   return views;
 }
 
+Gradients gradients(const std::vector<View>& from, const std::vector<View>& to) {
+  return {from.data(), to.at(0), to.at(1), to.at(2), to.at(3), to.at(4), to.at(5)};
+}
+
 void forward(const py::tuple& packed, const py::list& outputs, size_t instruction_set, int threads) {
   const Unpacked call(packed);
   const std::vector<View> views = views_from_python(outputs);
@@ -82,37 +87,62 @@ void forward(const py::tuple& packed, const py::list& outputs, size_t instructio
   run_forward(*usable().at(instruction_set), call.problem, views.data(), threads);
 }
 
-void backward(const py::tuple& packed, const py::list& grads, const py::list& into, size_t instruction_set, int threads) {
+void backward(const py::tuple& packed, const py::list& grads, const py::list& into, size_t instruction_set,
+              int threads) {
   const Unpacked call(packed);
   const std::vector<View> from = views_from_python(grads), to = views_from_python(into);
-  const Gradients g{from.data(), to.at(0), to.at(1), to.at(2), to.at(3), to.at(4), to.at(5)};
   const py::gil_scoped_release released;
-  run_backward(*usable().at(instruction_set), call.problem, g, threads);
+  run_backward(*usable().at(instruction_set), call.problem, gradients(from, to), threads);
 }
 
-// A forward call without dropout that can be made again at other addresses.
+// A pass without dropout that can be made again at other addresses, into new contiguous float32 tensors.
 class Prepared {
  public:
-  Prepared(const py::tuple& packed, const py::list& outputs) : call_(packed), outputs_(views_from_python(outputs)) {}
+  // With `grads` it is a backward pass. `results` are its gradients or else the outputs, and `shapes` are theirs.
+  // `seeds` is the tensor of the permutation's seeds, which has to stay alive. `threads` is called for their number.
+  Prepared(const py::tuple& packed, const py::list& grads, const py::list& results, py::list shapes, py::object seeds,
+           size_t instruction_set, py::function threads)
+      : call_(packed),
+        grads_(views_from_python(grads)),
+        results_(views_from_python(results)),
+        shapes_(std::move(shapes)),
+        seeds_(std::move(seeds)),
+        kernels_(*usable().at(instruction_set)),
+        threads_(std::move(threads)) {}
 
-  // The addresses of the inputs that are present, of the permutation's seeds if it has any, and of the outputs.
-  void forward(const py::list& addresses, size_t instruction_set, int threads) const {
-    size_t field = 0;
-    const auto next = [&] { return address_from_python(addresses[field++]); };
+  // Takes query, key, value, mask, bias, map and then the grads.
+  py::list run(const py::tuple& inputs) const {
+    static const Name data_ptr("data_ptr"), new_empty("new_empty");
+    const auto move_to = [](View& view, py::handle x) {
+      if (view.data) view.data = address_from_python(data_ptr.call(x));
+    };
     Problem p = call_.problem;
-    std::vector<View> outputs = outputs_;
-    for (View* x : {&p.query, &p.key, &p.value, &p.mask, &p.bias, &p.map}) {
-      if (x->data) x->data = next();
+    std::vector<View> grads = grads_, views = results_;
+    size_t field = 0;
+    for (View* x : {&p.query, &p.key, &p.value, &p.mask, &p.bias, &p.map}) move_to(*x, inputs[field++]);
+    for (View& grad : grads) move_to(grad, inputs[field++]);
+    py::list results(views.size());
+    for (size_t i = 0; i < views.size(); ++i) {
+      const py::object result = views[i].data ? new_empty.call(inputs[0], shapes_[i]) : py::none();
+      move_to(views[i], result);
+      results[i] = result;
     }
-    if (p.permute_seeds) p.permute_seeds = static_cast<const int64_t*>(next());
-    for (View& output : outputs) output.data = next();
-    const py::gil_scoped_release released;
-    run_forward(*usable().at(instruction_set), p, outputs.data(), threads);
+    const int threads = useful_threads(p, 2) > 1 ? threads_().cast<int>() : 1;
+    {
+      const py::gil_scoped_release released;
+      grads.empty() ? run_forward(kernels_, p, views.data(), threads)
+                    : run_backward(kernels_, p, gradients(grads, views), threads);
+    }
+    return results;
   }
 
  private:
   const Unpacked call_;
-  const std::vector<View> outputs_;
+  const std::vector<View> grads_, results_;
+  const py::list shapes_;
+  const py::object seeds_;
+  const Kernels& kernels_;
+  const py::function threads_;
 };
 
 std::vector<std::string> instruction_sets() {
@@ -128,7 +158,8 @@ PYBIND11_MODULE(_cpu_kernels, module) {
   module.def("forward", attnkern::forward);
   module.def("backward", attnkern::backward);
   py::class_<attnkern::Prepared>(module, "Prepared", py::module_local())
-      .def(py::init<const py::tuple&, const py::list&>())
-      .def("forward", &attnkern::Prepared::forward);
+      .def(py::init<const py::tuple&, const py::list&, const py::list&, py::list, py::object, size_t, py::function>())
+      .def("run", &attnkern::Prepared::run);
+  module.def("signature", attnkern::signature);
   module.def("instruction_sets", attnkern::instruction_sets);
 }

@@ -45,20 +45,34 @@ class Panel {
   }
 
   // Ends the list of what to fetch ahead with the panel that most likely comes next. `multiplies` is how many matrix
-  // products this panel takes, and `also` is read by row as the queries are.
-  void look_ahead(int64_t multiplies, bool scores, bool reads_values, const View& also = {}) {
-    int64_t b = batch, h = head, t = first + count;
-    if (t == p.rows) t = 0, ++h;
-    if (h == p.heads) h = 0, ++b;
+  // products this panel takes. `by_row` is laid out as the output is, and `by_key` as the values are.
+  void look_ahead(int64_t multiplies, bool scores, const View& by_row, const View& by_key) {
+    int64_t b = batch, h = head, t = first;
+    if (p.heads_alike) {
+      if (++h == p.heads) h = 0, t += count;
+      if (t == p.rows) t = 0, ++b;
+    } else {
+      if ((t += count) == p.rows) t = 0, ++h;
+      if (h == p.heads) h = 0, ++b;
+    }
     if (b < p.batch && packs) {
       const int64_t height = smaller(p.panel_rows, p.rows - t), group = p.heads / p.key_heads;
       const int64_t new_keys = t == 0 && h % group == 0 ? extent : 0;
       if (scores) ahead.add(p.key, offset(p.key, b, h / group, 0), new_keys, p.width);
       if (scores) ahead.add(p.query, offset(p.query, b, h, t), height, p.width);
-      ahead.add(also, offset(also, b, h, t), height, p.value_width);
-      if (reads_values) ahead.add(p.value, offset(p.value, b, h / group, 0), new_keys, p.value_width);
+      ahead.add(by_row, offset(by_row, b, h, t), height, p.value_width);
+      ahead.add(by_key, offset(by_key, b, h / group, 0), new_keys, p.value_width);
     }
     ahead.spread(multiplies * count * extent * p.width / (kTileRows * kTileColumns * kDepth));
+  }
+
+  // Whether all rows of the panel allow the same keys.
+  bool rows_alike() const {
+    for (int64_t i = 1; i < count; ++i) {
+      const Row &a = rows[0], &b = rows[i];
+      if (a.end != b.end || (a.shift != b.shift && (a.count < a.end || b.count < b.end))) return false;
+    }
+    return true;
   }
 
   Kind kind(int64_t output) const {
@@ -66,6 +80,14 @@ class Panel {
   }
 
   int64_t at(const View& x, int64_t i) const { return offset(x, batch, head, first + i); }
+
+  Target rows_of(const View& x, const float* gains = nullptr, int64_t gain_stride = 0) const {
+    return {floats_at(x, at(x, 0)), x.stride[2], gains, gain_stride};
+  }
+
+  void clear_row(const View& x, int64_t i, int64_t from_column, int64_t end_column) const {
+    std::memset(floats_at(x, at(x, i)) + from_column, 0, (end_column - from_column) * sizeof(float));
+  }
 
   const float* map(int64_t i) { return read_row(p.map, at(p.map, i), rows[i].end, map_spare_); }
 

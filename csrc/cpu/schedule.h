@@ -70,21 +70,34 @@ class Team {
   std::vector<std::unique_ptr<void, void (*)(void*)>> scratch_;
 };
 
-// A thread is worth waking for a few microseconds of work. A lone row costs as much as several, as memory bounds it.
+// A thread is worth waking for a few microseconds of work, and the first costs the most. A lone row costs as much as
+// several, as memory bounds it.
 inline int64_t useful_threads(const Problem& p, int64_t threads) {
   const double work = static_cast<double>(p.batch * p.heads) * (p.rows + 3) * p.keys * (p.width + p.value_width);
-  return static_cast<int64_t>(std::clamp(work / 65536, 1.0, static_cast<double>(threads)));
+  const double parts = work / 65536;
+  return parts < 4 ? 1 : static_cast<int64_t>(std::min(parts, static_cast<double>(threads)));
 }
 
 inline void run_forward(const Kernels& kernels, const Problem& p, const View* outputs, int64_t threads) {
   const int64_t per_head = divide_up(p.rows, p.panel_rows), panels = p.batch * p.heads * per_head;
   threads = std::min(useful_threads(p, threads), panels);
-  // Several tasks a thread even out sentences of unequal length. Whole heads avoid packing keys twice.
+  // Several tasks a thread even out sentences of unequal length. Whole heads avoid packing keys twice, and heads
+  // that are alike stay together to share their weights.
   int64_t step = threads == 1 ? panels : divide_up(panels, 8 * threads);
-  if (p.batch * p.heads >= 4 * threads) step = divide_up(step, per_head) * per_head;
+  const int64_t whole = p.heads_alike ? p.heads : per_head;
+  if (panels / whole >= 4 * threads) step = divide_up(step, whole) * whole;
   Team(threads, kernels.forward_scratch(p)).run(divide_up(panels, step), [&](int64_t task, void* scratch) {
     kernels.forward(p, outputs, task * step, std::min(panels, (task + 1) * step), scratch);
   });
+}
+
+// The most key heads that one task can take while the tasks still divide well among the threads.
+inline int64_t most_heads(const Problem& p, int64_t batch_tasks, int64_t threads) {
+  for (int64_t parts = 1; parts < p.key_heads; ++parts) {
+    const int64_t tasks = batch_tasks * parts;
+    if (p.key_heads % parts == 0 && (tasks % threads == 0 || tasks >= 4 * threads)) return p.key_heads / parts;
+  }
+  return 1;
 }
 
 inline void run_backward(const Kernels& kernels, const Problem& p, const Gradients& g, int64_t threads) {
@@ -97,7 +110,8 @@ inline void run_backward(const Kernels& kernels, const Problem& p, const Gradien
     ties_rows |= (over_batch || over_heads) && x->stride[2] == 0;
   }
   ties_heads |= !ties_batch && p.batch >= 8 * threads;  // so that a sentence's mask is prepared once
-  const int64_t batches = ties_batch ? p.batch : 1, heads = ties_heads ? p.key_heads : 1;  // of one task
+  const int64_t batches = ties_batch ? p.batch : 1;  // these two are of one task
+  const int64_t heads = ties_heads ? p.key_heads : p.heads_alike ? most_heads(p, p.batch / batches, threads) : 1;
   const int64_t units = p.batch * p.key_heads, tasks = units / (batches * heads);
   const size_t scratch_bytes = kernels.backward_scratch(p, g);
   threads = useful_threads(p, threads);
@@ -105,7 +119,7 @@ inline void run_backward(const Kernels& kernels, const Problem& p, const Gradien
   const int64_t bands = ties_rows ? 1 : std::min({threads, units, divide_up(p.rows, 16)});
   if (bands <= tasks) {
     Team(std::min(threads, tasks), scratch_bytes).run(tasks, [&](int64_t task, void* scratch) {
-      const int64_t head_tasks = p.key_heads / heads, batch = task / head_tasks, head = task % head_tasks;
+      const int64_t head_tasks = p.key_heads / heads, batch = task / head_tasks, head = task % head_tasks * heads;
       for (int64_t b = batch; b < batch + batches; ++b) {
         kernels.backward(p, g, {b, head, head + heads, 0, p.rows, true}, scratch);
       }

@@ -10,7 +10,7 @@
 
 #include "../contract.h"
 
-#define ATTNKERN_LAMBDA __attribute__((always_inline))
+#define ATTNKERN_LAMBDA ATTNKERN_FORCE_INLINE
 #define ATTNKERN_UNROLL _Pragma("GCC unroll 16")
 
 namespace attnkern {
@@ -70,6 +70,16 @@ ATTNKERN_INLINE void store_first(float* to, Floats x, int64_t count) {
   float lanes[kLanes];
   store(lanes, x);
   std::memcpy(to, lanes, count * sizeof(float));
+}
+
+// Writes exactly `count` floats, each vector from value(read), where read(row) gives the same columns of another row.
+template <typename Value>
+ATTNKERN_INLINE void fill_row(float* to, int64_t count, Value value) {
+  int64_t j = 0;
+  for (; j + kLanes <= count; j += kLanes) store(to + j, value([j](const float* row) { return load(row + j); }));
+  if (j == count) return;
+  const Ints present = first_lanes(count - j);
+  store_first(to + j, value([=](const float* row) { return load(row + j, present); }), count - j);
 }
 
 // Lane i of the result is lane Pick::at(i) of `a` followed by `b`.

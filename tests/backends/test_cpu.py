@@ -10,8 +10,8 @@ import torch
 from torch.testing import assert_close
 
 from attnkern import Compose, Counterfactual, attention, attention_weights, counterfactuals
-from attnkern.backends import _cpu  # a backend that did not build fails here
-from tests.cases import COUNTERFACTUALS, MODES, Case, check, random_case
+from attnkern.backends import _accuracy, _cpu  # a backend that did not build fails here
+from tests.cases import COUNTERFACTUALS, LAYOUTS, MASKS, MODES, Case, check, random_case, tensors_of
 
 DTYPES = (torch.float32, torch.float32, torch.float32, torch.float16, torch.bfloat16)
 
@@ -57,6 +57,52 @@ def test_long_rows(mode):
     check(Case(mode, batch=1, rows=140, keys=1100, mask="holes", causal="bottom_right"), "cpu")
 
 
+@pytest.mark.usefixtures("_each_instruction_set")
+@pytest.mark.parametrize("mode", range(len(MODES)), ids=map(str, MODES))
+def test_few_rows_of_a_wide_head(mode):
+    for draw, rows in enumerate((1, 1, 2)):
+        check(random_case(mode + draw * len(MODES), rows=rows, keys=21, widths=(139, 144), weights=False), "cpu")
+
+
+def test_one_long_row_of_a_wide_head():
+    check(Case(batch=1, heads=1, rows=1, keys=3000, width=139), "cpu")
+
+
+@pytest.mark.parametrize("mode", ["uniform", "keep_max_uniform", "only_max", "last_state"])
+@pytest.mark.parametrize("mask", MASKS)
+def test_flat_weights_reach_the_values_from_several_panels(mode, mask):
+    layout = LAYOUTS[MASKS.index(mask) % 2]  # summed in place, or in scratch memory
+    check(Case(mode, 3, 4, 2, 70, 9, mask=mask, chosen=(0, 1, 3), layout=layout), "cpu")
+
+
+@pytest.mark.parametrize("mode", [None, "zero_out_max"])
+def test_a_row_with_no_weight_is_zero_whatever_the_values_hold(mode):
+    query, key, value = torch.randn(3, 1, 1, 5, 20)
+    mask = torch.tensor([True, False, True, True, True]).view(5, 1)
+    output = attention(query, key, value.fill_(torch.inf), mask, counterfactual=mode, backend="cpu")
+    assert (output[0, 0, 1] == 0).all()
+    assert not output[0, 0, 0].isfinite().any()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("dtype", "dropout_p"), [(torch.float32, 0.0), (torch.float32, 0.3), (torch.float16, 0.0)])
+def test_outputs_of_one_kind_are_differentiated_together(layout, dtype, dropout_p):
+    tensors = tensors_of(Case("only_max", 2, 4, 2, width=19, mask="rows", layout=layout, dtype=dtype))
+    mask = tensors.pop("attn_mask")
+    kinds = [*(Counterfactual(kind, [1, 2]) for kind in COUNTERFACTUALS), "uniform", "only_max", None]
+    kinds.append(Counterfactual("random_permute", [1], 7))
+    grads = [torch.empty_like(tensors["query"]).normal_() for _ in kinds]
+
+    def gradients(backend, dtype):
+        leaves = [x.detach().to(dtype).requires_grad_() for x in tensors.values()]
+        torch.manual_seed(1)
+        outputs = counterfactuals(*leaves, mask, dropout_p, kinds=kinds, enable_gqa=True, backend=backend)
+        return torch.autograd.grad(outputs, leaves, [grad.to(dtype) for grad in grads])
+
+    results = gradients("cpu", dtype), gradients("reference", dtype), gradients("reference", torch.float64)
+    assert [_accuracy.violation(*each, gradient=True) for each in zip(*results, strict=True)] == [None] * 3
+
+
 @pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"dropout_p": 0.4}])
 def test_several_kinds_equal_one_at_a_time(options):
     inputs = [torch.randn(2, 2, 9, 8, requires_grad=True) for _ in range(3)]
@@ -88,6 +134,14 @@ def test_heads_share_the_weights_that_a_map_replaces(set_threads, threads, batch
     check(replace(case, needs=("query", "value")), "cpu")
 
 
+@pytest.mark.parametrize("threads", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize("batch", [1, 2, 7])
+def test_heads_that_share_their_weights_are_divided_among_threads(set_threads, threads, batch):
+    set_threads(threads)
+    for needs in (("value",), ("value", "map")):
+        check(Case("replace-scores", batch, 12, 6, 70, 40, causal="bottom_right", map="TS", needs=needs), "cpu")
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_one_task_takes_all_the_heads_of_a_sentence(set_threads, mode):
     set_threads(1)
@@ -102,6 +156,13 @@ def test_one_task_takes_all_the_heads_of_a_sentence(set_threads, mode):
 def test_threads_sum_shared_gradients(set_threads, threads, batch, bias, maps):
     set_threads(threads)
     check(Case("multiply-scores", batch, 6, 3, 83, 70, bias=bias, map=maps, causal="top_left"), "cpu")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[:2])
+@pytest.mark.parametrize("mode", ["multiply-scores", "replace-weights", "keep_max_uniform"])
+def test_later_bands_add_to_keys_that_the_first_did_not_see(set_threads, mode, layout):
+    set_threads(3)
+    check(Case(mode, 1, 3, rows=140, keys=150, bias="TS", causal="top_left", layout=layout), "cpu")
 
 
 def test_threads_give_the_same_bits_every_time(set_threads):
@@ -216,3 +277,11 @@ def test_an_unknown_instruction_set_is_refused():
     env = {**os.environ, "ATTNKERN_CPU_ISA": "mmx"}
     run = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
     assert "ATTNKERN_CPU_ISA is 'mmx'" in run.stderr
+
+
+def test_without_the_extension_the_warning_says_what_to_install():
+    script = "import sys; sys.modules['attnkern.backends._cpu_kernels'] = None; import torch, attnkern;"
+    script += "print(attnkern.attention(*torch.ones(3, 1, 1, 1, 1)).item())"
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert run.stdout == "1.0\n"
+    assert "takes a C++ compiler" in run.stderr

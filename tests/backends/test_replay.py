@@ -8,12 +8,7 @@ from torch.testing import assert_close
 
 from attnkern import Compose, Counterfactual, attention, counterfactuals, functional
 from attnkern.backends import _replay
-from tests.cases import MODES, evaluate, random_case, tensors_of
-
-
-@pytest.fixture(autouse=True)
-def _no_plans(monkeypatch):
-    monkeypatch.setattr(_replay, "plans", {})
+from tests.cases import DIFFERENTIABLE, LAYOUTS, MODES, Case, check, evaluate, random_case, tensors_of
 
 
 def inputs():
@@ -32,6 +27,77 @@ def test_a_replay_on_new_tensors_equals_the_usual_route(mode, monkeypatch):
         with monkeypatch.context() as patched:
             patched.setattr(functional, "run", None)
             assert torch.equal(evaluate(case, second, "cpu"), expected)
+
+
+@pytest.mark.parametrize("mode", range(len(MODES)), ids=map(str, MODES))
+def test_a_replay_that_trains_meets_the_accuracy_rule(mode, monkeypatch):
+    run = functional.run
+    for draw, needs in enumerate([("query", "key", "value"), ("value",), ("query", "value")]):
+        layout = ("contiguous", "sliced", "contiguous")[draw]
+        case = random_case(mode + draw * len(MODES), rows=1, dropout_p=0.0, weights=False, needs=needs, layout=layout)
+        case = replace(case, seed=3 * case.seed)
+        for _ in range(2):  # the first call leaves a plan, and the second a plan for its backward pass
+            check(case, "cpu")
+        with monkeypatch.context() as patched:
+            patched.setattr(functional, "run", lambda call, name: run(call, name) if name == "reference" else None)
+            patched.setattr(_replay, "differentiate", None)
+            check(replace(case, seed=case.seed + 6), "cpu")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("needs", [DIFFERENTIABLE, ("query", "key", "value"), ("key",)])
+def test_training_stays_right_where_it_cannot_be_replayed(layout, needs):
+    for mode, dtype in (("add-scores", torch.float32), ("uniform", torch.float32), (None, torch.bfloat16)):
+        for seed in (0, 6, 12):
+            check(Case(mode, rows=1, mask="float", layout=layout, needs=needs, dtype=dtype, seed=seed), "cpu")
+
+
+def test_backward_passes_that_differ_are_kept_apart():
+    x, grad = {name: tensor.requires_grad_() for name, tensor in inputs().items()}, torch.randn(2, 4, 1, 8)
+    terms = {"attn_mask": torch.randn(6), "compose": Compose(torch.rand(2, 1, 6)), "kinds": [None, "only_max"]}
+    for second in [grad, grad[:1].expand_as(grad), torch.randn(2, 4, 1, 16)[..., ::2], None] * 3:
+        grads = [grad] if second is None else [grad, second]
+        outputs = (counterfactuals(**x, **terms, backend=name)[: len(grads)] for name in ("cpu", "reference"))
+        assert_close(*(torch.autograd.grad(each, list(x.values()), grads) for each in outputs))
+    assert len(_replay.plans) == 1
+
+
+def test_inference_and_training_are_kept_apart():
+    x = inputs() | {"counterfactual": "random_permute"}
+    value = x["value"].requires_grad_()
+    expected = torch.autograd.grad(attention(**x, backend="reference").sum(), value)
+    for _ in range(2):
+        for mode in (torch.inference_mode, torch.no_grad):
+            with mode():
+                assert not attention(**x).requires_grad
+        assert_close(torch.autograd.grad(attention(**x).sum(), value), expected)
+
+
+def test_a_list_of_kinds_is_read_anew_and_may_be_long():
+    x, kinds = inputs(), ["uniform"]
+    for more in ([], ["zero_out"], [None] * 9000, ["only_max"]):
+        kinds += more
+        assert_close(
+            counterfactuals(**x, kinds=kinds)[-1], attention(**x, counterfactual=kinds[-1], backend="reference")
+        )
+
+
+def test_a_bad_call_raises_although_a_good_one_like_it_came_first():
+    x, endless = inputs(), []
+    endless.append(endless)
+    attention(**x)
+    for change, words in [
+        ({"counterfactual": endless}, "must be a name"),
+        ({"backend": "äuto"}, "unknown backend"),
+        ({"dropout_p": 2**64}, "between 0 and 1"),
+        ({"dropout_p": None}, "must be a number"),
+        ({"key": x["key"].to_sparse()}, "dense"),
+        ({"key": x["key"].to("meta")}, "is on meta"),
+        ({"key": x["key"].int()}, "must be float16"),
+        ({"query": None}, "must be a tensor"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=words):
+            attention(**x | change)
 
 
 def test_calls_that_differ_in_one_thing_are_kept_apart():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnkern.backends._call import FLAT, KINDS, OPS, Call
+from attnkern.backends._call import KINDS, OPS, Call
 from attnkern.backends._triton import _device, _tiles
 from attnkern.backends._triton._arguments import Inputs, View, varies
 
@@ -57,8 +57,7 @@ def traits(call: Call, x: Inputs, grad: View | None = None) -> Traits:
     reaches = (reach(call.mask), reach(call.bias), reach(call.map))
     kinds = tuple([KINDS[code] for code in call.kinds])
     on = "" if call.map is None else "weights" if call.on_weights else "scores"
-    replaced = on == "weights" and OPS[call.op] == "replace" and all(call.compose_heads)
-    softmax = not replaced and not (all(call.kind_heads) and all(kind in FLAT for kind in kinds))
+    softmax = not (call.is_flat or (call.is_replaced and call.on_weights))
     moves = "" if "random_permute" not in kinds else "by_row" if differs_by_row(call) else "shared"
 
     matrices = [x.query, x.key, x.value, grad if value_width else None]
