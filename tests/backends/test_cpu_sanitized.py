@@ -17,20 +17,27 @@ import importlib.util, sys, torch
 spec = importlib.util.spec_from_file_location("attnkern.backends._cpu_kernels", sys.argv[1])
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules[spec.name])
-from attnkern import counterfactuals
-from attnkern.backends import _cpu
+from attnkern import Counterfactual, counterfactuals
+from attnkern.backends import _cpu, _replay
 from tests.cases import COUNTERFACTUALS, Case, check, random_case
 assert _cpu._kernels.__file__ == sys.argv[1]
 torch.set_num_threads(3)
 for _cpu._chosen, name in enumerate(_cpu.instruction_sets()):
+    _replay.plans.clear()
     for seed in range(96):
         check(random_case(seed + 96 * _cpu._chosen, dtypes=(torch.float32, torch.float32, torch.float16)), "cpu")
     check(Case("multiply-scores", 1, 4, rows=140, keys=131, bias="HTS"), "cpu")
-    check(Case("keep_max_uniform", rows=1, width=139), "cpu")
+    for _ in range(3):  # the last replays both passes
+        check(Case("keep_max_uniform", rows=1, width=139), "cpu")
+    for layout in ("contiguous", "transposed"):
+        check(Case("uniform", 3, 4, 2, 70, 9, mask="holes", chosen=(0, 3), layout=layout), "cpu")
+        check(Case("replace-scores", 1, 12, 6, 70, 75, causal="top_left", layout=layout, needs=("value",)), "cpu")
+    check(Case(None, 1, 3, rows=70, keys=80, bias="TS", causal="top_left", layout="transposed"), "cpu")
     x = torch.randn(2, 2, 19, 9, requires_grad=True)
-    sum(counterfactuals(x, x, x, is_causal=True, kinds=[None, *COUNTERFACTUALS], backend="cpu")).sum().backward()
-    for _ in range(2):
-        counterfactuals(x[:, :, :1].detach(), x.detach(), x.detach(), kinds=COUNTERFACTUALS)
+    kinds = [None, *COUNTERFACTUALS, Counterfactual("uniform", slice(1)), Counterfactual("only_max", [1])]
+    sum(counterfactuals(x, x, x, is_causal=True, kinds=kinds, backend="cpu")).sum().backward()
+    for repeats in (1, 1, 100):  # the last has too long a signature
+        counterfactuals(x[:, :, :1].detach(), x.detach(), x.detach(), kinds=kinds * repeats)
     print(name)
 """
 
@@ -39,7 +46,8 @@ for _cpu._chosen, name in enumerate(_cpu.instruction_sets()):
 def test_sanitizers_find_nothing(tmp_path):
     builder = runpy.run_path(str(ROOT / "csrc/cpu/build.py"))
     library = tmp_path / "_cpu_kernels.so"
-    flags = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-Werror"]
+    flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-Werror", "-g1"]
+    flags += ["-Og", "-DATTNKERN_FORCE_INLINE="]  # each inlined copy would be instrumented anew, which is slow
     builder["build"](library, [sysconfig.get_path("include"), pybind11.get_include()], flags, emulate_avx512=True)
 
     runtimes = [
