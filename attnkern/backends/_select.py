@@ -14,6 +14,10 @@ from attnkern.backends._call import Call, Fused
 NAMES = ("auto", "triton", "cuda", "cpu", "reference")
 
 _GPU_WIDTH = 1024
+_NOT_BUILT = (
+    "its kernels were not built when attnkern was installed, which takes a C++ compiler. The reference gives the same "
+    "results, but slower and in more memory. Install GCC or Clang, then reinstall attnkern with pip's --no-cache-dir"
+)
 _warned: set[str] = set()
 
 Function = TypeVar("Function", bound=Callable[..., object])
@@ -36,7 +40,8 @@ def refusal(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
     try:
         backend = load(name)
     except ImportError as error:
-        return f"it could not be loaded ({error})"
+        missing = isinstance(error, ModuleNotFoundError) and error.name == "attnkern.backends._cpu_kernels"
+        return _NOT_BUILT if missing else f"it could not be loaded ({error})"
     if dtype not in (torch.float32, torch.float16, torch.bfloat16):
         return f"it takes float32, float16 and bfloat16, not {dtype}"
     return backend.refusal(device, dtype)
