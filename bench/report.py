@@ -1,9 +1,10 @@
-"""Print the tables of docs/benchmarks.md from a result file, and draw its plot: python -m bench.report FILE.csv"""
+"""Print a result file's ratios and draw its plot, or rewrite the tables of docs/benchmarks.md."""
 
+import argparse
 import csv
 import importlib.util
-import sys
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 # What each row compares: our mode, the peer's mode, the peer, and the passes.
@@ -21,6 +22,14 @@ COMPARISONS = {
     "all seven against eager": ("seven", "seven", "eager", "forward"),
     "all seven against eager, with backward": ("seven", "seven", "eager", "forward+backward"),
     "all seven against `torch.compile`": ("seven", "seven", "compiled", "forward"),
+}
+TITLES = {
+    "1024": "1,024",
+    "32-padded": "32, padded",
+    "128-padded": "128, padded",
+    "decode": "decoding",
+    "decode-single": "decoding, one sentence",
+    "luong": "Luong",
 }
 PLOTTED = {"attnkern": "multiply", "sdpa": "plain", "flex": "multiply", "compiled": "multiply", "eager": "multiply"}
 LABELS = ("attnkern", "SDPA, with no map", "FlexAttention", "torch.compile", "eager")
@@ -54,16 +63,42 @@ def _line(label: str, cells: Iterable[str]) -> str:
     return f"| {label} | {' | '.join(cells)} |"
 
 
-def table(results: Results, threads: str) -> str:
-    lines = [_line(f"threads: {threads}", results.work), _line("---", ["---:"] * len(results.work))]
-    rows = {
-        label: [results.ratio(work, threads, *comparison) for work in results.work]
-        for label, comparison in COMPARISONS.items()
+def _table(corner: str, columns: Sequence[str], rows: Mapping[str, Iterable[str]]) -> str:
+    lines = [_line(corner, (TITLES.get(name, name) for name in columns)), _line("---", ["---:"] * len(columns))]
+    return "\n".join(lines + [_line(TITLES.get(label, label), cells) for label, cells in rows.items()])
+
+
+def comparisons(results: Results, work: Sequence[str], threads: Sequence[str]) -> str:
+    """A cell has one ratio for each number of threads."""
+
+    def cell(name: str, comparison: tuple[str, str, str, str]) -> str:
+        ratios = [results.ratio(name, count, *comparison) for count in threads]
+        return " / ".join(f"{x:.2f}" for x in ratios) if all(ratios) else ""
+
+    rows = {label: [cell(name, comparison) for name in work] for label, comparison in COMPARISONS.items()}
+    return _table(f"threads: {' / '.join(threads)}", work, {label: row for label, row in rows.items() if any(row)})
+
+
+def extremes(results: Results, threads: str) -> str:
+    columns = ["the worst mode against eager", "our dearest single mode ÷ our plain attention"]
+    rows = {work: [f"{x:.2f}" for x in reversed(results.extremes(work, threads))] for work in results.work}
+    return _table(f"threads: {threads}", columns, rows)
+
+
+def rewrite(page: Path, folder: Path) -> None:
+    """Replace the table that follows each `<!-- table: NAME -->` with the one from the CPU results in `folder`."""
+    headline, every = Results(folder / "headline-cpu.csv"), Results(folder / "attention-cpu.csv")
+    tables = {
+        "headline": comparisons(headline, headline.work, headline.threads),
+        "others": comparisons(every, [work for work in every.work if work not in headline.work], every.threads[-1:]),
+        "extremes": extremes(every, every.threads[-1]),
     }
-    dearest, least = zip(*(results.extremes(work, threads) for work in results.work), strict=True)
-    rows |= {"the worst of all modes against eager": list(least), "our dearest mode ÷ our plain": list(dearest)}
-    lines += [_line(label, (f"{x:.2f}" if x else "" for x in row)) for label, row in rows.items() if any(row)]
-    return "\n".join(lines)
+    text = page.read_text(encoding="utf-8")
+    for name, table in tables.items():
+        text, found = re.subn(rf"(<!-- table: {name} -->\n\n)(\|.*\n)+", rf"\g<1>{table}\n", text)
+        if found != 1:
+            raise SystemExit(f"{page} must have one table after <!-- table: {name} -->, and has {found}")
+    page.write_text(text, encoding="utf-8")
 
 
 def plot(results: Results, path: Path) -> None:
@@ -89,10 +124,22 @@ def plot(results: Results, path: Path) -> None:
 
 def show(path: Path) -> None:
     results = Results(path)
-    print("The peer's time ÷ attnkern's", *(table(results, threads) for threads in results.threads), sep="\n\n")
+    tables = comparisons(results, results.work, results.threads), *(extremes(results, n) for n in results.threads)
+    print("The peer's time ÷ attnkern's", *tables, sep="\n\n")
     if importlib.util.find_spec("matplotlib") and any(work.isdigit() for work in results.work):
         plot(results, path.with_suffix(".png"))
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.report", description=__doc__)
+    parser.add_argument("results", type=Path, help="a result file or, with --page, their folder")
+    parser.add_argument("--page", type=Path, metavar="FILE.md", help="the page whose tables to rewrite")
+    options = parser.parse_args()
+    if options.page:
+        rewrite(options.page, options.results)
+    else:
+        show(options.results)
+
+
 if __name__ == "__main__":
-    show(Path(sys.argv[1]))
+    main()
