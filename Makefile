@@ -1,4 +1,4 @@
-# Every target but gpu-check sets up .venv for itself. PYTHON is the interpreter that .venv is made from.
+# Every target but gpu-check and check-installs sets up .venv for itself. PYTHON is the interpreter that .venv is made from.
 PYTHON ?= python3
 OUT ?= runs/$@
 BIN := .venv/bin
@@ -11,7 +11,7 @@ TORCH ?= torch>=2.11
 endif
 NATIVE := setup.py $(wildcard csrc/*.h csrc/*/*.*)
 
-.PHONY: demo test lint bench gpu-compile gpu-check clean
+.PHONY: demo test lint bench gpu-compile gpu-check check-installs clean
 
 demo: .venv/installed
 	$(BIN)/attnkern probe
@@ -37,6 +37,10 @@ gpu-compile: .venv/dev
 # Offline, with the Python and the packages that are already installed.
 gpu-check:
 	$(PYTHON) -m tools.gpu_check --out $(OUT) $(ARGS)
+
+# The last commit, from a wheel, an sdist and a git URL, and with no compiler. It makes its own environments.
+check-installs:
+	$(PYTHON) -m tools.check_installs --torch '$(TORCH)' $(ARGS)
 
 clean:
 	rm -rf .venv build *.egg-info attnkern/backends/*.so
