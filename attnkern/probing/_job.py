@@ -41,6 +41,8 @@ class Job:
             self._work(member, done, progress and member.rank == 0)
             with self._opened(member) as run:
                 if self._take_in_parts(run) < self.corpus.source.lines:
+                    if member.world == 1:
+                        raise InputError(f"{self.folder} lost results during this run. Run the same command again.")
                     return ProbeResult(self.folder, {})
                 for path in self.folder.glob(_PARTS):  # from an attempt with another batch size
                     path.unlink()

@@ -84,6 +84,7 @@ class LSTMTranslator(Translator):
 
     def advance(self, tokens: Tensor, context: Tensor, state: State) -> tuple[Tensor, Tensor, State]:
         hidden, state = self._decode(tokens[:, None], state)
+        assert self.attention.weight is not None
         return hidden[:, 0] @ self.attention.weight, hidden[:, 0], state
 
     def predict(self, hidden: Tensor, context: Tensor) -> Tensor:

@@ -71,6 +71,9 @@ class Pretrained(Subject):
         # A prefix with no space after it may merge with the text, so that the two cannot be parted afterwards.
         self._words = self._source if self.prefix[-1:].isspace() else Side(tokenizer, "text", self._vocabulary)
         self._target = Side(tokenizer, "text_target", self._outputs)
+        # A Marian tokenizer with two vocabularies names only target tokens.
+        separate = tokenizer.get_src_vocab() if getattr(tokenizer, "separate_vocabs", False) else {}
+        self._source_names = {index: name for name, index in separate.items()}
 
         layers = network.decoder.layers
         experiment = options.experiment(len(layers), layers[0].own.heads)
@@ -100,9 +103,8 @@ class Pretrained(Subject):
         return ids if first is None or ids[0] == first else [first, *ids]
 
     def source_names(self, ids: Sequence[int]) -> list[str]:
-        if getattr(self.tokenizer, "separate_vocabs", False):  # such a Marian tokenizer names only target tokens
-            names = {index: name for name, index in self.tokenizer.get_src_vocab().items()}
-            return [names[token] for token in ids]
+        if self._source_names:
+            return [self._source_names[token] for token in ids]
         return self.tokenizer.convert_ids_to_tokens(list(ids))
 
     def _count_special(self, ids: Sequence[int]) -> int:

@@ -159,8 +159,11 @@ def train_lstm(
             "pairs": {split: len(text.lines) for split, text in texts.items()},
             "skipped": skipped,
             "epochs": history,
-            "test": _test(model, texts["test"], examples["test"], folder) if "test" in texts else None,
+            "test": None,
         }
+        if "test" in texts:
+            lines = len(texts["test"].lines) + sum(skipped["test"].values())
+            summary["test"] = _test(model, texts["test"], examples["test"], lines, folder)
         write_json(folder / SUMMARY, summary)
         (folder / CHECKPOINT).unlink()
         return LSTMResult(folder, summary)
@@ -201,15 +204,15 @@ def _build(
     return model, examples
 
 
-def _test(model: LSTMTranslator, text: Bitext, examples: Numbered, folder: Path) -> Json:
-    """Writes the translations, each on the line of its source."""
+def _test(model: LSTMTranslator, text: Bitext, examples: Numbered, lines: int, folder: Path) -> Json:
+    """Writes the translations, each on the line of its source, of which there are `lines`."""
     translations, cut = [""] * len(text.lines), 0
     for batch, traces in RecurrentEngine(model, rules_of(model, None)).translations(examples.sources, 64):
         for index, trace in zip(batch, traces, strict=True):
             translations[index] = model.join([model.target_vocabulary[token] for token in trace.tokens if token != END])
             cut += trace.tokens[-1] != END
     by_line = dict(zip(text.lines, translations, strict=True))
-    write_text(folder / TRANSLATIONS, "".join(by_line.get(line, "") + "\n" for line in range(1, text.lines[-1] + 1)))
+    write_text(folder / TRANSLATIONS, "".join(by_line.get(line, "") + "\n" for line in range(1, lines + 1)))
     return {**score(translations, text.references, model.target_lang), "cut": cut}
 
 

@@ -78,6 +78,19 @@ def test_overwriting_discards_parts_and_is_refused_under_torchrun(run):
     )
 
 
+def test_a_folder_that_is_emptied_during_the_run_is_an_error(run, tmp_path, monkeypatch):
+    original = Study.run
+
+    def emptying(self, window, *rest):
+        for name in FILES if window[0].number > 9 else ():
+            (tmp_path / "run" / name).unlink(missing_ok=True)
+        return original(self, window, *rest)
+
+    monkeypatch.setattr(Study, "run", emptying)
+    with pytest.raises(InputError, match="lost results"):
+        run("run", kinds="uniform")
+
+
 def test_a_run_that_version_0_1_0_left_unfinished_resumes(run, windows, tmp_path):
     folder = shutil.copytree(Path(__file__).with_name("unfinished_0.1.0"), tmp_path / "old")
     before = (folder / "tokens.jsonl").read_bytes()

@@ -41,7 +41,7 @@ def train(out, source=TRAIN[0], target=TRAIN[1], **options):
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    test = {"test_source": ["", *TEST[0]], "test_target": ["alone", *TEST[1]]}
+    test = {"test_source": ["", *TEST[0], "der"], "test_target": ["alone", *TEST[1], ""]}
     return train(tmp_path_factory.mktemp("lstm"), [*TRAIN[0], "der " * 51], [*TRAIN[1], "the"], epochs=12, **test)
 
 
@@ -58,12 +58,12 @@ def test_it_learns_and_the_probe_sees_the_translations_that_were_scored(trained,
     assert summary["test"]["bleu"] > 80
     assert f"BLEU {summary['test']['bleu']:.2f}  nrefs:1|case:mixed" in str(trained)
     assert summary["pairs"] == {"train": 380, "valid": 20, "test": 12}
-    assert summary["skipped"] == {"train": {"too_long": 1}, "test": {"blank": 1}}
+    assert summary["skipped"] == {"train": {"too_long": 1}, "test": {"blank": 2}}
     names = {path.name for path in trained.folder.iterdir() if path.name[0] != "."}
     assert names == {"lstm.json", "model.safetensors", "run.json", "summary.json", "translations.txt"}
     result = run()
     written = (trained.folder / "translations.txt").read_text().splitlines()
-    assert written == ["", *(record["translation"] for record in result.sentences())]
+    assert written == ["", *(record["translation"] for record in result.sentences()), ""]
     counts = result.summary["tokens"]
     assert counts["preserved"]["zero_out"]["all"] < counts["preserved"]["only_max"]["all"]
     for record in result.sentences():

@@ -124,7 +124,7 @@ def test_a_loaded_model_is_left_as_it_was_and_known_by_its_weights(run, folder):
 
 def test_memory_does_not_grow_with_the_corpus(run, folder):
     model, tokenizer = tf.AutoModelForSeq2SeqLM.from_pretrained(folder), tf.AutoTokenizer.from_pretrained(folder)
-    options = {"model": model, "tokenizer": tokenizer, "max_new_tokens": 1, "layers": "last", "batch_size": 32}
+    options = {"model": model, "tokenizer": tokenizer, "max_new_tokens": 1, "layers": "last", "batch_size": 16}
 
     def peak(count):
         gc.collect()
@@ -135,8 +135,8 @@ def test_memory_does_not_grow_with_the_corpus(run, folder):
         finally:
             tracemalloc.stop()
 
-    peak(1)
-    assert peak(2048) < 1.3 * peak(512)
+    run(["The cat."], **options)  # the first run imports and caches
+    assert peak(1024) < 1.3 * peak(256)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """What is stored for a Transformer, under each option, against the plain loop."""
 
 import dataclasses
+import json
 
 import pytest
 import transformers as tf
@@ -136,3 +137,12 @@ def test_a_long_source_is_cut_on_request(run, tokenizer):
     assert "source_cut" not in short
     with pytest.raises(ValueError, match="no sentence fits"):  # the prefix leaves no room for a word
         run(model, texts, truncate=True, prefix="say: ", max_source_tokens=len(tokenizer("say:")["input_ids"]))
+
+
+def test_source_tokens_are_named_by_the_source_vocabulary(run, tokenizer, tmp_path):
+    other = {name: index if index < 4 else 123 - index for name, index in tokenizer.get_vocab().items()}
+    (tmp_path / "target.json").write_text(json.dumps(other))
+    separate = marian_tokenizer(tmp_path, target_vocab_file=str(tmp_path / "target.json"), separate_vocabs=True)
+    [record] = run(translator("marian", vocab_size=120), TEXTS[:1], tokenizer=separate).sentences()
+    assert record["source_tokens"] == [*tokenizer.tokenize(TEXTS[0]), "</s>"]
+    assert [other[name] for name in record["tokens"]] == record["token_ids"]

@@ -7,6 +7,7 @@ import transformers as tf
 from attnkern.probing import probe
 from attnkern.probing._engine import Experiment
 from tests.probing.stepwise import step_by_step
+from tests.test_docs import run_examples
 
 pytestmark = pytest.mark.pretrained
 
@@ -20,6 +21,11 @@ def test_the_default_model_translates_and_agrees_with_the_plain_loop(tmp_path):
     model = tf.AutoModelForSeq2SeqLM.from_pretrained("google-t5/t5-small")
     tokens, winners = step_by_step(model, sentence["source_ids"], Experiment(tuple(range(6))), 20)
     assert sentence["preserved"] == {k: [a == b for a, b in zip(w, tokens, strict=True)] for k, w in winners.items()}
+
+
+def test_the_example_in_the_docs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run_examples("docs/probe.md")["sentence"]["translation"] == "Das Haus ist klein."
 
 
 @pytest.mark.skipif("ATTNKERN_MULTI30K" not in os.environ, reason="set ATTNKERN_MULTI30K to a folder with val.en")

@@ -60,3 +60,8 @@ def test_a_list_of_ones_own_replaces_the_bundled_one(tmp_path):
     path.write_text("# nothing\n")
     with pytest.raises(InputError, match="no words"):
         FunctionWords("en", path)
+
+
+def test_a_list_may_be_escaped_for_moses(tmp_path):
+    (tmp_path / "words.txt").write_text("&apos;s\n")
+    assert list(FunctionWords("xx", tmp_path / "words.txt").split("dog's")) == [(3, "content"), (5, "function")]
