@@ -1,7 +1,7 @@
 """BLEU and chrF, from sacrebleu."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from sacrebleu.metrics import BLEU, CHRF
 from sacrebleu.significance import PairedTest
@@ -27,7 +27,7 @@ def paired_bootstrap(
         systems = [("baseline", baseline), ("student", translations)]
         signatures, results = PairedTest(systems, {name: metric}, [references], "bs", _RESAMPLES)()
         (key, signature), *_ = signatures.items()
-        before, after = results[key]
+        before, after = cast(list[Any], results[key])
         # sacrebleu gives two systems with the same score its smallest p-value, as if they surely differed.
         found[f"{name}_p"] = 1.0 if after.score == before.score else float(after.p_value)
         found[f"{name}_interval"] = float(after.ci)

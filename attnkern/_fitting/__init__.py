@@ -4,11 +4,16 @@ A step depends only on the seed, its number and the weights. So a run resumes ex
 nothing but rounding.
 """
 
-from attnkern._fitting._batches import Examples, Recipe
+from attnkern._fitting._batches import Examples, Recipe, check_seed
 from attnkern._fitting._checkpoint import CHECKPOINT
 from attnkern._fitting._dropout import Dropout
 from attnkern._fitting._loop import fit
 from attnkern._fitting._loss import Prediction
+from attnkern._fitting._result import TrainResult
+from attnkern._fitting._splits import FLAGS, check_split, held_out
 from attnkern._fitting._team import Team, join
 
-__all__ = ["CHECKPOINT", "Dropout", "Examples", "Prediction", "Recipe", "Team", "fit", "join"]
+__all__ = [
+    "CHECKPOINT", "FLAGS", "Dropout", "Examples", "Prediction", "Recipe", "Team", "TrainResult", "check_seed",
+    "check_split", "fit", "held_out", "join",
+]  # fmt: skip

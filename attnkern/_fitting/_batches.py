@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 import numpy as np
 from torch import Tensor
@@ -41,6 +41,10 @@ class Recipe:
         if not (isinstance(self.learning_rate, int | float) and 0 < self.learning_rate < math.inf):
             raise InputError(f"--learning-rate must be a number above 0, not {self.learning_rate!r}.")
 
+    def but(self, **changes: Any) -> "Recipe":
+        """A value of None changes nothing."""
+        return replace(self, **{name: value for name, value in changes.items() if value is not None})
+
     def steps(self, pairs: int) -> tuple[int, int]:
         """In an epoch, and in all."""
         each = math.ceil(pairs / self.batch_size)
@@ -52,6 +56,11 @@ class Recipe:
         if step < rising:
             return self.learning_rate * (step + 1) / rising
         return self.learning_rate * ((steps - step) / (steps - rising) if self.decay else 1)
+
+
+def check_seed(seed: object) -> None:
+    if type(seed) is not int or not 0 <= seed < 2**63:
+        raise InputError(f"--seed must be a whole number from 0 to 2**63 - 1, not {seed!r}.")
 
 
 def epoch_batches(lengths: Sequence[tuple[int, int]], size: int, seed: int, epoch: int) -> list[list[int]]:

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from attnkern._errors import InputError, check_counts
-from attnkern._ranks import rank_and_world
+from attnkern._errors import InputError, check_choices, check_counts
+from attnkern._ranks import rank_device
 from attnkern._runs import Json
 from attnkern.attribution._inseq import Inseq
 from attnkern.attribution._job import Job
@@ -103,7 +103,7 @@ def attribute(
         ValueError: for a file, model or setting that cannot be used, and for a map that would be wrong.
     """
     methods = sorted({method} if isinstance(method, str) else set(method))
-    _check_names(reduce=(reduce, REDUCTIONS), engine=(engine, ("native", "inseq")), backend=(backend, NAMES))
+    check_choices(reduce=(reduce, REDUCTIONS), engine=(engine, ("native", "inseq")), backend=(backend, NAMES))
     _check_methods(methods, engine, inseq_options)
     check_counts(steps=steps, samples=samples, batch_size=batch_size, shard_size=shard_size)
     check_counts(max_length=max_length, max_new_tokens=max_new_tokens)
@@ -170,7 +170,7 @@ def import_inseq(
     The sentences of `files`, in order, are lines 1, 2 and so on. `model` is the one that Inseq explained: the files are
     checked against it. The other arguments are those of `attribute`.
     """
-    _check_names(reduce=(reduce, REDUCTIONS))
+    check_choices(reduce=(reduce, REDUCTIONS))
     paths = [Path(files)] if isinstance(files, str | os.PathLike) else [Path(file) for file in files]
     if not paths:
         raise InputError("give at least one file that Inseq saved.")
@@ -180,12 +180,6 @@ def import_inseq(
         settings = _settings(corpus, teacher, saved, [saved.method], reduce, not saved.gold, Filters(), _SHARD_SIZE)
         inputs = {**names, "files": [os.fspath(path) for path in paths]}
         return Job(teacher, saved, Filters(), settings).run(corpus, Path(out), inputs, overwrite, progress)
-
-
-def _check_names(**options: tuple[str, Sequence[str]]) -> None:
-    for option, (name, known) in options.items():
-        if name not in known:
-            raise InputError(f"--{option} must be one of {', '.join(known)}, not {name!r}.")
 
 
 def _check_methods(methods: Sequence[str], engine: str, inseq_options: Mapping[str, Any] | None) -> None:
@@ -200,9 +194,7 @@ def _check_methods(methods: Sequence[str], engine: str, inseq_options: Mapping[s
 
 
 def _load(model: Any, tokenizer: Any, device: str | torch.device | None, **options: Any) -> tuple[Json, Teacher]:
-    by_name = isinstance(model, str | os.PathLike)
-    if device is None and by_name and rank_and_world()[1] > 1 and torch.cuda.is_available():
-        device = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
+    device = rank_device(device) if isinstance(model, str | os.PathLike) else device
     name, model, tokenizer = resolve_model(model, tokenizer, device, None)
     names = {"model": name, "tokenizer": tokenizer.name_or_path or type(tokenizer).__name__}
     return names, Teacher(model, tokenizer, **options)

@@ -10,10 +10,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from attnkern._errors import InputError
+from attnkern._fitting import held_out
 from attnkern.corpus._pairs import Pairs
 from attnkern.probing._moses import END, PAD, Moses, Vocabulary
-
-_HELD_OUT = 0.05
 
 
 @dataclass(frozen=True)
@@ -28,9 +27,7 @@ class Bitext:
 
     def hold_out(self) -> tuple["Bitext", "Bitext"]:
         """Most of the pairs, and the last few."""
-        if len(self.lines) < 2:
-            raise InputError("one pair is too few to hold some out. Give more, or --valid-source.")
-        count = max(1, round(_HELD_OUT * len(self.lines)))
+        count = held_out(len(self.lines))
         return self[:-count], self[-count:]
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from attnkern._errors import InputError, check_choices, check_counts
-from attnkern._fitting import CHECKPOINT, Recipe, fit, join
+from attnkern._fitting import CHECKPOINT, Recipe, TrainResult, check_seed, check_split, fit, join
 from attnkern._runs import FORMAT_VERSION, Json, open_run, versions, write_json, write_text
 from attnkern._scores import score
 from attnkern.corpus._corpus import Source
@@ -28,7 +28,6 @@ TRANSLATIONS = "translations.txt"
 
 _MOST_WORDS = 50_000  # a side
 _LONGEST = 50  # tokens a side, in training and validation
-_FLAGS = {"train": "--", "valid": "--valid-", "test": "--test-"}
 
 
 @dataclass(frozen=True)
@@ -45,34 +44,6 @@ SIZES = {
         Shape(192, 2, 0.2), 3, dataclasses.replace(_ADAM, epochs=7, learning_rate=4e-3, warmup=0.03, clip=1.0)
     ),
 }
-
-
-@dataclass(frozen=True, repr=False)
-class LSTMResult:
-    """What `train_lstm` made. `summary` is what summary.json holds, or None on every rank but the first."""
-
-    folder: Path
-    summary: Json | None
-
-    def __repr__(self) -> str:
-        if self.summary is None:
-            return f"This rank's share of {self.folder} is done."
-        pairs, test = self.summary["pairs"], self.summary["test"]
-        losses = [epoch["valid_loss"] for epoch in self.summary["epochs"]]
-        lines = [
-            f"Trained an LSTM on {pairs['train']:,} pairs, into {self.folder}",
-            f"Kept epoch {losses.index(min(losses)) + 1} of {len(losses)}: validation loss {min(losses):.3f} "
-            f"on {pairs['valid']:,} pairs",
-        ]
-        for split, skipped in self.summary["skipped"].items():
-            if skipped:
-                lines.append(f"Skipped in {split}: " + ", ".join(f"{why} {count:,}" for why, count in skipped.items()))
-        if test is not None:
-            lines.append(f"On {pairs['test']:,} test pairs, with greedy decoding ({test['cut']:,} cut at the cap):")
-            lines += [
-                f"  {name} {test[name.lower()]:.2f}  {test['signatures'][name.lower()]}" for name in ("BLEU", "chrF")
-            ]
-        return "\n".join(lines)
 
 
 @torch.inference_mode(False)  # which also turns gradients on inside a caller's no_grad
@@ -98,7 +69,7 @@ def train_lstm(
     checkpoint_steps: int = 500,
     overwrite: bool = False,
     progress: bool = True,
-) -> LSTMResult:
+) -> TrainResult:
     """Train the LSTM of Moradi et al. (2019), and save it as a folder that `probe` takes as its model.
 
     Args:
@@ -124,12 +95,12 @@ def train_lstm(
     """
     check_choices(size=(size, tuple(SIZES)))
     check_counts(checkpoint_steps=checkpoint_steps)
-    if type(seed) is not int or not 0 <= seed < 2**63:
-        raise InputError(f"--seed must be a whole number from 0 to 2**63 - 1, not {seed!r}.")
+    check_seed(seed)
     if not source_lang or not target_lang:
         raise InputError("give --source-lang and --target-lang, such as de and en. Moses' tokens depend on them.")
-    changes: Json = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate, "patience": patience}
-    recipe = dataclasses.replace(SIZES[size].recipe, **{name: x for name, x in changes.items() if x is not None})
+    recipe = SIZES[size].recipe.but(
+        epochs=epochs, batch_size=batch_size, learning_rate=learning_rate, patience=patience
+    )
     chosen = dataclasses.replace(SIZES[size], recipe=recipe)
     team = join(device, "float32" if precision == "auto" else precision)
 
@@ -144,13 +115,13 @@ def train_lstm(
     with opening if team.leads else contextlib.nullcontext() as run:
         team.wait()
         if (folder / SUMMARY).exists():
-            return LSTMResult(folder, _read_summary(folder) if team.leads else None)
+            return TrainResult(folder, _read_summary(folder) if team.leads else None)
         history = fit(
             model, examples["train"], examples["valid"], recipe, seed=seed, folder=folder, team=team,
             checkpoint_steps=checkpoint_steps, progress=progress,
         )  # fmt: skip
         if run is None:
-            return LSTMResult(folder, None)
+            return TrainResult(folder, None)
         save_lstm(model, folder)
         run.commit({}, {"steps": history[-1]["step"]}, {"device": team.device.type, "versions": versions()})
         summary = {
@@ -166,7 +137,7 @@ def train_lstm(
             summary["test"] = _test(model, texts["test"], examples["test"], lines, folder)
         write_json(folder / SUMMARY, summary)
         (folder / CHECKPOINT).unlink()
-        return LSTMResult(folder, summary)
+        return TrainResult(folder, summary)
 
 
 def _read(
@@ -175,10 +146,8 @@ def _read(
     """By split: the pairs, the inputs' names, their digests, and the counts of skipped pairs."""
     texts, names, digests, skipped = {}, {}, {}, {}
     for split, (source, target) in given.items():
-        flag = _FLAGS[split]
+        check_split(split, source, target=target)
         if source is None:
-            if target is not None:
-                raise InputError(f"{flag}target needs {flag}source.")
             continue
         with open_pairs(source, target, languages=languages, need_target=True) as corpus:
             assert corpus.target is not None
@@ -213,7 +182,7 @@ def _test(model: LSTMTranslator, text: Bitext, examples: Numbered, lines: int, f
             cut += trace.tokens[-1] != END
     by_line = dict(zip(text.lines, translations, strict=True))
     write_text(folder / TRANSLATIONS, "".join(by_line.get(line, "") + "\n" for line in range(1, lines + 1)))
-    return {**score(translations, text.references, model.target_lang), "cut": cut}
+    return {**score(translations, text.references, model.target_lang), "decoding": "greedy", "cut": cut}
 
 
 def _read_summary(folder: Path) -> Json:

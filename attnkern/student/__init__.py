@@ -1,6 +1,6 @@
 """Students that are trained with a teacher's maps, and sweeps that rank attribution methods by what they gain."""
 
-from attnkern.student._result import TrainResult
+from attnkern._fitting import TrainResult
 from attnkern.student._standing import SweepResult
 from attnkern.student._student import Student, open_student
 from attnkern.student._sweep import sweep

@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 
 from attnkern._errors import InputError
+from attnkern._fitting import held_out
 from attnkern._runs import Json, read_log, read_manifest
 from attnkern.attribution._reader import Maps, open_maps
 from attnkern.attribution._result import SKIPPED
 from attnkern.student._options import BASELINE, DRAWN, GENERATED
 from attnkern.student._splits import Example, Split
 
-_HELD_OUT = 0.05
 # A store's settings that may differ between the training, validation and test pairs of one student.
 _PER_SPLIT = ("source", "target", "lines", "methods", "filters", "shard_size", "max_length", "generated", "decoding")
 
@@ -123,9 +123,7 @@ class Guided:
     def hold_out(self) -> tuple["Guided", "Guided"]:
         """The pairs to train on, and the last few to validate on."""
         examples = self.split.examples
-        if len(examples) < 2:
-            raise InputError("there is only one pair, so none can be held out. Give more, or --valid-source.")
-        count = math.ceil(len(examples) * _HELD_OUT)
+        count = held_out(len(examples))
         first = dataclasses.replace(self.split, examples=examples[:-count])
         last = dataclasses.replace(self.split, examples=examples[-count:], skipped=Counter())
         return dataclasses.replace(self, split=first), dataclasses.replace(self, split=last)

@@ -52,8 +52,7 @@ def choose_size(size: str = "tiny", shape: Mapping[str, Any] | None = None, **re
     known = [field.name for field in dataclasses.fields(Shape)]
     if unknown := [name for name in shape or () if name not in known]:
         raise InputError(f"a shape has {', '.join(known)}, but no {unknown[0]!r}.")
-    changes = {name: value for name, value in recipe.items() if value is not None}
-    return dataclasses.replace(_SIZES[size][0], **shape or {}), dataclasses.replace(_SIZES[size][1], **changes)
+    return dataclasses.replace(_SIZES[size][0], **shape or {}), _SIZES[size][1].but(**recipe)
 
 
 @dataclass(frozen=True)
@@ -91,8 +90,3 @@ class Guidance:
             "on": self.on,
             "rows": self.rows if self.site == "encoder" else "source",
         }
-
-
-def check_seed(seed: Any) -> None:
-    if type(seed) is not int or not 0 <= seed < 2**63:
-        raise InputError(f"a seed must be a whole number from 0 to 2**63 - 1, not {seed!r}.")

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from attnkern._errors import InputError, check_choices, check_counts
-from attnkern._fitting import Recipe
+from attnkern._fitting import Recipe, check_seed
 from attnkern._runs import Json
 from attnkern.attribution._methods import METHODS, REDUCTIONS
 from attnkern.corpus._address import anchor
 from attnkern.corpus._pairs import Filters
-from attnkern.student._options import BASELINE, DRAWN, GENERATED, Guidance, Shape, check_seed, choose_size
+from attnkern.student._options import BASELINE, DRAWN, GENERATED, Guidance, Shape, choose_size
 
 SPLITS = ("train", "valid", "test")
 BUNDLED = Path(__file__).with_name("studies")
@@ -139,7 +139,9 @@ def _task(table: Json, folder: Path) -> Task:
         check_counts(take=given.get("take"))
         if given.get("skip", 0) < 0:
             raise InputError(f"skip must be at least 0, not {given['skip']}.")
-        texts[split] = Text(**{key: anchor(x, folder) if isinstance(x, str) else x for key, x in given.items()})
+        texts[split] = Text(
+            **given | {side: anchor(given[side], folder) for side in ("source", "target") if side in given}
+        )
     local = folder / table["teacher"]
     teacher = str(local) if local.is_dir() else table["teacher"]
     return Task(name, teacher, table["source_lang"], table["target_lang"], table.get("prefix"), texts)

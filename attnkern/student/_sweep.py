@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from attnkern._errors import InputError, is_disk_full, is_out_of_memory
 from attnkern._fitting import Team, join
-from attnkern._ranks import rank_and_world
+from attnkern._ranks import rank_and_world, rank_device
 from attnkern._runs import Json, holding, write_text
 from attnkern.report import _student as report
 from attnkern.student._result import SUMMARY
@@ -62,8 +62,7 @@ def sweep(
     rank, world = rank_and_world()
     if overwrite and world > 1:
         raise InputError("with --overwrite, one rank would discard another's work. Delete the students' folders first.")
-    if device is None and world > 1 and torch.cuda.is_available():
-        device = f"cuda:{int(os.environ.get('LOCAL_RANK', rank)) % torch.cuda.device_count()}"
+    device = rank_device(device)
 
     with _alone():
         worker = _Worker(plan, folder, join(device, precision), progress and rank == 0)

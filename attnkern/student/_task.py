@@ -156,9 +156,11 @@ class OpenTask:
         return open_maps(folder, None if generated else method)
 
     def _attribute(self, split: str, folder: Path, generated: bool) -> None:
+        sources, targets = self._texts[split]
         attribute(
             self._teacher.model,
-            *self._texts[split],
+            sources,
+            targets,
             tokenizer=self._tokenizer,
             method="attention" if generated else folder.name.split("+"),
             generate=generated,

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from attnkern._errors import InputError, check_counts
-from attnkern._fitting import join
+from attnkern._fitting import FLAGS, TrainResult, check_seed, check_split, join
+from attnkern._runs import Json
 from attnkern._selection import Selection
 from attnkern.attribution._teacher import Teacher
 from attnkern.corpus._corpus import Source
@@ -16,14 +17,11 @@ from attnkern.corpus._pairs import PAPER, Filters, open_pairs
 from attnkern.hf._loading import resolve_model
 from attnkern.student._job import Job
 from attnkern.student._maps import Guided, check_alike, open_store
-from attnkern.student._options import BASELINE, DRAWN, Guidance, check_seed, choose_size
-from attnkern.student._result import TrainResult
+from attnkern.student._options import BASELINE, DRAWN, Guidance, choose_size
 from attnkern.student._splits import read_split
 from attnkern.student._testing import Test
 
 PathLike = str | os.PathLike[str]
-
-_FLAGS = {"train": "--", "valid": "--valid-", "test": "--test-"}
 
 
 @torch.inference_mode(False)  # which also turns gradients on inside a caller's no_grad
@@ -131,7 +129,7 @@ def train(
         teacher, tokenizer, "cpu" if isinstance(teacher, str | os.PathLike) else None, None
     )
     prefix = recorded.get("prefix") if prefix is None else prefix
-    cutting = (
+    cutting: Json = (
         {"truncate": True, "max_length": recorded.get("max_length")} if truncate or recorded.get("truncate") else {}
     )
     loaded = Teacher(model, tokenizer, prefix=prefix, source_lang=languages[0], target_lang=languages[1], **cutting)
@@ -153,9 +151,8 @@ def train(
 
 def _check_splits(given: Mapping[str, tuple[Any, Any, Any]], method: str, baseline: PathLike | None) -> None:
     for split, (source, target, maps) in given.items():
-        flag = _FLAGS[split]
-        if source is None and (target is not None or maps is not None):
-            raise InputError(f"{flag}{'maps' if target is None else 'target'} needs {flag}source.")
+        flag = FLAGS[split]
+        check_split(split, source, target=target, maps=maps)
         if source is not None and maps is None and method not in (BASELINE, *DRAWN):
             raise InputError(
                 f"method {method} needs {flag}maps: the store that `attnkern attribute` made for {flag}source."
