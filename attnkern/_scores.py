@@ -3,27 +3,31 @@
 from collections.abc import Sequence
 from typing import Any, cast
 
+import regex
 from sacrebleu.metrics import BLEU, CHRF
 from sacrebleu.significance import PairedTest
 
 from attnkern._runs import Json
 
 _RESAMPLES = 1000
+# The first whose share of the letters is exceeded. sacrebleu's own for Japanese and Korean need MeCab.
+_SCRIPTS = (
+    ("char", regex.compile(r"[\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"), 0.1),
+    ("zh", regex.compile(r"\p{Han}"), 0.2),
+)
 
 
-def score(translations: Sequence[str], references: Sequence[str], language: str | None) -> Json:
+def score(translations: Sequence[str], references: Sequence[str]) -> Json:
     """`bleu`, `chrf` and their `signatures`."""
-    metrics = _metrics(language)
+    metrics = _metrics(references)
     scores = {name: metric.corpus_score(translations, [references]).score for name, metric in metrics.items()}
     return {**scores, "signatures": {name: str(metric.get_signature()) for name, metric in metrics.items()}}
 
 
-def paired_bootstrap(
-    translations: Sequence[str], baseline: Sequence[str], references: Sequence[str], language: str | None
-) -> Json:
+def paired_bootstrap(translations: Sequence[str], baseline: Sequence[str], references: Sequence[str]) -> Json:
     """For each metric, the p-value of the difference from `baseline`, and half the score's 95% interval."""
     found: Json = {}
-    for name, metric in _metrics(language).items():
+    for name, metric in _metrics(references).items():
         systems = [("baseline", baseline), ("student", translations)]
         signatures, results = PairedTest(systems, {name: metric}, [references], "bs", _RESAMPLES)()
         (key, signature), *_ = signatures.items()
@@ -35,7 +39,9 @@ def paired_bootstrap(
     return found
 
 
-def _metrics(language: str | None) -> dict[str, Any]:
-    """Chinese needs its own tokeniser. sacrebleu's for Japanese and Korean need MeCab, so those go by character."""
-    tokeniser = {"zh": "zh", "ja": "char", "ko": "char"}.get(language or "")
+def _metrics(references: Sequence[str]) -> dict[str, Any]:
+    """BLEU's tokeniser goes by the references' script, since the language may not have been given."""
+    text = "".join(references)
+    letters = len(regex.findall(r"\p{L}", text))
+    tokeniser = next((name for name, script, share in _SCRIPTS if len(script.findall(text)) > share * letters), None)
     return {"bleu": BLEU(force=True, tokenize=tokeniser), "chrf": CHRF()}  # force: no warning that text looks tokenised

@@ -182,7 +182,7 @@ def _test(model: LSTMTranslator, text: Bitext, examples: Numbered, lines: int, f
             cut += trace.tokens[-1] != END
     by_line = dict(zip(text.lines, translations, strict=True))
     write_text(folder / TRANSLATIONS, "".join(by_line.get(line, "") + "\n" for line in range(1, lines + 1)))
-    return {**score(translations, text.references, model.target_lang), "decoding": "greedy", "cut": cut}
+    return {**score(translations, text.references), "decoding": "greedy", "cut": cut}
 
 
 def _read_summary(folder: Path) -> Json:

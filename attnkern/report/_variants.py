@@ -85,5 +85,5 @@ def _score(metric: str, cells: Sequence[Json], baselines: Sequence[Json]) -> Sco
         return Score(mean, spread, gain, None, False)
     # The test is two-sided, so a seed that is clearly worse has a small p too.
     paired = {cell["seed"]: cell for cell in baselines}
-    agree = all((cell[metric] - paired.get(cell["seed"], baselines[0])[metric]) * gain > 0 for cell in cells)
+    agree = all((cell[metric] - paired[cell["seed"]][metric]) * gain > 0 for cell in cells)
     return Score(mean, spread, gain, max(tests), agree and max(tests) < LEVEL)

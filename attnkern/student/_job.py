@@ -38,8 +38,10 @@ class Job:
     @property
     def settings(self) -> Json:
         """All that decides the weights. The test is left out, so that a trained student can take another."""
+        multilingual = hasattr(self.teacher.tokenizer, "src_lang")
+        names = (*_TOKENISING, "source_lang", "target_lang") if multilingual else _TOKENISING
         return {
-            **{name: self.teacher.settings[name] for name in _TOKENISING if name in self.teacher.settings},
+            **{name: self.teacher.settings[name] for name in names if name in self.teacher.settings},
             "training_pairs": self.train.identity,
             "validation_pairs": self.valid.identity,
             "method": self.guidance.method,

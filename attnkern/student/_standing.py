@@ -44,17 +44,17 @@ def finished(task: OpenTask, cell: Cell) -> Json | None:
     """The student's summary, if it has been scored as the study asks."""
     with contextlib.suppress(InputError):
         summary = read_summary(task.student(cell))
-        if summary["test"] is not None and summary["test"]["decoding"] == task.test.decoding:
+        test = summary["test"]
+        if test and test["decoding"] == task.test.decoding and (task.student(cell) / test["translations"]).exists():
             return summary
     return None
 
 
 def record(folder: Path, study: Study, task: OpenTask, entropies: bool = False) -> Json:
     """Bring one task's part of the summary up to date."""
+    bits = task.entropies() if entropies else {}
     with holding(folder, ".ranks.lock"):
-        entry = _entry(study, task)
-        entry["entropy"] = task.entropies() if entropies else {}
-        return _replace(folder, study, entry)
+        return _replace(folder, study, {**_entry(study, task), "entropy": bits})
 
 
 def record_failure(folder: Path, study: Study, task: Task, error: str) -> Json:
@@ -130,10 +130,8 @@ def _entry(study: Study, task: OpenTask) -> Json:
         test = summary["test"]
         row.update(status="done", bleu=test["bleu"], chrf=test["chrf"], epochs=len(summary["epochs"]))
         entry["signatures"] |= test["signatures"]
-        if baselines and cell.guidance.method != BASELINE:
-            paired = task.test.against(
-                folder / test["translations"], baselines.get(cell.seed, next(iter(baselines.values())))
-            )
+        if cell.seed in baselines and cell.guidance.method != BASELINE:
+            paired = task.test.against(folder / test["translations"], baselines[cell.seed])
             row.update({name: paired[name] for name in ("bleu_p", "chrf_p", "bleu_interval")})
             entry["signatures"]["paired"] = paired["signature"]
     return entry

@@ -89,6 +89,14 @@ class Study:
     tasks: list[Task]
     cells: list[Cell]
 
+    @property
+    def settings(self) -> Json:
+        """What all its students share, whatever their task."""
+        return {
+            **{name: dataclasses.asdict(getattr(self, name)) for name in ("filters", "shape", "recipe")},
+            "attribution": {name: value for name, value in self.attribution.items() if name != "batch_size"},
+        }
+
 
 def read_study(path: Path) -> Study:
     """`path` may also be the name of a bundled study."""

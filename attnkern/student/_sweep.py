@@ -66,7 +66,7 @@ def sweep(
 
     with _alone():
         worker = _Worker(plan, folder, join(device, precision), progress and rank == 0)
-        mark(folder, {}, inputs={}, outputs=[SUMMARY, "report.html", "results.csv"], overwrite=overwrite)
+        mark(folder, plan.settings, inputs={}, outputs=[SUMMARY, "report.html", "results.csv"], overwrite=overwrite)
         errors = []
         for task in (task for task in plan.tasks if task.name in chosen):
             try:

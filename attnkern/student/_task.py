@@ -71,7 +71,7 @@ class OpenTask:
     @property
     def test(self) -> Test:
         """As the baseline takes it."""
-        return Test(Guided(self.splits["test"], BASELINE, None), self.study.beams, self.task.target_lang)
+        return Test(Guided(self.splits["test"], BASELINE, None), self.study.beams)
 
     def job(self, cell: Cell, wait: bool) -> Job:
         """Makes the maps that are missing."""
@@ -89,8 +89,10 @@ class OpenTask:
         """For each method whose training maps are made, on the same pairs."""
         found = {}
         for method in self._methods:
-            if ((folder := self._store_folder("train", method)) / SUMMARY).exists():
-                maps = itertools.islice(open_maps(folder, method), _ENTROPY_PAIRS)
+            if not (self._store_folder("train", method) / SUMMARY).exists():
+                continue
+            with contextlib.suppress(InputError):  # a store that is not this study's
+                maps = itertools.islice(self._store("train", method, wait=True) or (), _ENTROPY_PAIRS)
                 found[method] = {entry.line: bits for entry in maps if (bits := entropy(entry.map)) is not None}
         lines = sorted(set.intersection(*map(set, found.values()))) if found else []
         return {method: [round(bits[line], 5) for line in lines] for method, bits in found.items() if lines}
@@ -118,13 +120,8 @@ class OpenTask:
 
     def _guard(self, overwrite: bool) -> None:
         """The grid may grow, but students that were trained in another way must not meet in one table."""
-        study = self.study
-        settings = {
-            **self._teacher.settings,
-            **{split: found.identity for split, found in self.splits.items()},
-            **{name: dataclasses.asdict(getattr(study, name)) for name in ("filters", "shape", "recipe")},
-            "attribution": {name: value for name, value in study.attribution.items() if name != "batch_size"},
-        }
+        texts = {split: found.identity for split, found in self.splits.items()}
+        settings = {**self._teacher.settings, **texts, **self.study.settings}
         inputs = {"teacher": self.task.teacher, **{split: found.names for split, found in self.splits.items()}}
         if overwrite and (self.folder / MANIFEST).exists() and (self.folder / "students").exists():
             shutil.rmtree(self.folder / "students")

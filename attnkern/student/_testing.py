@@ -10,7 +10,6 @@ from torch import Tensor
 from attnkern._errors import InputError
 from attnkern._runs import Json, write_json, write_text
 from attnkern._scores import paired_bootstrap, score
-from attnkern.hf._languages import language_of
 from attnkern.student._maps import Guided, digest
 from attnkern.student._result import read_summary
 from attnkern.student._student import Student
@@ -26,7 +25,6 @@ def decoding_name(beams: int) -> str:
 class Test:
     pairs: Guided
     beams: int
-    language: str | None
 
     @property
     def decoding(self) -> str:
@@ -34,7 +32,7 @@ class Test:
 
     def stored(self, folder: Path) -> Json | None:
         """The result of `run`, if it has been run."""
-        return _read(folder / f"{self._name}.json")
+        return _read(folder / f"{self._name}.json") if (folder / f"{self._name}.txt").exists() else None
 
     def run(self, folder: Path, student: Student, maps: Sequence[Tensor] | None, progress: bool) -> Json:
         split = self.pairs.split
@@ -53,7 +51,7 @@ class Test:
             "skipped": dict(split.skipped),
             "cut": cut,
             "translations": f"{self._name}.txt",
-            **score(found, self._references, self._language),
+            **score(found, self._references),
         }
         write_json(folder / f"{self._name}.json", result)
         return result
@@ -72,7 +70,7 @@ class Test:
         """The paired bootstrap, which is kept since it takes seconds."""
         path = translations.with_suffix(f".against-{digest(baseline)[:12]}.json")
         if (found := _read(path)) is None:
-            found = paired_bootstrap(self._lines(translations), baseline, self._references, self._language)
+            found = paired_bootstrap(self._lines(translations), baseline, self._references)
             write_json(path, found)
         return found
 
@@ -87,10 +85,6 @@ class Test:
     @property
     def _references(self) -> list[str]:
         return [example.reference for example in self.pairs.split.examples]
-
-    @property
-    def _language(self) -> str | None:
-        return self.language and language_of(self.language)
 
     def _lines(self, path: Path) -> list[str]:
         lines = path.read_text(encoding="utf-8").split("\n")[:-1]

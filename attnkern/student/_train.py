@@ -141,7 +141,7 @@ def train(
             parts[split] = Guided.match(pairs, method, stores.get(split), loaded.settings)
     if "valid" not in parts:
         parts["train"], parts["valid"] = parts["train"].hold_out()
-    test = Test(parts["test"], beams, languages[1]) if "test" in parts else None
+    test = Test(parts["test"], beams) if "test" in parts else None
     job = Job(name, loaded, parts["train"], parts["valid"], test, guidance, chosen, recipe, seed)
     return job.run(
         Path(out), team, baseline=None if baseline is None else Path(baseline), overwrite=overwrite,

@@ -1,6 +1,7 @@
 import csv
 import itertools
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -119,6 +120,31 @@ def test_students_trained_in_another_way_never_meet_in_one_table(study, tmp_path
     beams = sweep(study({"method": "none"}, head="beams = 2" + longer), **options)
     assert beams.summary["tasks"][0]["decoding"] == "beam 2"
     assert len(trained) == 2
+
+
+def test_tasks_that_run_apart_must_still_be_trained_alike(study, tmp_path):
+    head = HEAD + HEAD[HEAD.index("[[task]]") :].replace("[[task]]", '[[task]]\nname = "other"')
+    sweep(study({"method": "none"}, head=head), only="en-de/*", out=tmp_path / "out", progress=False)
+    changed = study({"method": "none"}, head=head.replace("epochs = 1", "epochs = 2"))
+    with pytest.raises(ValueError, match="differs in recipe"):
+        sweep(changed, only="other/*", out=tmp_path / "out", progress=False)
+
+
+def test_maps_of_other_text_give_no_student_and_no_entropy(study, tmp_path):
+    options = {"out": tmp_path / "out", "progress": False}
+    assert sweep(study({"method": "attention"}), **options).summary["tasks"][0]["entropy"]
+    result = sweep(study({"method": "attention"}, head=HEAD.replace("take = 8", "take = 7")), overwrite=True, **options)
+    assert result.summary["tasks"][0]["entropy"] == {}
+    assert [error.endswith("Delete it.") for error in result.failed.values()] == [True]
+
+
+def test_a_student_is_tested_only_against_its_own_seed_and_lost_translations_return(study, tmp_path, trained):
+    path, out = study({"method": "random", "seed": [0, 1]}), tmp_path / "out"
+    result = sweep(path, only=["*/none.seed-0", "*/random*"], out=out, progress=False)
+    assert [cell["bleu_p"] is None for cell in result.summary["tasks"][0]["cells"][1::2]] == [False, True]
+    shutil.rmtree(out / "en-de/students/none.seed-0/translations")
+    assert sweep(path, only="*/none.seed-0", out=out, progress=False).summary == result.summary
+    assert len(trained) == 3
 
 
 def test_a_rank_passes_over_a_claimed_cell_and_comes_back_to_it(study, tmp_path, monkeypatch, trained):
