@@ -139,9 +139,11 @@ inline void matmul(Left a, Right b, Target c, int64_t rows, int64_t columns, int
   if (row_major && (inner <= 2 || (rows == 1 && columns > 8 * kLanes))) {
     return matmul_by_rows(a, {b.data, b.inner_stride}, c, rows, columns, inner, add);
   }
-  for (int64_t k = 0; k < inner; k += kDepth, add = true) {
+  // Each pass reads and writes all of C, so a panel's 66 rows must not leave two for a pass of their own.
+  const int64_t step = inner <= kDepth + kTileRows ? inner : kDepth;
+  for (int64_t k = 0; k < inner; k += step, add = true) {
     const Left part{a.data + k * a.inner_stride, a.row_stride, a.inner_stride};
-    const int64_t depth = smaller(kDepth, inner - k);
+    const int64_t depth = smaller(step, inner - k);
     for (int64_t j = 0; j < columns;) {
       const float* from = b.data + k * b.inner_stride + j / kTileColumns * b.strip_stride + j % kTileColumns;
       const Target to = c.from(0, j);
