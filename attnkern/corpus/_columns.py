@@ -11,6 +11,7 @@ from attnkern.corpus._headers import Meaning, fold, language_key, meaning
 from attnkern.corpus._table import Table, Wanted
 
 _SENTENCE = regex.compile(r"\p{Sentence_Terminal}\W*$|(\S+\s+){3}\S")  # it ends like one, or has four words
+_LABEL = regex.compile(r"([\w./:-]*\w)?", regex.ASCII)  # such as `doc-1` or `wiki`
 _LISTED = 12
 
 
@@ -36,6 +37,10 @@ def sentences(table: Table, sides: Sequence[Wanted], languages: Sequence[str]) -
 
     # A column of row numbers may stand where a sentence would, or be headed `id`, which is also Indonesian.
     numeric = {column for column, side in zip(chosen, sides, strict=False) if not side.column}
+    # A column of labels may be headed `source`, or stand first in a table with no header.
+    labels = {column for column in numeric if not table.headed or meanings[column].language is None}
+    others = [column for column in range(len(table.columns)) if column not in chosen]
+    has_prose = not table.headed and len(table.columns) > 1
     filled: set[int] = set()
     for row in table.rows:
         texts = [table.sentence(row, column) for column in chosen]
@@ -43,9 +48,13 @@ def sentences(table: Table, sides: Sequence[Wanted], languages: Sequence[str]) -
         numeric.difference_update(
             column for column, text in zip(chosen, texts, strict=True) if text.strip("0123456789")
         )
+        if labels:
+            labels -= {column for column, text in zip(chosen, texts, strict=True) if not _LABEL.fullmatch(text)}
+            unused = (row.cells[column] for column in others if row.cells)
+            has_prose = has_prose or any(isinstance(cell, str) and _SENTENCE.search(cell[:1000]) for cell in unused)
         yield texts
     for column, side in zip(chosen, sides, strict=False):
-        if column in numeric & filled:
+        if column in filled and (column in numeric or (has_prose and column in labels)):
             raise _unclear(table, side, [], len(sides))
 
 

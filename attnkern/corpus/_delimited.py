@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+import math
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -17,18 +18,26 @@ TAB = "\t"
 SEPARATORS = (TAB, ",", ";")
 _ONE_COLUMN = "\0"  # a separator that no text holds
 _TITLE_LINES = 10
+_MOST_CELLS = 1000  # that are read as headers
 
 
 class Layout(NamedTuple):
     separator: str
-    line: int  # of `columns`
-    columns: list[str]
+    line: int  # of `cells`
+    cells: list[str]
     headed: bool
 
+    @property
+    def columns(self) -> list[str]:
+        return self.cells[: _width(self.cells)]
 
-def find_header(head: Sequence[str], names: Sequence[str], languages: Sequence[str], expected: bool) -> Layout | None:
+
+def find_header(
+    head: Sequence[str], names: Sequence[str], languages: Sequence[str], expected: bool, name: str
+) -> Layout | None:
     """The line most like a header, with any title above it. Unless one is `expected`, two cells must be known."""
-    found: dict[tuple[int, int], Layout] = {}
+    found: dict[tuple[int, int, int], Layout] = {}
+    buried = None
     for separator in SEPARATORS:
         above = 0  # lines that look like rows, and would be lost as a title
         for line, cells in _sample(head[: _TITLE_LINES + 1], separator):
@@ -37,17 +46,28 @@ def find_header(head: Sequence[str], names: Sequence[str], languages: Sequence[s
                 phrases = [cell for cell in cells if " " in cell.strip()]
                 if known == 1 or (known < len(cells) and any(not any(meaning(x, languages)) for x in phrases)):
                     continue
-            layout = Layout(separator, line, cells[: _width(cells)], True)
-            if known > 1 and above <= 1:
-                found.setdefault((known, line), layout)  # the later of two, since a title may name languages too
+            layout = Layout(separator, line, cells, True)
+            meanings = {meaning(cell, languages) for cell in cells[:_MOST_CELLS]} if known else set()
+            if known > len(cells) or (known > 1 and above <= 1):
+                apt = sum(bool(one.role) or one.language in languages for one in meanings)
+                found.setdefault((known, apt, line), layout)  # the later of two, since a title may name languages too
             elif known and expected and not above:
-                found.setdefault((1, -line), layout)
+                found.setdefault((1, 0, -line), layout)
+            elif expected and len({one.language for one in meanings}.intersection(languages)) > 1:
+                buried = buried or line
             above += _is_row(cells, separator)
     if found or not expected:
         return found[max(found)] if found else None
+    if buried:
+        raise InputError(
+            f"{name}, line {buried} looks like a header, but the lines above it look like rows. If it is the header, "
+            f"name its columns, as {name}#SOURCE,TARGET. If not, put a header on the first line."
+        )
     for line, cells in _sample(head, _ONE_COLUMN)[:2]:
         if _known(cells, names, languages) and not find_columns(head[line:], SEPARATORS, certain=False):
             return Layout(_ONE_COLUMN, line, cells, True)
+        if cells[0].rstrip().endswith((".", "!", "?")):  # a sentence, and no title
+            break
     return None
 
 
@@ -60,8 +80,10 @@ def find_columns(head: Sequence[str], separators: Sequence[str], certain: bool) 
         split = [(line, cells) for line, cells in rows if len(cells) == width > 1]
         if 2 * sum(certain or not _is_prose(cells, separator) for _, cells in split) > len(rows):
             line, cells = max(split, key=lambda row: _width(row[1]))
-            return Layout(separator, line, cells[: _width(cells)], False)
-    if certain and (rows := _sample(head, _ONE_COLUMN)):
+            return Layout(separator, line, cells, False)
+    # A spreadsheet quotes a cell that holds a comma or a quote, even in a single column.
+    quoted = "," in separators and any(set(unquote(line) or "").intersection(',;"') for line in head)
+    if (certain or quoted) and (rows := _sample(head, _ONE_COLUMN)):
         return Layout(_ONE_COLUMN, *rows[0], False)
     return None
 
@@ -101,7 +123,7 @@ def _is_row(cells: Sequence[str], separator: str) -> bool:
 
 def _known(cells: Sequence[str], names: Sequence[str], languages: Sequence[str]) -> int:
     """How many cells are headers. A lone language counts only if it is in use, since `No` and `Hi` are codes too."""
-    cells = [unquote(cell) or cell for cell in cells[:1000]]
+    cells = [unquote(cell) or cell for cell in cells[:_MOST_CELLS]]
     if names and all(named(cells, name) for name in names):
         return len(cells) + 1
     meanings = {one for one in (meaning(cell, languages) for cell in cells) if any(one)}
@@ -115,9 +137,11 @@ def _width(cells: Sequence[str]) -> int:
 
 def _checked(rows: Iterable[Cells], layout: Layout, name: str) -> Iterator[Row]:
     expected = len(layout.columns)
+    # Beyond two columns the last may be empty, so that one more separator is a shift even where nothing follows it.
+    most = len(layout.cells) if expected > 2 else math.inf
     for line, cells in rows:
         width = _width(cells)
-        if width and not width <= expected <= len(cells):
+        if width and not width <= expected <= len(cells) <= most:
             raise InputError(
                 f"{name}, line {line} has {len(cells)} {'cells' if len(cells) > 1 else 'cell'}, but line {layout.line} "
                 f"has {expected}. Give each row every column, and put a sentence that holds the separator in quotes."

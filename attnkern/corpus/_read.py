@@ -61,7 +61,7 @@ def _table(
     if address.kind == "jsonl" or looks_like_json or (address.kind is None and _records.is_record(filled[0])):
         return _records.read(lines, address.label)
     names = [column for column in columns if not column.isdecimal()]
-    layout = find_header(head, names, _keys(languages), expected=bool(kind or certain))
+    layout = find_header(head, names, _keys(languages), bool(kind or certain), address.label)
     if layout is None and (kind or certain or needs_two):
         layout = find_columns(head, SEPARATORS if kind == "csv" or (certain and not kind) else [TAB], certain)
     return None if layout is None else read_delimited(lines, layout, address.label)

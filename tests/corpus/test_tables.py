@@ -136,6 +136,7 @@ def test_a_row_that_resembles_a_header_is_kept(first):
         ("a.csv", None, "en,en-GB,translation\nOne.,One!,Eins.\n"),
         ("a.csv", ["Eins."], 'Text\n"One."\n'),
         (["One."], "b.tsv", None),
+        ("a.csv#en,de", None, "Project,Sentences for the study\nAuthor,Lab\nen,de\nOne.,Eins.\n"),
     ],
 )
 def test_choosing_columns(source, target, content):
@@ -145,6 +146,17 @@ def test_choosing_columns(source, target, content):
 
 def test_one_column_keeps_its_commas():
     assert read("a.csv", "A title\nsentence\nOne, two.\n", need_target=False) == [("One, two.", None)]
+
+
+def test_one_column_from_a_spreadsheet_loses_its_quoting():
+    found = read("a.csv", '"Hello, world."\nA dog.\n"He said ""hi""."\n"Two\nlines."\n', need_target=False)
+    assert [source for source, _ in found] == ["Hello, world.", "A dog.", 'He said "hi".', "Two lines."]
+
+
+def test_rows_that_resemble_headers_or_labels_are_not_lost():
+    assert read("a.tsv", "en\tde\nTo\tZu\nDog\tHund\n") == [("To", "Zu"), ("Dog", "Hund")]
+    assert read("a.csv", "source,target,notes\ndog,Hund,ok\n") == [("dog", "Hund")]
+    assert read("a.tsv", "A dog.\nText\nA cat.\n", ["x", "y", "z"]) == [("A dog.", "x"), ("Text", "y"), ("A cat.", "z")]
 
 
 def test_a_plain_file_may_be_its_own_target_and_text_forces_plain():
@@ -185,6 +197,12 @@ def test_indonesian_is_not_the_row_number():
         ("a.csv", "Source (German),Target (English)\nEins.,One.\n", "cannot find the source"),
         ("a.tsv", "One.\tEins.\tUn.\n", "cannot find the source"),
         ("a.tsv", "1\tOne.\n2\tTwo.\n", "cannot find the source"),
+        ("a.tsv", "doc-1\tA dog runs.\ndoc-2\tA cat sleeps.\n", "cannot find the source"),
+        ("a.csv", "content,source,de\nA dog runs.,wiki,Ein Hund.\n", "cannot find the source"),
+        ("a.jsonl", '{"sentence1": "A dog.", "source": "wiki", "de": "Ein Hund."}', "cannot find the source"),
+        ("a.csv", "Project,Sentences for the study\nAuthor,Lab\nen,de\nOne.,Eins.\n", "line 3 looks like a header"),
+        ("a.csv", "en,de,notes\nHello, my friend.,Hallo.,\n", "line 2 has 4 cells"),
+        ("a.tsv", "en\tde\tnotes\nName:\tJohn.\tName: John.\t\n", "line 2 has 4 cells"),
         ("a.csv#en,fr", "en,de\na,b\n", "cannot find 'fr'"),
         ("a.csv#0,1", "en,de\na,b\n", "cannot find '0'"),
         ("a.csv#a,b,c", "", "must end in"),
