@@ -16,6 +16,7 @@ from attnkern._errors import InputError
 
 FORMAT_VERSION = 1
 MANIFEST = "run.json"
+SUMMARY = "summary.json"
 _FIELDS = {"command": str, "inputs": dict, "settings": dict, "environments": list, "progress": dict, "logs": dict}
 
 Json = dict[str, Any]
@@ -73,6 +74,24 @@ def read_manifest(folder: Path, command: str | None = None, remedy: str | None =
         remedy = remedy or f"Give a folder that `attnkern {command}` wrote."
         raise InputError(f"{folder} holds a run of `attnkern {manifest['command']}`. {remedy}")
     return manifest
+
+
+def read_summary(folder: Path) -> Json | None:
+    """None if the run has written none."""
+    path = folder / SUMMARY
+    try:
+        summary = json.loads(path.read_bytes())
+        newer = summary["format_version"] > FORMAT_VERSION
+        sound = isinstance(summary.get("command"), str)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (ValueError, KeyError, TypeError):
+        newer = sound = False
+    if newer:
+        raise InputError(f"{folder} was written by a newer attnkern. Upgrade attnkern to use it.")
+    if not sound:
+        raise InputError(f"{path} is damaged, or is not attnkern's. Delete it, and run its command again.")
+    return summary
 
 
 def read_log(path: Path) -> Iterator[Json]:

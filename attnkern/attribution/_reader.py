@@ -14,10 +14,9 @@ import torch
 from torch import Tensor
 
 from attnkern._errors import InputError
-from attnkern._runs import FORMAT_VERSION, MANIFEST, Json
+from attnkern._runs import FORMAT_VERSION, MANIFEST, SUMMARY, Json
 from attnkern.attribution import _shards
 from attnkern.attribution._guards import FLAGS
-from attnkern.attribution._result import SUMMARY
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,8 +1,6 @@
 """`attnkern attribute`. Its options are the keywords of `attnkern.attribution.attribute`, with its defaults."""
 
-import argparse
 import inspect
-import json
 from typing import Any
 
 from attnkern._errors import InputError
@@ -10,16 +8,15 @@ from attnkern.cli import _shared
 
 
 def add(commands: Any) -> None:
-    parser = commands.add_parser(
+    parser = _shared.add_command(
+        commands,
         "attribute",
+        run,
         help="store a teacher model's attribution maps for a parallel corpus",
         description="For each pair of sentences, store how much each source token mattered to each target token. "
         "Under torchrun, each rank takes its share.",
         epilog=_shared.INPUTS,
-        argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
     )
-    parser.set_defaults(run=run)
 
     option = parser.add_argument_group("what to explain").add_argument
     option("--model", metavar="M", required=True, help="a Marian, T5, BART, mBART or M2M100 model: hub name or folder")
@@ -52,7 +49,7 @@ def add(commands: Any) -> None:
         metavar="NAME=VALUE",
         dest="inseq_options",
         action="append",
-        type=_assignment,
+        type=_shared.assignment,
         help="an argument of Inseq's method",
     )
 
@@ -91,13 +88,3 @@ def run(**options: Any) -> int:
     else:
         print(import_inseq(files=files, **options))
     return 0
-
-
-def _assignment(text: str) -> tuple[str, Any]:
-    name, equals, value = text.partition("=")
-    if not equals:
-        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
-    try:
-        return name, json.loads(value)
-    except ValueError:
-        return name, value

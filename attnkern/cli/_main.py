@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -27,6 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands.add_parser("doctor", help=about, description=about).set_defaults(run=_doctor)
 
     options = vars(parser.parse_args(argv))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a result is not lost to a terminal that lacks one of its characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = options.pop("run")(**options)
         sys.stdout.flush()  # so that a closed pipe shows here

@@ -1,23 +1,20 @@
 """`attnkern probe`. Its options are the keywords of `attnkern.probing.probe`, which holds their defaults."""
 
-import argparse
-import sys
 from typing import Any
 
 from attnkern.cli import _shared
 
 
 def add(commands: Any) -> None:
-    parser = commands.add_parser(
+    parser = _shared.add_command(
+        commands,
         "probe",
+        run,
         help="see which tokens of a model's translations survive each counterfactual",
         description="Translate greedily, swap the cross-attention for a counterfactual at each step, and count the "
         "tokens that still win. With no options: t5-small, English to German, on a small bundled sample.",
         epilog=_shared.INPUTS,
-        argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
     )
-    parser.set_defaults(run=run)
 
     option = parser.add_argument_group("what to translate").add_argument
     models = "the hub name or folder of a Marian, T5, BART, mBART, M2M100 or NLLB model"
@@ -54,6 +51,5 @@ def add(commands: Any) -> None:
 def run(**options: Any) -> int:
     from attnkern.probing import probe
 
-    encoding = sys.stdout.encoding or "utf-8"
-    print(str(probe(**options)).encode(encoding, "backslashreplace").decode(encoding))
+    print(probe(**options))
     return 0

@@ -1,22 +1,21 @@
 """`attnkern sweep`. Its options are the keywords of `attnkern.student.sweep`."""
 
-import argparse
 from typing import Any
 
 from attnkern._errors import InputError
+from attnkern.cli import _shared
 from attnkern.cli._train import add_running_options
 
 
 def add(commands: Any) -> None:
-    parser = commands.add_parser(
+    parser = _shared.add_command(
+        commands,
         "sweep",
+        run,
         help="rank attribution methods by what a grid of students gains from them",
         description="Make the maps that a study lacks, train its grid of students, and write the report. Processes "
         "with the same --out, such as torchrun's, share the students out.",
-        argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
     )
-    parser.set_defaults(run=run)
     option = parser.add_argument
     option("study", metavar="STUDY", help="a TOML file, or a bundled study: sample (minutes on a CPU) or paper")
     option("--out", metavar="DIR", help="the sweep's folder; it resumes there (default: one under runs/)")

@@ -1,26 +1,23 @@
 """`attnkern train`. Its options are the keywords of `attnkern.student.train` and `attnkern.probing.train_lstm`."""
 
-import argparse
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 from attnkern._errors import InputError
 from attnkern.cli import _shared
-from attnkern.cli._attribute import _assignment
 
 
 def add(commands: Any) -> None:
-    parser = commands.add_parser(
+    parser = _shared.add_command(
+        commands,
         "train",
+        run,
         help="train a student with a teacher's maps, or the LSTM that the probe's paper used",
         description="Train a Marian student from scratch, with a teacher's attribution maps composed into its "
         "attention, and score it. Under torchrun, the ranks share each batch.",
         epilog=_shared.INPUTS,
-        argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
     )
-    parser.set_defaults(run=run)
 
     option = parser.add_argument_group("what to learn from").add_argument
     option("--teacher", metavar="M", help="the model that made the maps, whose tokens the student takes")
@@ -60,7 +57,7 @@ def add(commands: Any) -> None:
         "--shape",
         metavar="NAME=VALUE",
         action="append",
-        type=_assignment,
+        type=_shared.assignment,
         help="change a Marian's layers, width, heads, feed_forward, dropout, init_std or trim_vocabulary",
     )
     option("--epochs", metavar="N", type=int, help="the most (default: the size's)")

@@ -108,20 +108,26 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def loading(what: str, name: str) -> Iterator[None]:
-    """Turns whatever goes wrong in loading `name` into an `InputError`."""
+def without_bars() -> Iterator[None]:
     bars = logging.is_progress_bar_enabled()
-    if not os.isatty(2):
-        logging.disable_progress_bar()
+    logging.disable_progress_bar()
     try:
         yield
+    finally:
+        if bars:
+            logging.enable_progress_bar()
+
+
+@contextlib.contextmanager
+def loading(what: str, name: str) -> Iterator[None]:
+    """Turns whatever goes wrong in loading `name` into an `InputError`."""
+    try:
+        with contextlib.nullcontext() if os.isatty(2) else without_bars():
+            yield
     except Exception as error:  # the hub, safetensors and sentencepiece share no base class
         if isinstance(error, InputError) or is_out_of_memory(error) or is_disk_full(error):
             raise
         raise InputError(f"cannot load the {what} {name!r}: {_why(name, error)}") from error
-    finally:
-        if bars:
-            logging.enable_progress_bar()
 
 
 def _why(name: str, error: Exception) -> str:

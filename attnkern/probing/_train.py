@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ import torch
 
 from attnkern._errors import InputError, check_choices, check_counts
 from attnkern._fitting import CHECKPOINT, Recipe, TrainResult, check_seed, check_split, fit, join
-from attnkern._runs import FORMAT_VERSION, Json, open_run, versions, write_json, write_text
+from attnkern._runs import FORMAT_VERSION, SUMMARY, Json, open_run, read_summary, versions, write_json, write_text
 from attnkern._scores import score
 from attnkern.corpus._corpus import Source
 from attnkern.corpus._pairs import open_pairs
@@ -23,7 +22,6 @@ from attnkern.probing._moses import END, Vocabulary
 from attnkern.probing._recurrent import DEFAULT_SOURCE_LIMIT, RecurrentEngine, rules_of
 from attnkern.probing._saved import COMMAND, CONFIG, WEIGHTS, save_lstm
 
-SUMMARY = "summary.json"
 TRANSLATIONS = "translations.txt"
 
 _MOST_WORDS = 50_000  # a side
@@ -115,7 +113,7 @@ def train_lstm(
     with opening if team.leads else contextlib.nullcontext() as run:
         team.wait()
         if (folder / SUMMARY).exists():
-            return TrainResult(folder, _read_summary(folder) if team.leads else None)
+            return TrainResult(folder, read_summary(folder) if team.leads else None)
         history = fit(
             model, examples["train"], examples["valid"], recipe, seed=seed, folder=folder, team=team,
             checkpoint_steps=checkpoint_steps, progress=progress,
@@ -183,10 +181,3 @@ def _test(model: LSTMTranslator, text: Bitext, examples: Numbered, lines: int, f
     by_line = dict(zip(text.lines, translations, strict=True))
     write_text(folder / TRANSLATIONS, "".join(by_line.get(line, "") + "\n" for line in range(1, lines + 1)))
     return {**score(translations, text.references), "decoding": "greedy", "cut": cut}
-
-
-def _read_summary(folder: Path) -> Json:
-    try:
-        return json.loads((folder / SUMMARY).read_bytes())
-    except ValueError:
-        raise InputError(f"{folder / SUMMARY} is damaged. Pass --overwrite to train again.") from None

@@ -7,7 +7,6 @@ from pathlib import Path
 import jinja2
 
 REPORT = "report.html"
-SUMMARY = "summary.json"
 TEMPLATES = Path(__file__).with_name("templates")
 
 

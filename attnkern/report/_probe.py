@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from attnkern._errors import InputError
-from attnkern._runs import FORMAT_VERSION, Json, read_log, write_text
+from attnkern._runs import FORMAT_VERSION, SUMMARY, Json, read_log, write_text
 from attnkern.report import _probe_tables
 from attnkern.report._charts import Chart, bars
 from attnkern.report._kinds import AGGREGATED, MEANINGS, row_names
-from attnkern.report._pages import REPORT, SUMMARY, render
+from attnkern.report._pages import REPORT, render
 from attnkern.report._probe_text import facts, remarks
 from attnkern.report._summary import summarise
 from attnkern.report._tables import Sheet, file_names, write_sheets

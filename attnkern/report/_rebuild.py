@@ -1,12 +1,10 @@
 """Tells what a folder holds, and writes its report."""
 
-import json
 import os
 from pathlib import Path
 
 from attnkern._errors import InputError
-from attnkern._runs import FORMAT_VERSION, MANIFEST, Json, holding, read_manifest, write_json
-from attnkern.report._pages import SUMMARY
+from attnkern._runs import MANIFEST, SUMMARY, Json, holding, read_manifest, read_summary, write_json
 
 _NO_REPORT = {
     "attribute": "a store of maps, which has no report. Open it with attnkern.attribution.open_maps, or train students "
@@ -30,7 +28,7 @@ def report(folder: str | os.PathLike[str]) -> Path:
     """
     folder = Path(folder)
     manifest = read_manifest(folder) if (folder / MANIFEST).is_file() else None
-    summary = _read_summary(folder / SUMMARY)
+    summary = read_summary(folder)
     if (known := manifest or summary) is None:
         found = "holds no run" if folder.is_dir() else "is not a folder"
         raise InputError(f"{folder} {found}. Give the --out folder of `attnkern probe` or `attnkern sweep`.")
@@ -43,22 +41,6 @@ def report(folder: str | os.PathLike[str]) -> Path:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, FileNotFoundError) as error:
         raise InputError(f"{folder} is damaged: reading it gave {type(error).__name__}: {error}.") from error
-
-
-def _read_summary(path: Path) -> Json | None:
-    if not path.is_file():
-        return None
-    try:
-        content = json.loads(path.read_bytes())
-        newer = content["format_version"] > FORMAT_VERSION
-        sound = newer or isinstance(content["command"], str)
-    except (ValueError, KeyError, TypeError):
-        newer = sound = False
-    if newer:
-        raise InputError(f"{path.parent} was written by a newer attnkern. Upgrade attnkern to use it.")
-    if not sound:
-        raise InputError(f"{path} is damaged, or is not attnkern's. The command that wrote the folder writes it again.")
-    return content
 
 
 def _probe(folder: Path, manifest: Json | None, summary: Json | None) -> Path:

@@ -1,15 +1,13 @@
 """How a sweep stands: its summary.json, from which the report is made."""
 
 import contextlib
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
 from attnkern._errors import InputError
-from attnkern._runs import FORMAT_VERSION, Json, holding, versions, write_json
+from attnkern._runs import FORMAT_VERSION, SUMMARY, Json, holding, read_summary, versions, write_json
 from attnkern.report import _student as report
 from attnkern.student._options import BASELINE, DRAWN, GENERATED
-from attnkern.student._result import SUMMARY, read_summary
 from attnkern.student._study import Cell, Study, Task
 from attnkern.student._task import OpenTask
 from attnkern.student._testing import decoding_name
@@ -44,7 +42,7 @@ def finished(task: OpenTask, cell: Cell) -> Json | None:
     """The student's summary, if it has been scored as the study asks."""
     with contextlib.suppress(InputError):
         summary = read_summary(task.student(cell))
-        test = summary["test"]
+        test = summary and summary["test"]
         if test and test["decoding"] == task.test.decoding and (task.student(cell) / test["translations"]).exists():
             return summary
     return None
@@ -82,8 +80,8 @@ def _replace(folder: Path, study: Study, entry: Json) -> Json:
 
 def _stored(folder: Path) -> dict[str, Json]:
     try:
-        return {task["name"]: task for task in json.loads((folder / SUMMARY).read_bytes())["tasks"]}
-    except (FileNotFoundError, ValueError, LookupError, TypeError):
+        return {task["name"]: task for task in (read_summary(folder) or {})["tasks"]}
+    except (InputError, LookupError, TypeError):
         return {}  # all of it can be made again from the students' folders
 
 

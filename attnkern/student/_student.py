@@ -15,7 +15,7 @@ from attnkern._errors import InputError, check_counts
 from attnkern._runs import Json, write_text
 from attnkern.corpus._text import clean
 from attnkern.hf import load
-from attnkern.hf._loading import load_tokenizer, loading, pick_device
+from attnkern.hf._loading import load_tokenizer, loading, pick_device, without_bars
 from attnkern.hf._packing import batches
 from attnkern.hf._sides import Side
 from attnkern.student._maps import normalise
@@ -100,7 +100,8 @@ def save_student(
     folder: Path, model: Any, tokenizer: Any, prefix: str, how: str | None, trimmed: Sequence[Vocabulary] | None
 ) -> None:
     source, target = [list(side.teacher_ids) for side in trimmed] if trimmed else (None, None)
-    model.save_pretrained(folder)
+    with without_bars():
+        model.save_pretrained(folder)
     tokenizer.save_pretrained(folder / _TOKENIZER)
     if not trimmed:
         shutil.copytree(folder / _TOKENIZER, folder, dirs_exist_ok=True)
@@ -125,6 +126,6 @@ def open_student(folder: str | os.PathLike[str], device: str | torch.device | No
     except (json.JSONDecodeError, UnicodeError, LookupError, TypeError):
         raise InputError(f"{folder / RECORD} is damaged. Train the student again with --overwrite.") from None
     tokenizer = load_tokenizer(os.fspath(folder / _TOKENIZER))
-    with loading("student", os.fspath(folder)):
+    with without_bars(), loading("student", os.fspath(folder)):
         model = load(folder)
     return Student(model.to(pick_device(device)), tokenizer, record)

@@ -147,9 +147,8 @@ def _task(table: Json, folder: Path) -> Task:
         check_counts(take=given.get("take"))
         if given.get("skip", 0) < 0:
             raise InputError(f"skip must be at least 0, not {given['skip']}.")
-        texts[split] = Text(
-            **given | {side: anchor(given[side], folder) for side in ("source", "target") if side in given}
-        )
+        given |= {side: anchor(given[side], folder) for side in ("source", "target") if side in given}
+        texts[split] = Text(**given)
     local = folder / table["teacher"]
     teacher = str(local) if local.is_dir() else table["teacher"]
     return Task(name, teacher, table["source_lang"], table["target_lang"], table.get("prefix"), texts)

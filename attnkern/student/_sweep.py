@@ -16,9 +16,8 @@ from tqdm import tqdm
 from attnkern._errors import InputError, is_disk_full, is_out_of_memory
 from attnkern._fitting import Team, join
 from attnkern._ranks import rank_and_world, rank_device
-from attnkern._runs import Json, holding, write_text
+from attnkern._runs import SUMMARY, Json, holding, write_text
 from attnkern.report import _student as report
-from attnkern.student._result import SUMMARY
 from attnkern.student._standing import FAILURE, SweepResult, finished, record, record_failure
 from attnkern.student._study import Cell, Study, Task, read_study
 from attnkern.student._task import OpenTask, claiming, mark

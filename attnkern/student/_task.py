@@ -11,10 +11,9 @@ import filelock
 import torch
 
 from attnkern._errors import InputError
-from attnkern._runs import MANIFEST, Json, holding, open_run
+from attnkern._runs import MANIFEST, SUMMARY, Json, holding, open_run
 from attnkern.attribution import _gradients, _internals, attribute
 from attnkern.attribution._reader import Maps, open_maps
-from attnkern.attribution._result import SUMMARY
 from attnkern.attribution._teacher import Teacher
 from attnkern.corpus._pairs import Filters, open_pairs
 from attnkern.hf._loading import resolve_model

@@ -8,10 +8,9 @@ from pathlib import Path
 from torch import Tensor
 
 from attnkern._errors import InputError
-from attnkern._runs import Json, write_json, write_text
+from attnkern._runs import Json, read_summary, write_json, write_text
 from attnkern._scores import paired_bootstrap, score
 from attnkern.student._maps import Guided, digest
-from attnkern.student._result import read_summary
 from attnkern.student._student import Student
 
 TRANSLATIONS = "translations"  # a folder, with files for each test set and decoding that was tried
@@ -58,7 +57,10 @@ class Test:
 
     def translations_of(self, folder: Path) -> list[str]:
         """Another student's translations of the same pairs, decoded in the same way."""
-        test = read_summary(folder)["test"]
+        summary = read_summary(folder)
+        if summary is None or summary["command"] != "train":
+            raise InputError(f"{folder} holds no finished student. Run its `attnkern train` command first.")
+        test = summary["test"]
         if test is None or (test["text"], test["decoding"]) != (self._text, self.decoding):
             raise InputError(
                 f"the student in {folder} was not scored on these test pairs with {self.decoding} decoding. "

@@ -30,6 +30,7 @@ def peaks_in_mib(script, *arguments):
     return [int(line) / 1024 for line in done.stdout.split()]
 
 
+@pytest.mark.slow
 def test_the_peak_is_the_same_for_200_pairs_and_2000(marian_folder, tmp_path):
     script = """
 for count in (200, 2000):
@@ -42,6 +43,7 @@ for count in (200, 2000):
 
 
 @pytest.mark.pretrained
+@pytest.mark.slow
 def test_integrated_gradients_on_128_by_128_stays_under_4_gib(tmp_path):
     script = """
 text = ["dog " * 127], ["Hund " * 127]
@@ -52,6 +54,7 @@ peak()
     assert peaks_in_mib(script, tmp_path)[0] < 4096
 
 
+@pytest.mark.slow
 def test_long_pairs_take_their_steps_one_at_a_time(marian, monkeypatch):
     """Which is why one step shows the peak of fifty."""
     sizes = []

@@ -63,6 +63,7 @@ def command(marian_folder, tmp_path):
     return arguments
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_maps(command, tmp_path):
     out = tmp_path / "killed"
     assert python("-c", KILLED, *command, str(out)).returncode == -signal.SIGKILL
@@ -93,6 +94,7 @@ def test_a_full_disk_loses_one_shard(command, tmp_path, monkeypatch, capsys):
     assert_same_store(out, tmp_path / "clean")
 
 
+@pytest.mark.slow
 def test_two_ranks_under_torchrun_give_the_same_maps(command, tmp_path):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
     done = python(*launcher, "-m", "--", "attnkern", *command, str(tmp_path / "ranks"))

@@ -122,6 +122,7 @@ def test_a_loaded_model_is_left_as_it_was_and_known_by_its_weights(run, folder):
         run(model=model)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_corpus(run, folder):
     model, tokenizer = tf.AutoModelForSeq2SeqLM.from_pretrained(folder), tf.AutoTokenizer.from_pretrained(folder)
     options = {"model": model, "tokenizer": tokenizer, "max_new_tokens": 1, "layers": "last", "batch_size": 16}

@@ -63,6 +63,7 @@ def statuses(result):
     return {cell["name"]: cell["status"] for cell in result.summary["tasks"][0]["cells"]}
 
 
+@pytest.mark.slow
 def test_all_methods_operators_and_sites_end_to_end(study, tmp_path, capsys):
     path = study({"method": METHODS, "op": OPS, "site": SITES}, {"method": ["diagonal", "random", "generated"]})
     out = tmp_path / "out"

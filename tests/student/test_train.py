@@ -222,6 +222,7 @@ def test_a_damaged_or_newer_student_is_named(run, tmp_path):
         open_student(tmp_path)
 
 
+@pytest.mark.slow
 def test_two_ranks_match_one_process(run, toy, tmp_path):
     """With dropout. 41 pairs leave a last batch of one, so a rank idles; `replace` leaves weights without gradient."""
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
@@ -241,6 +242,7 @@ def test_two_ranks_match_one_process(run, toy, tmp_path):
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_result(run, toy, tmp_path):
     script = (
         "import os, sys; from attnkern.cli import main; from attnkern._fitting._loop import _Trainer as T\n"
