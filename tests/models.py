@@ -1,7 +1,12 @@
 """Tiny random models of each supported family, and batches for them."""
 
+import contextlib
+
 import torch
 import transformers as tf
+
+import attnkern
+from attnkern.hf import _attention
 
 VOCAB, PAD, EOS, START = 48, 0, 1, 2
 WIDTH, HEADS, LAYERS = 32, 4, 2
@@ -82,3 +87,13 @@ def batch(family, lengths=(7, 3, 5), target_lengths=(4, 6, 2), *, seed=0):
 
 def unpadded(logits, inputs):
     return logits[inputs.get("decoder_attention_mask", inputs["attention_mask"]).bool()]
+
+
+@contextlib.contextmanager
+def override(module, function):
+    """Have one attention module of a patched model call `function` in place of `attnkern.attention`."""
+    with (
+        module.register_forward_pre_hook(lambda *_: setattr(_attention, "attention", function)),
+        module.register_forward_hook(lambda *_: setattr(_attention, "attention", attnkern.attention), always_call=True),
+    ):
+        yield

@@ -48,8 +48,7 @@ def attend(
         "compose": _injection.composition(module, kwargs),
         "counterfactual": _for_beams(_blocks.counterfactual_of(module), query.shape[0]),
     }
-    function = getattr(module, "_attnkern_override", None) or attention
-    output = function(query, key, value, dropout_p=dropout, **options).transpose(1, 2).contiguous()
+    output = attention(query, key, value, dropout_p=dropout, **options).transpose(1, 2).contiguous()
 
     if kwargs.get("output_attentions"):
         return output, attention_weights(query, key, **options)

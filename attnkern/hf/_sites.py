@@ -1,13 +1,11 @@
 """Find the attention modules of a Hugging Face model, and say where each one sits."""
 
-import contextlib
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from attnkern import _layers
 from attnkern.hf._families import IMPLEMENTATION
@@ -19,24 +17,6 @@ _DECODER = re.compile(r"(^|\.)decoder\.")
 def attention_modules(model: nn.Module, site: str, layers: _layers.Layers = None) -> dict[int, nn.Module]:
     """The attention modules at `site`, by layer, in order. Negative `layers` count from the last; keys never do."""
     return _layers.select(sites(model), site, layers, type(model).__name__)
-
-
-@contextlib.contextmanager
-def override(module: nn.Module, function: Callable[..., Tensor]) -> Iterator[None]:
-    """Have one attention module of a patched model call `function` in place of `attnkern.attention`.
-
-    It gets query, key and value, then `attn_mask`, `dropout_p`, `is_causal`, `scale`, `enable_gqa`, `causal_align`,
-    `bias`, `compose` and `counterfactual` by keyword, and returns `[B, H, T, Dv]`. `output_attentions` still gives
-    the weights of those arguments. A checkpointed backward pass must run inside the block.
-    """
-    if not uses_interface(module) or not is_patched(module):
-        raise ValueError(f"{type(module).__name__} is not an attention module of a patched model")
-    outer = module.__dict__.get("_attnkern_override")
-    module.__dict__["_attnkern_override"] = function
-    try:
-        yield
-    finally:
-        module.__dict__["_attnkern_override"] = outer
 
 
 def sites(model: nn.Module) -> list[tuple[str, nn.Module]]:

@@ -5,7 +5,6 @@ import math
 import zlib
 from collections.abc import Mapping
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,12 +19,6 @@ def pack_attention(weights: Tensor) -> str:
     """A byte for each weight. It holds the square root, which keeps small weights apart."""
     levels = (weights.clamp(0, 1).sqrt() * 255).round().to(torch.uint8)
     return base64.b64encode(zlib.compress(levels.numpy().tobytes())).decode()
-
-
-def unpack_attention(record: Json) -> np.ndarray:
-    """`[1 + kinds, T, S]`: the original weights, then each counterfactual's."""
-    levels = np.frombuffer(zlib.decompress(base64.b64decode(record["attention"])), np.uint8)
-    return (levels.reshape(-1, len(record["token_ids"]), len(record["source_ids"])) / np.float32(255)) ** 2
 
 
 def describe(outcome: Outcome, experiment: Experiment, labeller: Labeller, referenced: bool) -> Json:

@@ -12,8 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
 
 import attnkern
-from attnkern.hf._sites import attention_modules, override
-from tests.models import CLOSE, PAD, SEQ2SEQ, batch, build, prompts, sentences
+from attnkern.hf._sites import attention_modules
+from tests.models import CLOSE, PAD, SEQ2SEQ, batch, build, override, prompts, sentences
 
 SITES = ("encoder", "cross")
 LENGTHS, TARGET_LENGTHS = (7, 3, 5), (4, 6, 2)

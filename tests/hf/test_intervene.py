@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import attnkern
 from attnkern import Counterfactual
-from attnkern.hf._sites import attention_modules, override
+from attnkern.hf._sites import attention_modules
 from tests.models import CLOSE, FAMILIES, SEQ2SEQ, batch, build, prompts
 
 WEIGHTS = {"encoder": "encoder_attentions", "decoder": "decoder_attentions", "cross": "cross_attentions"}
@@ -149,18 +149,6 @@ def test_layers_are_numbered_from_zero_in_order(layers):
     model = build("marian", encoder_layers=3)
     stack = model.model.encoder.layers
     assert list(attention_modules(model, "encoder", layers).items()) == [(i, stack[i].self_attn) for i in (0, 2)]
-
-
-def test_override_needs_a_patched_module_and_ends_with_its_block():
-    model, inputs = build("t5"), batch("t5")
-    module = attention_modules(model, "cross", 0)[0]
-    with pytest.raises(ValueError, match="patched"), override(module, attnkern.attention):
-        pass
-    with attnkern.intervene(model, "zero_out", layers=0):
-        expected = model(**inputs).logits
-    with override(module, lambda query, key, value, **_: torch.zeros_like(query)):
-        assert_close(model(**inputs).logits, expected)
-    assert_close(model(**inputs).logits, build("t5")(**inputs).logits, **CLOSE)
 
 
 def test_a_composite_of_two_models():

@@ -8,8 +8,8 @@ import transformers as tf
 from torch.testing import assert_close
 
 import attnkern
-from attnkern.hf._sites import attention_modules, override, sites
-from tests.models import CAUSAL, CLOSE, FAMILIES, LAYERS, SEQ2SEQ, batch, build, prompts, sentences, unpadded
+from attnkern.hf._sites import attention_modules, sites
+from tests.models import CAUSAL, CLOSE, FAMILIES, LAYERS, SEQ2SEQ, batch, build, override, prompts, sentences, unpadded
 
 SMALL = {"vocab_size": 48, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 GROUPED = {**SMALL, "num_key_value_heads": 2, "head_dim": 8, "initializer_range": 0.3}

@@ -1,6 +1,8 @@
 """The probe as its definition reads: one sentence, one step and one counterfactual at a time, in plain PyTorch."""
 
+import base64
 import copy
+import zlib
 from typing import NamedTuple
 
 import torch
@@ -8,7 +10,12 @@ import transformers as tf
 
 from attnkern.backends._hashing import derangement
 from attnkern.probing._engine import sentence_seed
-from attnkern.probing._records import unpack_attention
+
+
+def unpack_attention(record):
+    """`[1 + kinds, T, S]`, read as docs/formats.md says."""
+    levels = torch.tensor(list(zlib.decompress(base64.b64decode(record["attention"]))))
+    return (levels.view(-1, len(record["token_ids"]), len(record["source_ids"])) / 255) ** 2
 
 
 def changed_weights(kind, scores, seed):
@@ -163,7 +170,7 @@ def assert_record(record, steps, name):
     for stored, winners in zip(record["replaced_by"].values(), changed, strict=True):
         assert stored == [None if new == old else new for new, old in zip(winners, own, strict=True)]
     expected = steps.attention * ~torch.tensor(record["forced"])[:, None]
-    assert (torch.from_numpy(unpack_attention(record)).sqrt() - expected.sqrt()).abs().max() < 0.51 / 255
+    assert (unpack_attention(record).sqrt() - expected.sqrt()).abs().max() < 0.51 / 255
 
 
 def _assert_close(stored, expected):
