@@ -64,15 +64,21 @@ class Student:
                 how = self._record["normalise"]
                 guides = None if maps is None else [normalise(torch.as_tensor(maps[i]).float(), how) for i in group]
                 inputs = encoder_inputs(ids, guides, self._source.pad)
-                outputs = self.model.generate(
-                    **{k: x.to(self.model.device) for k, x in inputs.items()}, num_beams=beams
-                )
-                for index, tokens in zip(group, outputs.tolist(), strict=True):
+                for index, tokens in zip(group, self._generate(inputs, beams), strict=True):
                     cut += self._target.end not in tokens
                     text = self._tokenizer.decode(self._target.decode(tokens), skip_special_tokens=True)
                     found[index] = " ".join(text.split())
                 bar.update(len(group))
         return found, cut
+
+    def _generate(self, inputs: dict[str, Tensor], beams: int) -> list[list[int]]:
+        """The beam search of transformers 5.17 takes the source vocabulary's size for the target's."""
+        config, inputs = self.model.config, {name: x.to(self.model.device) for name, x in inputs.items()}
+        config.vocab_size = len(self._target)
+        try:
+            return self.model.generate(**inputs, num_beams=beams).tolist()
+        finally:
+            config.vocab_size = len(self._source)
 
     def _check(self, sources: Sequence[list[int]], maps: Sequence[Tensor] | None) -> None:
         if (maps is None) != (self._record["normalise"] is None):

@@ -43,6 +43,7 @@ def python(*words):
 
 def test_a_student_learns_and_its_folder_gives_its_scores_again(run, toy, tmp_path):
     sources, targets = corpus(300, seed=5)
+    sources[0] += " <p/>"  # so that the two vocabularies differ in size
     maps = attribute(toy["teacher"], sources, targets, method="attention", out=tmp_path / "maps", progress=False).folder
     shape = {"width": 32, "feed_forward": 64, "layers": 1, "dropout": 0}
     options = {"op": "add", "site": "cross", "epochs": 7, "batch_size": 16, "learning_rate": 0.01, "shape": shape}
@@ -74,7 +75,11 @@ def test_a_student_learns_and_its_folder_gives_its_scores_again(run, toy, tmp_pa
     model = attnkern.hf.load(folder)
     (injection,) = model.config.attnkern_injection["injections"]
     assert (injection["op"], injection["site"], list(injection["heads"])) == ("add", "cross", [0, 2])
-    assert model.config.decoder_vocab_size < len(transformers.AutoTokenizer.from_pretrained(toy["teacher"]))
+    assert (
+        model.config.decoder_vocab_size
+        < model.config.vocab_size
+        < len(transformers.AutoTokenizer.from_pretrained(toy["teacher"]))
+    )
 
 
 def test_every_option_reaches_the_weights(run):
