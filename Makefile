@@ -2,6 +2,7 @@
 PYTHON ?= python3
 OUT ?= runs/$@
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet $(INSTALL_FLAGS)
 # Without an NVIDIA driver, take the version of torch that CI tests, and skip the CUDA extension.
 ifeq ($(shell command -v nvidia-smi),)
 TORCH ?= torch==2.13.0
@@ -47,15 +48,15 @@ clean:
 
 .venv/torch:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet '$(TORCH)'
+	$(INSTALL) '$(TORCH)'
 	touch $@
 
 .venv/installed: .venv/torch pyproject.toml $(NATIVE)
-	ATTNKERN_REQUIRE_KERNELS=1 $(BIN)/pip install --quiet --editable .
+	ATTNKERN_REQUIRE_KERNELS=1 $(INSTALL) --editable .
 	touch $@
 
 # Inseq goes in without its dependencies, which include CUDA 11 wheels that it does not need.
 .venv/dev: .venv/torch pyproject.toml tests/inseq-requirements.txt $(NATIVE)
-	ATTNKERN_REQUIRE_KERNELS=1 $(BIN)/pip install --quiet --editable '.[dev]'
-	$(BIN)/pip install --quiet --no-deps --requirement tests/inseq-requirements.txt
+	ATTNKERN_REQUIRE_KERNELS=1 $(INSTALL) --editable '.[dev]'
+	$(INSTALL) --no-deps --requirement tests/inseq-requirements.txt
 	touch .venv/installed $@

@@ -54,7 +54,6 @@ peak()
     assert peaks_in_mib(script, tmp_path)[0] < 4096
 
 
-@pytest.mark.slow
 def test_long_pairs_take_their_steps_one_at_a_time(marian, monkeypatch):
     """Which is why one step shows the peak of fifty."""
     sizes = []

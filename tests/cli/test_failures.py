@@ -30,11 +30,19 @@ def no_permission():
     raise OSError(errno.EACCES, os.strerror(errno.EACCES), "out")
 
 
+def ctrl_c():
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    try:
+        signal.raise_signal(signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
 MISHAPS = {
     "a full disk": (full_disk, 1, "(?i:make room)"),
     "no permission": (no_permission, 1, "Permission denied"),
     "no memory": (lambda: torch.empty(1 << 60, dtype=torch.uint8), 1, "out of memory.*batch.size"),
-    "Ctrl-C": (lambda: signal.raise_signal(signal.SIGINT), 130, "interrupted.*same command"),
+    "Ctrl-C": (ctrl_c, 130, "interrupted.*same command"),
 }
 
 
