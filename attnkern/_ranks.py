@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from attnkern._errors import InputError
-from attnkern._runs import holding
+from attnkern._runs import holding, taking_turns
 
 
 def rank_and_world() -> tuple[int, int]:
@@ -35,8 +35,7 @@ class Member:
     world: int
 
     def turn(self) -> contextlib.AbstractContextManager[None]:
-        """Waits until no other rank is changing the files that all share."""
-        return holding(self.folder, ".ranks.lock")
+        return taking_turns(self.folder)
 
 
 @contextlib.contextmanager

@@ -147,6 +147,11 @@ def holding(folder: Path, name: str, timeout: float = -1) -> Iterator[None]:
         lock.release()
 
 
+def taking_turns(folder: Path) -> contextlib.AbstractContextManager[None]:
+    """Waits until no other process is changing the files in `folder` that all share."""
+    return holding(folder, ".ranks.lock")
+
+
 @contextlib.contextmanager
 def open_run(
     folder: Path,

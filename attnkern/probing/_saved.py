@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 from attnkern._errors import InputError
-from attnkern._runs import write_bytes, write_json
+from attnkern._runs import MANIFEST, write_bytes, write_json
 from attnkern.probing._lstm import LSTMTranslator, Shape
 from attnkern.probing._moses import SPECIAL, Vocabulary
 
@@ -23,7 +23,7 @@ _FORMAT = 1
 def holds_lstm(folder: Path) -> bool:
     """Also true while it is being trained."""
     try:
-        return (folder / CONFIG).exists() or json.loads((folder / "run.json").read_bytes())["command"] == COMMAND
+        return (folder / CONFIG).exists() or json.loads((folder / MANIFEST).read_bytes())["command"] == COMMAND
     except (OSError, ValueError, LookupError, TypeError):
         return False
 

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from attnkern._errors import InputError
-from attnkern._runs import MANIFEST, SUMMARY, Json, holding, read_manifest, read_summary, write_json
+from attnkern._runs import MANIFEST, SUMMARY, Json, holding, read_manifest, read_summary, taking_turns, write_json
 
 _NO_REPORT = {
     "attribute": "a store of maps, which has no report. Open it with attnkern.attribution.open_maps, or train students "
@@ -69,5 +69,5 @@ def _sweep(folder: Path, summary: Json | None) -> Path:
 
     if summary is None:
         raise InputError(f"the sweep in {folder} has no results yet. The same `attnkern sweep` command resumes it.")
-    with holding(folder, ".ranks.lock"):  # a running sweep writes the same files
+    with taking_turns(folder):  # a running sweep writes the same files
         return _student.write(folder)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from attnkern._errors import InputError
-from attnkern._runs import FORMAT_VERSION, SUMMARY, Json, holding, read_summary, versions, write_json
+from attnkern._runs import FORMAT_VERSION, SUMMARY, Json, read_summary, taking_turns, versions, write_json
 from attnkern.report import _student as report
+from attnkern.report._pages import REPORT
 from attnkern.student._options import BASELINE, DRAWN, GENERATED
 from attnkern.student._study import Cell, Study, Task
 from attnkern.student._task import OpenTask
@@ -32,7 +33,7 @@ class SweepResult:
         return {f"{task}/{cell['name']}": cell["error"] for task, cell in cells if cell["status"] == "failed"}
 
     def __str__(self) -> str:
-        return f"{report.describe(self.summary)}\n\nThe report is {self.folder / 'report.html'}"
+        return f"{report.describe(self.summary)}\n\nThe report is {self.folder / REPORT}"
 
     def _repr_html_(self) -> str:
         return report.fragment(self.summary)
@@ -51,13 +52,13 @@ def finished(task: OpenTask, cell: Cell) -> Json | None:
 def record(folder: Path, study: Study, task: OpenTask, entropies: bool = False) -> Json:
     """Bring one task's part of the summary up to date."""
     bits = task.entropies() if entropies else {}
-    with holding(folder, ".ranks.lock"):
+    with taking_turns(folder):
         return _replace(folder, study, {**_entry(study, task), "entropy": bits})
 
 
 def record_failure(folder: Path, study: Study, task: Task, error: str) -> Json:
     """For a task that could not be opened. What its students scored before stays."""
-    with holding(folder, ".ranks.lock"):
+    with taking_turns(folder):
         entry = _stored(folder).get(task.name) or _untouched(study, task)
         for cell in entry["cells"]:
             if cell["status"] != "done":

@@ -16,8 +16,9 @@ from tqdm import tqdm
 from attnkern._errors import InputError, is_disk_full, is_out_of_memory
 from attnkern._fitting import Team, join
 from attnkern._ranks import rank_and_world, rank_device
-from attnkern._runs import SUMMARY, Json, holding, write_text
+from attnkern._runs import SUMMARY, Json, taking_turns, write_text
 from attnkern.report import _student as report
+from attnkern.report._pages import REPORT
 from attnkern.student._standing import FAILURE, SweepResult, finished, record, record_failure
 from attnkern.student._study import Cell, Study, Task, read_study
 from attnkern.student._task import OpenTask, claiming, mark
@@ -65,7 +66,7 @@ def sweep(
 
     with _alone():
         worker = _Worker(plan, folder, join(device, precision), progress and rank == 0)
-        mark(folder, plan.settings, inputs={}, outputs=[SUMMARY, "report.html", "results.csv"], overwrite=overwrite)
+        mark(folder, plan.settings, inputs={}, outputs=[SUMMARY, REPORT, report.RESULTS], overwrite=overwrite)
         errors = []
         for task in (task for task in plan.tasks if task.name in chosen):
             try:
@@ -75,7 +76,7 @@ def sweep(
                 summary = record_failure(folder, plan, task, str(error))
             else:
                 summary = worker.work(opened, chosen[task.name])
-            with holding(folder, ".ranks.lock"):
+            with taking_turns(folder):
                 report.write(folder)
     if errors:
         raise InputError(" ".join(map(str, errors)))

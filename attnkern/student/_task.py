@@ -11,7 +11,7 @@ import filelock
 import torch
 
 from attnkern._errors import InputError
-from attnkern._runs import MANIFEST, SUMMARY, Json, holding, open_run
+from attnkern._runs import MANIFEST, SUMMARY, Json, open_run, taking_turns
 from attnkern.attribution import _gradients, _internals, attribute
 from attnkern.attribution._reader import Maps, open_maps
 from attnkern.attribution._teacher import Teacher
@@ -38,7 +38,7 @@ def claiming(folder: Path, wait: bool) -> Iterator[None]:
 def mark(folder: Path, settings: Json, *, inputs: Json, outputs: list[str], overwrite: bool) -> None:
     """Record that `folder` is a sweep's, or check that it is this one's. Other processes may be doing the same."""
     opening = open_run(folder, "sweep", settings, inputs=inputs, logs=[], outputs=outputs, overwrite=overwrite)
-    with holding(folder, ".ranks.lock"), opening:
+    with taking_turns(folder), opening:
         pass
 
 
