@@ -6,9 +6,12 @@ from attnkern._errors import InputError
 
 
 class Side:
-    """Tokenises sources or targets. Text that spells a special token, such as `<pad>`, stays text."""
+    """Tokenises sources or targets. Text that spells a special token, such as `<pad>`, stays text.
 
-    def __init__(self, tokenizer: Any, keyword: str, vocabulary: int, prefix: str = "") -> None:
+    `vocabulary` counts the model's embeddings. It is None if the caller maps the ids to others.
+    """
+
+    def __init__(self, tokenizer: Any, keyword: str, vocabulary: int | None, prefix: str = "") -> None:
         self._tokenizer, self._keyword, self._vocabulary, self._prefix = tokenizer, keyword, vocabulary, prefix
         self._special = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
         self._lead = self._ids(prefix.rstrip()) if prefix.strip() else []
@@ -35,7 +38,7 @@ class Side:
     def wrap(self, words: list[int]) -> list[int]:
         """With the prefix, and the end and language tokens."""
         ids = [*self._before, *self._lead, *words, *self._after]
-        if max(ids) >= self._vocabulary:
+        if self._vocabulary is not None and max(ids) >= self._vocabulary:
             raise InputError(f"the tokenizer gave token {max(ids)}, but the model has only {self._vocabulary}.")
         return ids
 

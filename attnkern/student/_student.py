@@ -45,7 +45,7 @@ class Student:
         if isinstance(sentences, str):
             raise TypeError("sentences must be a list of strings, not one string")
         check_counts(beams=beams)
-        side, sources = Side(self._tokenizer, "text", len(self._tokenizer), self._record["prefix"]), []
+        side, sources = Side(self._tokenizer, "text", None, self._record["prefix"]), []
         for number, sentence in enumerate(sentences, 1):
             ids = side.wrap(side.words(clean(sentence), number))
             sources.append([token for column, token in enumerate(ids) if column not in side.prefix])
@@ -66,10 +66,15 @@ class Student:
                 inputs = encoder_inputs(ids, guides, self._source.pad)
                 for index, tokens in zip(group, self._generate(inputs, beams), strict=True):
                     cut += self._target.end not in tokens
-                    text = self._tokenizer.decode(self._target.decode(tokens), skip_special_tokens=True)
-                    found[index] = " ".join(text.split())
+                    found[index] = self._text(tokens)
                 bar.update(len(group))
         return found, cut
+
+    def _text(self, tokens: Sequence[int]) -> str:
+        """M2M100's tokenizer counts its language tokens as special only if its files list them."""
+        languages = getattr(self._tokenizer, "id_to_lang_token", ())
+        ids = [token for token in self._target.decode(tokens) if token not in languages]
+        return " ".join(self._tokenizer.decode(ids, skip_special_tokens=True).split())
 
     def _generate(self, inputs: dict[str, Tensor], beams: int) -> list[list[int]]:
         """The beam search of transformers 5.17 takes the source vocabulary's size for the target's."""

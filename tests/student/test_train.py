@@ -13,8 +13,9 @@ from safetensors.torch import load_file
 import attnkern.hf
 from attnkern.attribution import attribute, open_maps
 from attnkern.cli import main
-from attnkern.student import _job, open_student
+from attnkern.student import _job, open_student, train
 from tests.attribution.teachers import corpus, marian_tokenizer
+from tests.probing.translators import multilingual_tokenizer, translator
 
 
 def lines(path):
@@ -80,6 +81,32 @@ def test_a_student_learns_and_its_folder_gives_its_scores_again(run, toy, tmp_pa
         < model.config.vocab_size
         < len(transformers.AutoTokenizer.from_pretrained(toy["teacher"]))
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "family"), [("mbart25", "mbart"), ("mbart50", "mbart"), ("m2m100", "m2m_100"), ("nllb", "m2m_100")]
+)
+def test_a_student_keeps_a_multilingual_teachers_languages(name, family, tmp_path):
+    tokenizer = multilingual_tokenizer(name, tmp_path)
+    special = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
+    teacher = translator(family, vocab_size=400, decoder_start_token_id=tokenizer.eos_token_id, **special)
+    texts = ["Un chien.", "Un chat."], ["ein Hund.", "eine Katze."]
+    options = {"tokenizer": tokenizer, "source_lang": "fr", "target_lang": "de", "progress": False}
+    entry, _ = open_maps(attribute(teacher, *texts, method="attention", out=tmp_path / "maps", **options).folder)
+    options |= {"epochs": 1, "shape": {"width": 8, "feed_forward": 8, "layers": 1}, "out": tmp_path / "student"}
+    student = open_student(train(teacher, *texts, **options).folder)
+
+    record, seen = json.loads((tmp_path / "student/student.json").read_text()), []
+
+    def generate_the_reference(input_ids, **_):
+        seen.extend(record["source_ids"][token] for token in input_ids[0])
+        return torch.tensor([[0, *map(record["target_ids"].index, entry.target_ids)]])
+
+    student.model.generate = generate_the_reference
+    assert student.translate(texts[0][:1]) == ["ein Hund."]
+    assert seen == entry.source_ids
+    with pytest.raises(ValueError, match="differs in source_lang"):
+        train(teacher, *texts, **options | {"source_lang": "en"})
 
 
 def test_every_option_reaches_the_weights(run):
