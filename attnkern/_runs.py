@@ -17,6 +17,7 @@ from attnkern._errors import InputError
 FORMAT_VERSION = 1
 MANIFEST = "run.json"
 SUMMARY = "summary.json"
+SKIPPED = "skipped.jsonl"
 _FIELDS = {"command": str, "inputs": dict, "settings": dict, "environments": list, "progress": dict, "logs": dict}
 
 Json = dict[str, Any]
@@ -30,19 +31,24 @@ def versions() -> dict[str, str]:
     return found
 
 
-def write_bytes(path: Path, content: bytes | Iterable[bytes]) -> None:
-    """A reader, or a kill, sees the old file or the new one and nothing between."""
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A draft to write, which then becomes `path`. A reader, or a kill, sees the old file or the new one."""
     draft = path.with_name(f".{path.name}.partial")
     try:
-        with draft.open("wb") as file:
-            file.writelines([content] if isinstance(content, bytes) else content)
-            file.flush()
+        yield draft
+        with draft.open("rb+") as file:
             os.fsync(file.fileno())
         draft.replace(path)
     except BaseException:
         with contextlib.suppress(OSError):
             draft.unlink()  # on a full disk, its room is needed
         raise
+
+
+def write_bytes(path: Path, content: bytes | Iterable[bytes]) -> None:
+    with replacing(path) as draft, draft.open("wb") as file:
+        file.writelines([content] if isinstance(content, bytes) else content)
 
 
 def write_text(path: Path, text: str | Iterable[str]) -> None:

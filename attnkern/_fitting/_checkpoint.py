@@ -1,7 +1,6 @@
 """All that a run needs to go on, in one safetensors file that is replaced whole."""
 
 import json
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from attnkern._errors import InputError
-from attnkern._runs import Json
+from attnkern._runs import Json, replacing
 
 CHECKPOINT = "checkpoint.safetensors"
 FORMAT = 1
@@ -34,16 +33,12 @@ class State:
             tensors[f"weight/{name}"] = weight.detach()
             tensors |= {f"{kind}/{name}": moment for kind, moment in self.optimiser.state.get(weight, {}).items()}
         notes = {"format_version": FORMAT, "step": self.step, "loss": self.loss, "epochs": self.epochs}
-        draft = path.with_name(f".{path.name}.partial")
+        tensors = {name: x.cpu().contiguous() for name, x in tensors.items()}
         try:
-            save_file({name: x.cpu().contiguous() for name, x in tensors.items()}, draft, {"notes": json.dumps(notes)})
-            with draft.open("rb+") as file:
-                os.fsync(file.fileno())
-            draft.replace(path)
+            with replacing(path) as draft:
+                save_file(tensors, draft, {"notes": json.dumps(notes)})
         except SafetensorError as error:
             raise InputError(f"cannot write {path}: {error}. Free some space, and run the same command.") from error
-        finally:
-            draft.unlink(missing_ok=True)
 
     @torch.no_grad()
     def load(self, path: Path) -> None:

@@ -13,11 +13,11 @@ from tqdm import tqdm
 
 from attnkern._errors import InputError
 from attnkern._ranks import joining
-from attnkern._runs import SUMMARY, Json, open_run, write_bytes
+from attnkern._runs import SKIPPED, SUMMARY, Json, open_run, write_bytes
 from attnkern.attribution import _shards
 from attnkern.attribution._guards import reduce
 from attnkern.attribution._methods import Engine
-from attnkern.attribution._result import SKIPPED, AttributionResult, finish
+from attnkern.attribution._result import AttributionResult, finish
 from attnkern.attribution._teacher import Teacher
 from attnkern.attribution._tokens import Pair
 from attnkern.corpus._pairs import Filters, Pairs, TextPair

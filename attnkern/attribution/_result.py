@@ -5,11 +5,9 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from attnkern._runs import FORMAT_VERSION, SUMMARY, Json, write_json, write_text
+from attnkern._runs import FORMAT_VERSION, SKIPPED, SUMMARY, Json, write_json, write_text
 from attnkern.attribution import _shards
 from attnkern.attribution._guards import FLAGS
-
-SKIPPED = "skipped.jsonl"
 
 _FLAGGED = {
     "noise": "are rounding noise: their terms cancel (try --reduce l2)",

@@ -16,9 +16,9 @@ from tqdm import tqdm
 
 from attnkern._errors import InputError
 from attnkern._ranks import Member, joining
-from attnkern._runs import FORMAT_VERSION, Json, Run, open_run, write_text
+from attnkern._runs import FORMAT_VERSION, SKIPPED, Json, Run, open_run, write_text
 from attnkern.corpus._pairs import Pairs
-from attnkern.probing._result import OUTPUTS, SKIPPED, TOKENS, ProbeResult, finish
+from attnkern.probing._result import OUTPUTS, TOKENS, ProbeResult, finish
 from attnkern.probing._study import Study
 
 _WINDOW = 8  # batches. Lines are sorted by length, and saved, a window at a time.

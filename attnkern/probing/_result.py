@@ -8,10 +8,10 @@ from typing import Any
 from attnkern._runs import SUMMARY, read_log, read_manifest, write_json
 from attnkern.report import _probe
 from attnkern.report._pages import REPORT
-from attnkern.report._probe import OUTPUTS, SKIPPED, TOKENS
+from attnkern.report._probe import OUTPUTS, TOKENS
 from attnkern.report._probe_text import describe
 
-__all__ = ["OUTPUTS", "SKIPPED", "TOKENS", "ProbeResult", "finish"]
+__all__ = ["OUTPUTS", "TOKENS", "ProbeResult", "finish"]
 
 
 @dataclass(frozen=True, repr=False)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from attnkern._errors import InputError
-from attnkern._runs import FORMAT_VERSION, SUMMARY, Json, read_log, write_text
+from attnkern._runs import FORMAT_VERSION, SKIPPED, SUMMARY, Json, read_log, write_text
 from attnkern.report import _probe_tables
 from attnkern.report._charts import Chart, bars
 from attnkern.report._kinds import AGGREGATED, MEANINGS, row_names
@@ -18,7 +18,6 @@ from attnkern.report._summary import summarise
 from attnkern.report._tables import Sheet, file_names, write_sheets
 
 TOKENS = "tokens.jsonl"
-SKIPPED = "skipped.jsonl"
 OUTPUTS = (SUMMARY, REPORT, *file_names(_probe_tables.SHEETS))
 
 _PACK = 50  # sentences that are compressed together, and unpacked when one of them is opened

@@ -3,12 +3,13 @@
 import json
 from pathlib import Path
 
+from attnkern._controls import BASELINE
 from attnkern._runs import SUMMARY, Json, write_text
 from attnkern.report import _entropy, _student_tables
 from attnkern.report._pages import REPORT, render
 from attnkern.report._student_tables import LEGEND, READING
 from attnkern.report._tables import Sheet, counted, to_csv, to_text, wrapped, write_sheets
-from attnkern.report._variants import BASELINE, variants
+from attnkern.report._variants import variants
 
 RESULTS = "results.csv"
 

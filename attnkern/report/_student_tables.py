@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from attnkern._controls import BASELINE
 from attnkern._runs import Json
 from attnkern.report._tables import Cell, Column, Sheet, Table, figure
-from attnkern.report._variants import BASELINE, LEVEL, METRICS, Setting, Variant, finished
+from attnkern.report._variants import LEVEL, METRICS, Setting, Variant, finished
 
 CAVEAT = "The gain ranks explanation methods; it is not a better translator."
 REFERENCE = {

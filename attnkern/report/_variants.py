@@ -4,10 +4,9 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from attnkern._controls import BASELINE, CONTROLS
 from attnkern._runs import Json
 
-BASELINE = "none"
-CONTROLS = ("diagonal", "random", "generated")
 METRICS = {"bleu": "BLEU", "chrf": "chrF"}
 LEVEL = 0.05
 

@@ -8,13 +8,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from attnkern._controls import BASELINE
 from attnkern._fitting import CHECKPOINT, Recipe, Team, TrainResult, fit
 from attnkern._runs import FORMAT_VERSION, SUMMARY, Json, Run, open_run, versions, write_json
 from attnkern.attribution._teacher import Teacher
 from attnkern.backends._select import resolve
 from attnkern.student._maps import Guided, normalise
 from attnkern.student._marian import Lessons, build, learning
-from attnkern.student._options import BASELINE, Guidance, Shape
+from attnkern.student._options import Guidance, Shape
 from attnkern.student._student import RECORD, open_student, save_student, student_files
 from attnkern.student._testing import TRANSLATIONS, Test
 from attnkern.student._vocabulary import Vocabulary

@@ -14,12 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from attnkern._controls import BASELINE, DRAWN, GENERATED, uses_reference
 from attnkern._errors import InputError
 from attnkern._fitting import held_out
-from attnkern._runs import Json, read_log, read_manifest
+from attnkern._runs import SKIPPED, Json, read_log, read_manifest
 from attnkern.attribution._reader import Maps, open_maps
-from attnkern.attribution._result import SKIPPED
-from attnkern.student._options import BASELINE, DRAWN, GENERATED
 from attnkern.student._splits import Example, Split
 
 # A store's settings that may differ between the training, validation and test pairs of one student.
@@ -115,10 +114,9 @@ class Guided:
 
     @property
     def uses_reference(self) -> str:
-        """What the maps take from the references: `no`, their `length`, or `yes`, their words."""
-        if self.store is None:
-            return "no" if self.method == BASELINE else "length"
-        return "no" if self.store.summary["settings"]["generated"] else "yes"
+        """A store of the teacher's own translations counts as that control, whichever method it is opened with."""
+        generated = self.store is not None and self.store.summary["settings"]["generated"]
+        return uses_reference(GENERATED if generated else self.method)
 
     def hold_out(self) -> tuple["Guided", "Guided"]:
         """The pairs to train on, and the last few to validate on."""

@@ -5,15 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from attnkern._controls import BASELINE
 from attnkern._errors import InputError, check_choices
 from attnkern._fitting import Recipe
 from attnkern._runs import Json
 from attnkern._selection import Selection, select_indices
 from attnkern.backends._call import OPS
 
-BASELINE = "none"
-DRAWN = ("diagonal", "random")  # the controls that need no store
-GENERATED = "generated"
 NORMALISATIONS = ("minmax", "sum", "none")
 
 

@@ -4,11 +4,11 @@ import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
+from attnkern._controls import BASELINE, uses_reference
 from attnkern._errors import InputError
 from attnkern._runs import FORMAT_VERSION, SUMMARY, Json, read_summary, taking_turns, versions, write_json
 from attnkern.report import _student as report
 from attnkern.report._pages import REPORT
-from attnkern.student._options import BASELINE, DRAWN, GENERATED
 from attnkern.student._study import Cell, Study, Task
 from attnkern.student._task import OpenTask
 from attnkern.student._testing import decoding_name
@@ -16,7 +16,6 @@ from attnkern.student._testing import decoding_name
 FAILURE = "failure.txt"  # in a student's folder, with the message on its first line
 
 _SCORES = ("bleu", "chrf", "epochs", "bleu_p", "chrf_p", "bleu_interval")
-_USES_REFERENCE = {BASELINE: "no", GENERATED: "no", **dict.fromkeys(DRAWN, "length")}
 
 
 @dataclass(frozen=True)
@@ -102,7 +101,7 @@ def _untouched(study: Study, task: Task) -> Json:
                 "name": cell.name,
                 **cell.labels,
                 "seed": cell.seed,
-                "uses_reference": _USES_REFERENCE.get(cell.guidance.method, "yes"),
+                "uses_reference": uses_reference(cell.guidance.method),
                 **pending,
             }
             for cell in study.cells

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from attnkern._controls import BASELINE, CONTROLS
 from attnkern._errors import InputError, check_choices, check_counts
 from attnkern._fitting import Recipe, check_seed
 from attnkern._runs import Json
 from attnkern.attribution._methods import METHODS, REDUCTIONS
 from attnkern.corpus._address import anchor
 from attnkern.corpus._pairs import Filters
-from attnkern.student._options import BASELINE, DRAWN, GENERATED, Guidance, Shape, choose_size
+from attnkern.student._options import Guidance, Shape, choose_size
 
 SPLITS = ("train", "valid", "test")
 BUNDLED = Path(__file__).with_name("studies")
@@ -164,7 +165,7 @@ def _cells(grid: Json, shape: Shape) -> Iterator[Cell]:
 
 def _cell(options: Json, shape: Shape) -> Cell:
     check_seed(seed := options.pop("seed", 0))
-    check_choices(method=(options["method"], (*METHODS, BASELINE, *DRAWN, GENERATED)))
+    check_choices(method=(options["method"], (*METHODS, BASELINE, *CONTROLS)))
     guidance = Guidance(**options)
     labels = dataclasses.asdict(guidance)
     if (injection := guidance.injection(shape)) is None:

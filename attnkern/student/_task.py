@@ -10,6 +10,7 @@ from pathlib import Path
 import filelock
 import torch
 
+from attnkern._controls import BASELINE, CONTROLS, DRAWN, GENERATED
 from attnkern._errors import InputError
 from attnkern._runs import MANIFEST, SUMMARY, Json, open_run, taking_turns
 from attnkern.attribution import _gradients, _internals, attribute
@@ -19,7 +20,6 @@ from attnkern.corpus._pairs import Filters, open_pairs
 from attnkern.hf._loading import resolve_model
 from attnkern.student._job import Job
 from attnkern.student._maps import Guided, entropy
-from attnkern.student._options import BASELINE, DRAWN, GENERATED
 from attnkern.student._splits import read_split
 from attnkern.student._study import SPLITS, Cell, Study, Task, Text
 from attnkern.student._testing import Test
@@ -100,7 +100,7 @@ class OpenTask:
     def _methods(self) -> list[str]:
         """Those that explain the references."""
         named = dict.fromkeys(cell.guidance.method for cell in self.study.cells)
-        return [method for method in named if method not in (BASELINE, *DRAWN, GENERATED)]
+        return [method for method in named if method not in (BASELINE, *CONTROLS)]
 
     def _filters(self, split: str) -> Filters:
         return Filters() if split == "test" else self.study.filters

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from attnkern._controls import BASELINE, DRAWN
 from attnkern._errors import InputError, check_counts
 from attnkern._fitting import FLAGS, TrainResult, check_seed, check_split, join
 from attnkern._runs import Json
@@ -17,7 +18,7 @@ from attnkern.corpus._pairs import PAPER, Filters, open_pairs
 from attnkern.hf._loading import resolve_model
 from attnkern.student._job import Job
 from attnkern.student._maps import Guided, check_alike, open_store
-from attnkern.student._options import BASELINE, DRAWN, Guidance, choose_size
+from attnkern.student._options import Guidance, choose_size
 from attnkern.student._splits import read_split
 from attnkern.student._testing import Test
 
