@@ -9,6 +9,7 @@ import attnkern
 from attnkern.backends import _accuracy
 from attnkern.backends._accuracy import largest
 from attnkern.backends._call import KINDS, OPS
+from tests.tf32 import as_on_a_card
 
 COUNTERFACTUALS = KINDS[1:]
 NEED_TOP = ("zero_out_max", "only_max", "keep_max_uniform")
@@ -208,7 +209,8 @@ def check(case, backend, device="cpu", *, backward=True):
         grad = torch.randn(case.batch, case.heads, case.rows, width, dtype=case.dtype)
         grad = _laid_out(grad.to(device), case.layout)
     got = _results(case, tensors, backend, grad)
-    ref = _results(case, tensors, "reference", grad)
+    with as_on_a_card(device):
+        ref = _results(case, tensors, "reference", grad)
     ref64 = _results(case, doubled, "reference", grad)
     terms = _terms(case, doubled, grad)
     for name, x in got.items():

@@ -41,3 +41,11 @@ def _poison_buffers(monkeypatch):
         return buffer.fill_(torch.nan if buffer.is_floating_point() else -1)
 
     monkeypatch.setattr(_buffers, "empty", poisoned)
+
+
+@pytest.fixture
+def matmul():
+    """torch's switch for TF32, which is put back afterwards."""
+    before = torch.backends.cuda.matmul.fp32_precision
+    yield torch.backends.cuda.matmul
+    torch.backends.cuda.matmul.fp32_precision = before

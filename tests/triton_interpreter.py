@@ -35,11 +35,27 @@ def _patch_language_once_a_launch(interpreter):
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patched, launched
 
 
+def _truncate_tf32_factors(interpreter):
+    """It ignores TF32. A card drops the low 13 bits of each float32 factor."""
+    dot = interpreter.InterpreterBuilder.create_dot
+
+    def truncated(x):
+        return interpreter.TensorHandle((x.data.view("int32") & -(1 << 13)).view("float32"), x.dtype)
+
+    def patched(self, a, b, total, precision, *rest):
+        if precision.name == "TF32" and a.data.dtype == "float32":
+            a, b = truncated(a), truncated(b)
+        return dot(self, a, b, total, precision, *rest)
+
+    interpreter.InterpreterBuilder.create_dot = patched
+
+
 if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
     from triton.runtime import interpreter
 
     _mend_loop_bounds(interpreter)
     _patch_language_once_a_launch(interpreter)
+    _truncate_tf32_factors(interpreter)
     # It computes an overflow check for each integer operation, and then ignores the result.
     _builder = interpreter.interpreter_builder
     _builder.options = dataclasses.replace(_builder.options, sanitize_overflow=False)

@@ -137,6 +137,7 @@ def covering() -> list[Job]:
         Job(90, "plain", rows=1, keys=1, width=8),
         Job(80, "add-weights", width=128, mask="float", bias=True, odd=True, learned=True),
         Job(90, "multiply-scores", "fp16", rows=33, keys=33, odd=True),
+        Job(90, "multiply-scores", "tf32"),
         Job(90, "multiply-scores", "tf32", 80, map_dtype="float16", learned=True),
         Job(90, "random_permute", "fp32", mask="bool"),
         Job(90, "plain", far=True),

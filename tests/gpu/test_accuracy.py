@@ -7,7 +7,7 @@ import torch
 
 import attnkern
 from tests.cases import MODES, Case, check, random_case
-from tests.gpu.card import BFLOAT16, DEVICE, REHEARSAL, needs_card, randn, size, sized
+from tests.gpu.card import BFLOAT16, DEVICE, needs_card, randn, size, sized
 
 pytestmark = needs_card
 
@@ -43,6 +43,14 @@ def test_long_causal_sequences(width):
     check(sized(case), "triton", DEVICE)
 
 
+@pytest.mark.parametrize("limit", [{"causal": "top_left"}, {"mask": "padding"}], ids=["causal", "padding"])
+@pytest.mark.parametrize("width", [16, 32])
+def test_narrow_heads_with_gradients(width, limit):
+    """A `tiny` student's heads are 32 wide, and other kernels have crashed at that width with Triton 3.6 on sm_90."""
+    case = Case("multiply-scores", rows=70, keys=70, width=width, layout="transposed", dtype=BFLOAT16, **limit)
+    check(sized(case), "triton", DEVICE)
+
+
 @pytest.mark.parametrize(("width", "dtype"), [(500, BFLOAT16), (500, torch.float32), (1024, torch.float16)])
 def test_one_wide_head_with_gradients(width, dtype, backend):
     case = Case("zero_out_max", batch=5, heads=1, rows=1, keys=50, width=width, mask="padding", dtype=dtype)
@@ -52,13 +60,6 @@ def test_one_wide_head_with_gradients(width, dtype, backend):
 @pytest.mark.parametrize("width", [8, 31, 80, 96])
 def test_widths_that_are_no_power_of_two(width, backend):
     check(sized(Case(width=width, dtype=BFLOAT16)), backend, DEVICE, backward=False)
-
-
-@pytest.fixture
-def matmul():
-    before = torch.backends.cuda.matmul.fp32_precision
-    yield torch.backends.cuda.matmul
-    torch.backends.cuda.matmul.fp32_precision = before
 
 
 def test_tf32_meets_the_rule(matmul):
@@ -74,7 +75,7 @@ def test_tf32_is_used_only_when_torch_allows_it(backend, matmul):
         matmul.fp32_precision = precision
         errors[precision] = (attnkern.attention(*inputs, backend=backend) - exact).abs().max().item()
     assert errors["ieee"] < 1e-5
-    assert (errors["tf32"] > 1e-5) == (backend == "triton" and not REHEARSAL)
+    assert (errors["tf32"] > 1e-5) == (backend == "triton")
 
 
 def test_autocast_with_mixed_dtypes(backend):

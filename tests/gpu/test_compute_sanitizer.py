@@ -21,7 +21,10 @@ WORK = {
         Case("zero_out_max", rows=1, width=500, bias="HTS", dtype=torch.float16),
         Case("uniform", causal="top_left", weights=True, layout="column_major"),
     ],
-    "triton": [Case("random_permute", rows=70, keys=45, width=31, mask="padding", also="multiply", dtype=BFLOAT16)],
+    "triton": [
+        Case("random_permute", rows=70, keys=45, width=31, mask="padding", also="multiply", dtype=BFLOAT16),
+        Case("multiply-scores", rows=70, keys=70, width=32, mask="padding", layout="transposed", dtype=BFLOAT16),
+    ],
 }
 
 

@@ -122,13 +122,13 @@ def _products(
     precision: tl.constexpr,
 ) -> tl.tensor:
     if width <= chunk:
-        tile = tl.dot(held, load(right, across, tl.arange(0, chunk)[:, None], width), input_precision=precision)
+        tile = _dot(held, load(right, across, tl.arange(0, chunk)[:, None], width), None, precision)
     else:
         tile = tl.zeros([down.shape[0], across.shape[1]], tl.float32)
         for start in range(0, width, _STEP):
             columns = start + tl.arange(0, _STEP)
             a, b = load(left, down, columns[None, :], width), load(right, across, columns[:, None], width)
-            tile = tl.dot(a, b, tile, input_precision=precision)
+            tile = _dot(a, b, tile, precision)
     return tile
 
 
@@ -168,5 +168,19 @@ def mix(
             tile = tl.trans(load(x, index, columns[:, None], width))
         else:
             tile = load(x, tl.trans(index), columns[None, :], width)
-        total = tl.dot(weights.to(tile.dtype), tile, total, input_precision=precision)
+        total = _dot(weights.to(tile.dtype), tile, total, precision)
     return total
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor | None, precision: tl.constexpr) -> tl.tensor:
+    if precision == "tf32" and a.dtype == tl.float32:
+        a, b = _nearest_tf32(a), _nearest_tf32(b)
+    return tl.dot(a, b, total, input_precision=precision)
+
+
+@triton.jit
+def _nearest_tf32(x: tl.tensor) -> tl.tensor:
+    """Tensor cores drop the low 13 bits, which would shrink every product. Adding as floats keeps a NaN a NaN."""
+    power = (x.to(tl.int32, bitcast=True) & -(1 << 23)).to(tl.float32, bitcast=True)
+    return ((x + power * 2.0**-11).to(tl.int32, bitcast=True) & -(1 << 13)).to(tl.float32, bitcast=True)

@@ -100,7 +100,9 @@ def _registers(kernel: str, capability: int, work: Work, shape: _Shape) -> float
         "term": 0,
     }[kernel]
     registers = sums * shape.chunk / 2
-    if capability != 90 and shape.chunk >= work.width:  # Hopper reads the fixed factors from shared memory
+    # Hopper reads its factors from shared memory, unless they are to be rounded.
+    in_registers = capability != 90 or work.arithmetic == "tf32"
+    if in_registers and shape.chunk >= work.width:
         registers += _factors(kernel) * shape.chunk * _element_size(work) / 8
     if kernel == "keys" and work.grouped:
         registers += 24
@@ -108,7 +110,7 @@ def _registers(kernel: str, capability: int, work: Work, shape: _Shape) -> float
     per_score = _PER_SCORE[kernel] + sum(max(size, 2) / 4 for size in work.terms) + 4 * work.loose_terms
     per_score += work.dropout + any(kind in _TOP for kind in work.kinds) + (work.moves != "")
     per_score += 0 if work.aligned else shape.chunk / 8
-    if capability != 90:  # the keys and values pass through registers too
+    if in_registers:  # the keys and values pass through them too
         per_score += {"forward": 1.5 if shape.chunk == 128 else work.loose_terms, "queries": 1.25}.get(kernel, 0)
     return registers + per_score * shape.step / 2
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+import attnkern
 from tests.cases import DIFFERENTIABLE, MODES, Case, check, random_case
 
 HALVES = (torch.float16, torch.bfloat16) if torch.cuda.is_available() else (torch.float16,)
@@ -75,3 +76,19 @@ def test_a_derangement_for_each_row(mask, device):
 def test_more_heads_than_one_word_of_flags(device):
     case = Case("zero_out", batch=1, heads=33, rows=1, keys=2, chosen=(0, 28, 29, 32))
     check(case, "triton", device, backward=False)
+
+
+@pytest.mark.parametrize("width", [64, 200])
+def test_tf32_rounds_its_factors(width, device, matmul):
+    """Factors that are cut short shrink every product, which breaks the rule."""
+    matmul.fp32_precision = "tf32"
+    check(Case("multiply-scores", batch=1, rows=40, keys=70, width=width), "triton", device)
+
+
+def test_tf32_keeps_a_nan_with_every_bit_set(device, matmul):
+    """A card makes this one, and rounding it as an integer would carry it over into zero."""
+    matmul.fp32_precision = "tf32"
+    query, key, value = torch.randn(3, 1, 1, 4, 16, device=device)
+    value.view(torch.int32)[0, 0, 1, 2] = 0x7FFFFFFF
+    output = attnkern.attention(query, key, value, backend="triton")
+    assert output[0, 0].isnan().tolist() == [[column == 2 for column in range(16)]] * 4
