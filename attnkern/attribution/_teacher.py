@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from attnkern._errors import InputError
 from attnkern._runs import Json
+from attnkern._tf32 import allows_tf32
 from attnkern.attribution._tokens import Pair, vocabulary_digest
 from attnkern.corpus._pairs import Filters, TextPair
 from attnkern.hf._languages import choose_prefix, set_languages
@@ -137,7 +138,7 @@ class Teacher:
         expected = self.log_probabilities(pair.source, pair.target)
         if not expected.isfinite().all():
             raise InputError(f"on line {pair.line}, the teacher's probabilities are not finite. Check its weights.")
-        exact = expected.is_cpu or torch.backends.cuda.matmul.fp32_precision != "tf32"
+        exact = expected.is_cpu or not allows_tf32()
         errors = (found.to(expected) - expected).abs().nan_to_num(torch.inf)
         if errors.max() > (_MOST_LOG_ERROR if exact else _MOST_LOG_ERROR_TF32):
             step = int(errors.argmax())

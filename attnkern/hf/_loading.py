@@ -12,6 +12,7 @@ from transformers.utils import logging
 
 from attnkern._errors import InputError, first_line, is_disk_full, is_out_of_memory
 from attnkern._interventions import check_name
+from attnkern._tf32 import cudnn_as_matmul
 from attnkern.hf._network import check_family
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -100,7 +101,7 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
-        with torch.autocast(next(model.parameters()).device.type, enabled=False):
+        with torch.autocast(next(model.parameters()).device.type, enabled=False), cudnn_as_matmul():
             yield
     finally:
         for module, training in modes:

@@ -76,7 +76,8 @@ class LSTMTranslator(Translator):
         x, lengths, state = self.source_embedding(source), (~padding).sum(1).cpu(), []
         for index, layer in enumerate(self.encoder):
             x = self.dropout(x) if index else x
-            packed, (hidden, cell) = layer(pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False))
+            with _without_autocast(x):
+                packed, (hidden, cell) = layer(pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False))
             x, _ = pad_packed_sequence(packed, batch_first=True, total_length=source.shape[1])
             # Each decoder layer starts from both directions of its encoder layer.
             state.append((torch.cat(hidden.split(1), -1), torch.cat(cell.split(1), -1)))
@@ -93,9 +94,15 @@ class LSTMTranslator(Translator):
     def _decode(self, tokens: Tensor, before: State) -> tuple[Tensor, State]:
         x, after = self.target_embedding(tokens), []
         for index, layer in enumerate(self.decoder):
-            x, final = layer(self.dropout(x) if index else x, before[index])
+            with _without_autocast(x):
+                x, final = layer(self.dropout(x) if index else x, before[index])
             after.append(final)
         return x, after
 
     def _attentional(self, hidden: Tensor, context: Tensor) -> Tensor:
         return self.combine(torch.cat([context, hidden], -1)).tanh()
+
+
+def _without_autocast(x: Tensor) -> torch.autocast:
+    """On a card autocast runs an LSTM in float16 whatever was asked for, where small gradients would vanish."""
+    return torch.autocast(x.device.type, enabled=False)

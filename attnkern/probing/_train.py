@@ -13,6 +13,7 @@ from attnkern._errors import InputError, check_choices, check_counts
 from attnkern._fitting import CHECKPOINT, Recipe, TrainResult, check_seed, check_split, fit, join
 from attnkern._runs import FORMAT_VERSION, SUMMARY, Json, open_run, read_summary, versions, write_json, write_text
 from attnkern._scores import score
+from attnkern._tf32 import cudnn_as_matmul
 from attnkern.corpus._corpus import Source
 from attnkern.corpus._pairs import open_pairs
 from attnkern.hf._languages import language_of
@@ -45,6 +46,7 @@ SIZES = {
 
 
 @torch.inference_mode(False)  # which also turns gradients on inside a caller's no_grad
+@cudnn_as_matmul()
 def train_lstm(
     source: Source,
     target: Source | None = None,
@@ -83,7 +85,7 @@ def train_lstm(
         patience: stop after this many epochs without a lower validation loss.
         seed: for the weights, the batches and dropout.
         device: by default the GPU if there is one, and under torchrun the rank's own.
-        precision: `"float32"`, which `"auto"` means here, or `"bfloat16"` (mixed).
+        precision: `"float32"`, which `"auto"` means here, or `"bfloat16"` for all but the recurrent layers.
         checkpoint_steps: steps between checkpoints. One is also written after each epoch.
         overwrite: discard the run that `out` holds.
         progress: show a progress bar on standard error.

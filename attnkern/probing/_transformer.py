@@ -8,6 +8,7 @@ from torch import Tensor
 
 from attnkern._errors import InputError
 from attnkern._interventions import Counterfactual
+from attnkern._tf32 import allows_tf32
 from attnkern.hf._network import Network
 from attnkern.hf._output import OutputLayer
 from attnkern.hf._rules import Rules
@@ -51,7 +52,7 @@ def check_against_model(network: Network, model: Any, source: Sequence[int], sta
     ).logits[0]
     decoder = Decoder(network, [source], 0, backend)
     found = OutputLayer(network, ()).logits(torch.cat([decoder.step([token]) for token in target]))
-    exact = found.dtype.itemsize >= 4 and (found.is_cpu or torch.backends.cuda.matmul.fp32_precision != "tf32")
+    exact = found.dtype.itemsize >= 4 and (found.is_cpu or not allows_tf32())
     error = (found.float() - expected.float()).abs().max()
     if error > (1e-3 if exact else 1e-1) * expected.abs().max():
         raise InputError(

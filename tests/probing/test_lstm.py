@@ -216,3 +216,37 @@ def test_moses_tokens_and_the_vocabulary():
     assert Moses("en").join(tokens) == text.replace("&", " & ")
     vocabulary = Vocabulary.of([["b", "a", "c", "c"], ["c", "a", "b", "d"]], most=2, least_count=2)
     assert vocabulary.ids("cabd") == [4, 5, UNKNOWN, UNKNOWN]
+
+
+def recurrent_calls(monkeypatch):
+    """For each call of a recurrent layer, whether autocast is on and what cuDNN would compute in."""
+    seen, forward = set(), torch.nn.LSTM.forward
+
+    def watched(*arguments):
+        seen.add((torch.is_autocast_enabled("cpu"), torch.backends.cudnn.rnn.fp32_precision))
+        assert torch.backends.cudnn.allow_tf32 == (torch.backends.cudnn.rnn.fp32_precision == "tf32")
+        return forward(*arguments)
+
+    monkeypatch.setattr(torch.nn.LSTM, "forward", watched)
+    return seen
+
+
+@pytest.mark.parametrize("precision", ["ieee", "tf32"])
+def test_recurrent_layers_follow_the_matmul_setting_and_never_autocast(precision, matmul, run, monkeypatch, tmp_path):
+    matmul.fp32_precision = precision
+    seen = recurrent_calls(monkeypatch)
+    train(tmp_path / "mixed", *TEST, epochs=1, precision="bfloat16", test_source=TEST[0], test_target=TEST[1])
+    run()
+    assert seen == {(False, precision)}
+    assert (torch.backends.cudnn.allow_tf32, torch.backends.cudnn.rnn.fp32_precision) == (True, "tf32")
+
+
+@pytest.mark.gpu
+def test_the_gpu_agrees_with_the_cpu(trained, tmp_path):
+    on_cpu, on_card = (
+        probe(trained.folder, TEST[0], out=tmp_path / device, device=device, progress=False).sentences()
+        for device in ("cpu", "cuda")
+    )
+    for expected, found in zip(on_cpu, on_card, strict=True):
+        assert (found["tokens"], found["preserved"]) == (expected["tokens"], expected["preserved"])
+        assert found["logprob"] == pytest.approx(expected["logprob"], abs=2e-4)  # stored to 4 decimals

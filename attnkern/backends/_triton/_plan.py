@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attnkern._tf32 import allows_tf32
 from attnkern.backends._call import KINDS, OPS, Call
 from attnkern.backends._triton import _device, _tiles
 from attnkern.backends._triton._arguments import Inputs, View, varies
@@ -115,7 +116,7 @@ def _loads_whole(view: View) -> bool:
 def _arithmetic(dtype: torch.dtype) -> str:
     if dtype != torch.float32:
         return "half"
-    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+    return "tf32" if allows_tf32() else "ieee"
 
 
 def _chunk(width: int, most: int) -> int:
