@@ -38,6 +38,7 @@ def attend(
     mask, causal = _masks.read(attention_mask, bool(is_causal), query.shape[2])
     if position_bias is not None and position_bias.dim() == 3:
         position_bias = position_bias.unsqueeze(0)
+    counterfactual, query = _blocks.counterfactual_of(module, query)
     options: dict[str, Any] = {
         "attn_mask": mask,
         "is_causal": causal,
@@ -46,13 +47,13 @@ def attend(
         "causal_align": "bottom_right",
         "bias": position_bias,
         "compose": _injection.composition(module, kwargs),
-        "counterfactual": _for_beams(_blocks.counterfactual_of(module), query.shape[0]),
+        "counterfactual": _for_beams(counterfactual, query.shape[0]),
     }
     output = attention(query, key, value, dropout_p=dropout, **options).transpose(1, 2).contiguous()
 
     if kwargs.get("output_attentions"):
         return output, attention_weights(query, key, **options)
-    if _weights_are_being_collected():
+    if _weights_are_being_collected(module):
         with _outside_checkpoints(module):
             return output, attention_weights(query, key, **options)
     return output, None
@@ -68,9 +69,13 @@ def _for_beams(counterfactual: Counterfactual | None, batch: int) -> Counterfact
     return dataclasses.replace(counterfactual, seed=seeds.repeat_interleave(batch // seeds.shape[0]))
 
 
-def _weights_are_being_collected() -> bool:
+def _weights_are_being_collected(module: nn.Module) -> bool:
     """GPT-2 keeps `output_attentions` from its attention function, and a config can ask for the weights too."""
-    collected = output_capturing._active_collector.get()
+    collector = output_capturing._active_collector
+    # In a layer that is compiled alone, `get` breaks the graph. Weights are collected by a hook, so then wait for one.
+    if torch.compiler.is_compiling() and not collector.compiling and not module._forward_hooks:
+        return False
+    collected = collector.get()
     return collected is not None and ("attentions" in collected or "cross_attentions" in collected)
 
 

@@ -73,12 +73,16 @@ class MultiheadAttention(nn.MultiheadAttention):
         batched = query.dim() == 3
         q, k, v = (self._split_heads(x) for x in self._project(query, key, value))
 
+        if is_causal and attn_mask is None and (self.bias_k is not None or self.add_zero_attn):
+            # The kernels' causal rule would also forbid the appended keys, which come last.
+            attn_mask = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).triu(1)
+            is_causal = False
         # Torch takes the promise only here. Elsewhere it reads the mask, which may then hold more, such as ALiBi.
         causal = is_causal and (attn_mask is None or (key_padding_mask is None and not need_weights))
         mask, bias = self._masks(key_padding_mask, attn_mask, causal, q, k, batched)
         k, v, mask, bias = self._append_keys(k, v, mask, bias)
         if counterfactual is None:
-            counterfactual = _blocks.counterfactual_of(self)
+            counterfactual, q = _blocks.counterfactual_of(self, q)
         options: dict[str, Any] = {
             "is_causal": causal, "bias": bias, "compose": compose, "counterfactual": counterfactual,
         }  # fmt: skip

@@ -96,8 +96,9 @@ def test_the_causal_hint_is_taken_where_torch_takes_it(need_weights, padding, se
     assert_same(theirs, ours, inputs(ours), attn_mask=sloped, **keywords)
 
 
-def test_is_causal_needs_no_mask():
-    theirs, ours = pair()
+@pytest.mark.parametrize("settings", [{}, {"add_bias_kv": True}, {"add_zero_attn": True}], ids=str)
+def test_is_causal_needs_no_mask(settings):
+    theirs, ours = pair(**settings)
     tensors = inputs(ours)
     assert_close(ours(*tensors, PADDING, is_causal=True), theirs(*tensors, PADDING, True, torch.ones(T, S).triu(1) > 0))
 
