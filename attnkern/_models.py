@@ -57,7 +57,8 @@ def intervene(
     if _holds_hf_model(model):
         from attnkern.hf import _sites
 
-        found, heads = _sites.sites(model) + found, _sites.head_count
+        order = {module: index for index, module in enumerate(model.modules())}
+        found, heads = sorted(_sites.sites(model) + found, key=lambda x: order[x[1]]), _sites.head_count
     modules = _layers.select(found, site, layers, type(model).__name__).values()
     for module in modules:
         if (count := heads(module)) is not None:

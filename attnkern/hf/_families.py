@@ -12,6 +12,9 @@ IMPLEMENTATION = "attnkern"
 # Model types whose layers are tested to hand the mask to the attention function untouched.
 TESTED = frozenset({"bart", "bert", "gpt2", "llama", "m2m_100", "marian", "mbart", "mt5", "t5"})
 
+# Model types whose layers call their cross-attention without the keywords that they were given.
+CROSS_WITHOUT_KEYWORDS = frozenset({"gpt2"})
+
 # Keywords by which a model asks its attention function for something that the kernels do not compute.
 UNSERVED = {
     "softcap": "soft-capped scores",

@@ -3,22 +3,23 @@
 import dataclasses
 import inspect
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import transformers
 from torch import nn
-from transformers import AutoConfig, PreTrainedModel
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from attnkern import _layers, _models
 from attnkern._interventions import Heads, check_name, freeze_heads, head_flags
 from attnkern.backends._call import OPS
-from attnkern.hf import _patch, _sites, _subclasses
+from attnkern.hf import _families, _patch, _sites, _subclasses
 from attnkern.hf._injection import RECORD, Injection, LayOutMaps
 
 FORMAT = 1
 
 _LOCATION = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+_LOADING = ("dtype", "torch_dtype", "quantization_config", "generation_config")  # its own, though a config has them too
 
 
 def inject(model: Any, op: str, site: str, heads: Heads, layers: _layers.Layers, on: str, rows: str) -> None:
@@ -34,40 +35,62 @@ def inject(model: Any, op: str, site: str, heads: Heads, layers: _layers.Layers,
         *_, last = inspect.signature(type(owner).forward).parameters.values()
         if last.kind is not inspect.Parameter.VAR_KEYWORD:
             raise NotImplementedError(f"{type(owner).__name__}.forward takes no **kwargs, so maps cannot pass through")
+    if site == "cross" and stack.config.model_type in _families.CROSS_WITHOUT_KEYWORDS:
+        raise NotImplementedError(f"{type(stack).__name__} passes no keywords, and so no maps, to its cross-attention")
 
-    modules = [module for _, module in _sites.sites(model)]
-    present = {x.site: x for module in modules if (x := module.__dict__.get("_attnkern_injection")) is not None}
+    present = _injections(model)
     if present.get(site, injection) != injection:
         raise ValueError(f"the model already has another injection at site={site!r}: {present[site]}")
     _models.patch(model)
     if site in present:
         return
 
-    for module in modules:
+    for _, module in _sites.sites(model):
         module.__dict__.setdefault("_attnkern_injection", None)
     for module in chosen.values():
         module.__dict__["_attnkern_injection"] = injection
     stack.register_forward_pre_hook(LayOutMaps(injection, stack), with_kwargs=True)
     _patch.own_configs(model)
-    record = {"format": FORMAT, "injections": [dataclasses.asdict(x) for x in (*present.values(), injection)]}
-    setattr(model.config, RECORD, record)
-    _subclasses.convert(model.config)
+    for owner in (stack, model):  # a stack can be saved alone, and T5's have configs of their own
+        _record(owner.config, _injections(owner).values())
     _subclasses.convert(model)
 
 
 def load(path: str | os.PathLike[str], **options: Any) -> Any:
     """The model that `save_pretrained` wrote to `path`, patched, and with its injection if it had one.
 
-    `options` go to `from_pretrained`: `dtype=`, `device_map=`, `revision=` and so on.
+    `options` go to `from_pretrained`: `dtype=`, `device_map=`, `revision=`, changes to the config and so on.
     """
-    config = AutoConfig.from_pretrained(path, **{name: options[name] for name in _LOCATION if name in options})
-    injections = _read(vars(config).pop(RECORD, None), path)
-    if injections and getattr(config, _subclasses.GUARD_KEY, None) == _subclasses.GUARD:
-        delattr(config, _subclasses.GUARD_KEY)
+    location = {name: options[name] for name in _LOCATION if name in options}
+    config = AutoConfig.from_pretrained(path, **location)
+    # Once it is given a config, `from_pretrained` no longer takes changes to it.
+    if changes := [name for name in options if hasattr(config, name) and name not in (*_LOCATION, *_LOADING)]:
+        config = AutoConfig.from_pretrained(path, **location, **{name: options.pop(name) for name in changes})
+    injections = _read(vars(config).get(RECORD), path)
+    _forget(config)
     model = _models.patch(_architecture(config, path).from_pretrained(path, config=config, **options))
     for injection in injections:
         inject(model, **dataclasses.asdict(injection))
     return model
+
+
+def _record(config: Any, injections: Iterable[Injection]) -> None:
+    setattr(config, RECORD, {"format": FORMAT, "injections": [dataclasses.asdict(x) for x in injections]})
+    _subclasses.convert(config)
+
+
+def _forget(config: Any) -> None:
+    """Take the record and its guard out of a config and its parts."""
+    if vars(config).pop(RECORD, None) and getattr(config, _subclasses.GUARD_KEY, None) == _subclasses.GUARD:
+        delattr(config, _subclasses.GUARD_KEY)
+    for part in vars(config).values():
+        if isinstance(part, PreTrainedConfig):
+            _forget(part)
+
+
+def _injections(model: nn.Module) -> dict[str, Injection]:
+    found = (module.__dict__.get("_attnkern_injection") for module in model.modules())
+    return {injection.site: injection for injection in found if injection is not None}
 
 
 def _resolve(heads: Heads, chosen: dict[int, nn.Module]) -> tuple[int, ...] | None:

@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from attnkern import _layers
 from attnkern.hf._families import IMPLEMENTATION
@@ -21,7 +22,12 @@ def attention_modules(model: nn.Module, site: str, layers: _layers.Layers = None
 
 def sites(model: nn.Module) -> list[tuple[str, nn.Module]]:
     """(site, module) for each attention module, in order. `layer_idx` is no guide: most encoders leave it unset."""
-    return [(_site(name, module), module) for name, module in model.named_modules() if uses_interface(module)]
+    # Only names within a Hugging Face model count: a user may call a whole BART their "decoder".
+    names: dict[nn.Module, str] = {}
+    for owner in model.modules():
+        if owner not in names and isinstance(owner, PreTrainedModel):
+            names = {module: name for name, module in owner.named_modules()} | names
+    return [(_site(names.get(x, name), x), x) for name, x in model.named_modules() if uses_interface(x)]
 
 
 def _site(name: str, module: nn.Module) -> str:

@@ -23,6 +23,8 @@ def convert(instance: Any) -> None:
     kind: Any = type(instance)
     if not is_converted(kind):
         object.__setattr__(instance, "__class__", _subclass(kind))
+        if isinstance(wrapper := vars(instance).get("forward"), functools.partial):  # Accelerate's, for `device_map=`
+            vars(wrapper)["__signature__"] = _with_attribution(inspect.signature(wrapper))
 
 
 def is_converted(kind: type) -> bool:
@@ -53,16 +55,19 @@ def _config_methods(base: Any) -> dict[str, Callable[..., Any]]:
     return {"to_dict": to_dict}
 
 
+def _with_attribution(signature: inspect.Signature) -> inspect.Signature:
+    """`generate` refuses a keyword that is not in the signature, and `Trainer` drops such a column."""
+    *named, rest = signature.parameters.values()
+    attribution = inspect.Parameter("attribution", inspect.Parameter.KEYWORD_ONLY, default=None)
+    return signature.replace(parameters=[*named, attribution, rest])
+
+
 def _model_methods(base: Any) -> dict[str, Callable[..., Any]]:
     @functools.wraps(base.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         return base.forward(self, *args, **kwargs)
 
-    # `generate` refuses a keyword that is not in the signature, and `Trainer` drops such a column.
-    signature = inspect.signature(base.forward)
-    *named, rest = signature.parameters.values()
-    attribution = inspect.Parameter("attribution", inspect.Parameter.KEYWORD_ONLY, default=None)
-    forward.__signature__ = signature.replace(parameters=[*named, attribution, rest])  # type: ignore[attr-defined]
+    vars(forward)["__signature__"] = _with_attribution(inspect.signature(base.forward))
     if not hasattr(base, "generate"):
         return {"forward": forward}
 
@@ -70,10 +75,16 @@ def _model_methods(base: Any) -> dict[str, Callable[..., Any]]:
     def generate(self: Any, inputs: Any = None, *args: Any, attribution: Any = None, **kwargs: Any) -> Any:
         if attribution is not None:
             # As one tensor, the maps are repeated for beams and samples along with the other inputs.
-            encoded = kwargs.get("encoder_outputs")
-            given = {**kwargs, "inputs": inputs, "encoder_outputs": None if encoded is None else encoded[0]}
-            source = first_given(given, "input_ids", "inputs", "inputs_embeds", "encoder_outputs")
-            kwargs["attribution"] = _maps.padded(attribution, source, kwargs.get("attention_mask"))
+            kwargs["attribution"] = _maps.padded(attribution, *_source(self.config, {**kwargs, "inputs": inputs}))
         return base.generate(self, inputs, *args, **kwargs)
 
     return {"forward": forward, "generate": generate}
+
+
+def _source(config: Any, given: dict[str, Any]) -> tuple[Any, Any]:
+    """Among `generate`'s arguments, what the maps' columns stand for, and its mask."""
+    if not config.is_encoder_decoder and given.get("encoder_hidden_states") is not None:  # the inputs are a prompt
+        return given["encoder_hidden_states"], given.get("encoder_attention_mask")
+    encoded = given.get("encoder_outputs")
+    given = {**given, "encoder_outputs": None if encoded is None else encoded[0]}
+    return first_given(given, "input_ids", "inputs", "inputs_embeds", "encoder_outputs"), given.get("attention_mask")

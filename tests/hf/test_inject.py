@@ -229,6 +229,28 @@ def test_bad_settings_raise_and_change_nothing(family, arguments, message):
     model(**batch(family))
 
 
+def test_a_cross_attention_that_maps_cannot_reach_is_refused():
+    model = build("gpt2", add_cross_attention=True)
+    with pytest.raises(NotImplementedError, match="passes no keywords"):
+        attnkern.inject(model, site="cross")
+    assert model.config._attn_implementation == "eager"
+
+
+def test_a_lone_decoder_generates_with_maps_over_its_encoder_states():
+    config = build("bert").config
+    config.update({"is_decoder": True, "add_cross_attention": True})
+    model = attnkern.inject(tf.BertLMHeadModel(config).eval(), site="cross")
+    given = {
+        "encoder_hidden_states": torch.randn(3, 7, config.hidden_size),
+        "encoder_attention_mask": sentences(LENGTHS)[1],
+        "attribution": maps(),
+    }
+    cache = tf.EncoderDecoderCache(tf.DynamicCache(), tf.DynamicCache())
+    options = {"output_logits": True, "suppress_tokens": [PAD], "past_key_values": cache}
+    output = model.generate(torch.full((3, 1), 5), **given, **STEPS, **options)
+    assert_close(torch.stack(output.logits, 1), model(output.sequences[:, :-1], **given).logits, **CLOSE)
+
+
 def test_a_site_is_injected_once():
     model = attnkern.inject(build("t5"), heads=[0, 1])
     expected = model(**batch("t5"), attribution=maps()).logits
@@ -286,6 +308,44 @@ def test_no_other_route_loads_an_injected_model(family, implementation, tmp_path
     for route in (kind, tf.AutoModelForSeq2SeqLM, tf.AutoModel):
         with pytest.raises(ValueError, match=r"attnkern\.hf\.load"):
             route.from_pretrained(tmp_path, attn_implementation=implementation)
+
+
+def test_an_encoder_saved_alone_keeps_its_injection(tmp_path):
+    encoder, inputs = attnkern.inject(build("t5")).get_encoder(), {**prompts("t5"), "attribution": maps()}
+    encoder.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"attnkern\.hf\.load"):
+        tf.T5EncoderModel.from_pretrained(tmp_path)
+    assert_close(attnkern.hf.load(tmp_path)(**inputs)[0], encoder(**inputs)[0])
+
+
+def test_a_composite_and_its_part_are_both_saved_with_the_injection(tmp_path):
+    parts = build("bert").config, build("gpt2", add_cross_attention=True).config
+    model = attnkern.inject(tf.EncoderDecoderModel(tf.EncoderDecoderConfig.from_encoder_decoder_configs(*parts)).eval())
+    for name, saved, inputs in (("whole", model, batch("marian")), ("part", model.encoder, prompts("bert"))):
+        saved.save_pretrained(tmp_path / name)
+        with pytest.raises(ValueError, match=r"attnkern\.hf\.load"):
+            type(saved).from_pretrained(tmp_path / name)
+        restored = attnkern.hf.load(tmp_path / name)
+        assert_close(restored(**inputs, attribution=maps())[0], saved(**inputs, attribution=maps())[0])
+
+
+def test_load_takes_changes_to_the_config(tmp_path):
+    attnkern.inject(build("marian")).save_pretrained(tmp_path)
+    model = attnkern.hf.load(tmp_path, dropout=0.25, use_cache=False, dtype=torch.float64)
+    assert (model.model.encoder.dropout, model.config.use_cache, model.dtype) == (0.25, False, torch.float64)
+    with pytest.raises(ValueError, match="pass attribution="):
+        model(**batch("marian"))
+
+
+@pytest.mark.parametrize("site", SITES)
+def test_an_offloaded_model_generates(site, tmp_path):
+    model, options = attnkern.inject(build("t5"), site=site), {**prompts("t5"), "attribution": maps(), **STEPS}
+    model.save_pretrained(tmp_path)
+    kept = ("shared", "encoder", "lm_head", "decoder.embed_tokens", "decoder.block.0", "decoder.final_layer_norm")
+    places = {**dict.fromkeys((*kept, "decoder.dropout"), "cpu"), "decoder.block.1": "disk"}
+    offloaded = attnkern.hf.load(tmp_path, device_map=places, offload_folder=tmp_path / "offload")
+    assert "forward" in vars(offloaded)
+    assert_close(*(x.generate(**options, output_logits=True).logits for x in (offloaded, model)))
 
 
 def test_a_tokenizer_loads_from_the_same_folder(tmp_path):

@@ -161,3 +161,38 @@ def test_a_composite_of_two_models():
         assert not any(x.any() for x in model(**inputs, output_attentions=True).cross_attentions)
         assert not torch.allclose(model(**inputs).logits, expected, **CLOSE)
     assert_close(model(**inputs).logits, expected, **CLOSE)
+
+
+def test_sites_do_not_depend_on_what_a_model_is_called():
+    bart = build("bart")
+    for name in ("decoder", "cross_attn"):
+        for site in WEIGHTS:
+            assert attention_modules(torch.nn.ModuleDict({name: bart}), site) == attention_modules(bart, site)
+
+
+def test_torchs_layers_and_transformers_are_numbered_together():
+    first, bert = torch.nn.TransformerEncoderLayer(32, 4, 8, 0.0, batch_first=True), build("bert")
+    x, inputs = torch.randn(2, 3, 32), batch("bert")
+    before = first(x), bert(**inputs).logits
+    with attnkern.intervene(torch.nn.ModuleList([first, bert]), "zero_out", "encoder", layers=[0]):
+        assert not torch.allclose(first(x), before[0], **CLOSE)
+        assert_close(bert(**inputs).logits, before[1], **CLOSE)
+
+
+def test_layers_compile_one_by_one():
+    model, inputs = attnkern.patch(build("bert")), batch("bert")
+    with attnkern.intervene(model, "only_max", "encoder"):
+        expected = model(**inputs).logits
+        for layer in model.bert.encoder.layer:
+            layer.compile(fullgraph=True, backend="eager")
+        assert_close(model(**inputs).logits, expected, **CLOSE)
+    torch.compiler.reset()
+
+
+def test_layers_compiled_one_by_one_still_give_their_weights():
+    model, inputs = attnkern.patch(build("gpt2")), {**batch("gpt2"), "use_cache": False, "output_attentions": True}
+    expected = model(**inputs).attentions
+    for layer in model.transformer.h:
+        layer.compile(backend="eager")
+    assert_close(model(**inputs).attentions, expected, **CLOSE)
+    torch.compiler.reset()
