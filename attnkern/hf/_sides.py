@@ -1,8 +1,30 @@
 """Tokenising the sentences of one language, with a prefix and the model's special tokens."""
 
+import json
+import tempfile
+from pathlib import Path
 from typing import Any
 
 from attnkern._errors import InputError
+
+
+def target_tokenizer(tokenizer: Any) -> Any:
+    """One that knows the target's special tokens.
+
+    A Marian tokenizer with two vocabularies takes their ids from the source's, where the target may have a word.
+    """
+    if not getattr(tokenizer, "separate_vocabs", False):
+        return tokenizer
+    table, special = tokenizer.target_encoder, tokenizer.special_tokens_map
+    names = {role: special[role] for role in ("pad_token", "eos_token", "unk_token")}
+    if any(name not in table for name in names.values()):
+        return tokenizer
+    if all(table[name] == getattr(tokenizer, f"{role}_id") for role, name in names.items()):
+        return tokenizer
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "vocab.json")).write_text(json.dumps(table))
+        pieces, tidy = tokenizer.spm_files[1], tokenizer.clean_up_tokenization_spaces
+        return type(tokenizer)(pieces, pieces, str(path), clean_up_tokenization_spaces=tidy, **names)
 
 
 class Side:
@@ -12,6 +34,7 @@ class Side:
     """
 
     def __init__(self, tokenizer: Any, keyword: str, vocabulary: int | None, prefix: str = "") -> None:
+        tokenizer = target_tokenizer(tokenizer) if keyword == "text_target" else tokenizer
         self._tokenizer, self._keyword, self._vocabulary, self._prefix = tokenizer, keyword, vocabulary, prefix
         self._special = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
         self._lead = self._ids(prefix.rstrip()) if prefix.strip() else []

@@ -9,6 +9,7 @@ from attnkern._runs import Json, versions
 from attnkern.backends._select import resolve
 from attnkern.corpus._corpus import Line
 from attnkern.corpus._pairs import TextPair
+from attnkern.hf._sides import target_tokenizer
 from attnkern.probing._options import Options
 from attnkern.probing._records import describe
 from attnkern.probing._subjects import Own, Pretrained, Subject
@@ -36,7 +37,7 @@ class Study:
         self._subject, self._truncate = subject, options.truncate
         rules, experiment = subject.rules, subject.engine.experiment
         control = {rules.start, *rules.ends, *([] if rules.forced_first is None else [rules.forced_first])}
-        self._labeller = Labeller(subject.tokenizer, function_words, control)
+        self._labeller = Labeller(target_tokenizer(subject.tokenizer), function_words, control)
 
         # Left out when not in use, so that a run which was started before they existed is still the same run.
         optional = {

@@ -13,6 +13,7 @@ from attnkern._fitting import CHECKPOINT, Recipe, Team, TrainResult, fit
 from attnkern._runs import FORMAT_VERSION, SUMMARY, Json, Run, open_run, versions, write_json
 from attnkern.attribution._teacher import Teacher
 from attnkern.backends._select import resolve
+from attnkern.hf._sides import target_tokenizer
 from attnkern.student._maps import Guided, normalise
 from attnkern.student._marian import Lessons, build, learning
 from attnkern.student._options import Guidance, Shape
@@ -138,19 +139,22 @@ class Job:
             )  # fmt: skip
         if run is not None:
             run.commit({}, {"epochs": epochs}, environment)
-            trimmed = vocabularies if self.shape.trim_vocabulary else None
-            save_student(folder, model, self.teacher.tokenizer, self.teacher.prefix, self._normalisation, trimmed)
+            own = None if isinstance(source.teacher_ids, range) else vocabularies
+            save_student(folder, model, self.teacher.tokenizer, self.teacher.prefix, self._normalisation, own)
             (folder / CHECKPOINT).unlink()
 
     def _vocabularies(self) -> tuple[Vocabulary, Vocabulary]:
         tokenizer, examples = self.teacher.tokenizer, self.train.split.examples
+        other = target_tokenizer(tokenizer)
         if self.shape.trim_vocabulary:
             sources, targets = [x.source for x in examples], [x.target for x in examples]
-            return Vocabulary.of(sources, tokenizer), Vocabulary.of(targets, tokenizer)
-        source = Vocabulary(range(self.teacher.model.get_encoder().embed_tokens.num_embeddings), tokenizer)
-        if not getattr(tokenizer, "separate_vocabs", False):
-            return source, source
-        return source, Vocabulary(range(len(self.teacher.network.output_weight)), tokenizer)
+            return Vocabulary.of(sources, tokenizer), Vocabulary.of(targets, other)
+        inputs = range(self.teacher.model.get_encoder().embed_tokens.num_embeddings)
+        outputs = range(len(self.teacher.network.output_weight))
+        if other is not tokenizer:  # a Marian has one padding id for both sides, so they are numbered anew
+            return Vocabulary.of([inputs], tokenizer), Vocabulary.of([outputs], other)
+        source = Vocabulary(inputs, tokenizer)
+        return source, Vocabulary(outputs, tokenizer) if getattr(tokenizer, "separate_vocabs", False) else source
 
     def _lessons(self, part: Guided, maps: list[Tensor] | None, source: Vocabulary, target: Vocabulary) -> Lessons:
         examples = part.split.examples

@@ -17,7 +17,7 @@ from attnkern.corpus._text import clean
 from attnkern.hf import load
 from attnkern.hf._loading import load_tokenizer, loading, pick_device, without_bars
 from attnkern.hf._packing import batches
-from attnkern.hf._sides import Side
+from attnkern.hf._sides import Side, target_tokenizer
 from attnkern.student._maps import normalise
 from attnkern.student._marian import encoder_inputs
 from attnkern.student._vocabulary import Vocabulary
@@ -34,11 +34,12 @@ class Student:
 
     def __init__(self, model: Any, tokenizer: Any, record: Json) -> None:
         self.model, self._tokenizer, self._record = model, tokenizer, record
-        sizes = model.config.vocab_size, model.config.decoder_vocab_size
-        self._source, self._target = (
-            Vocabulary(record[side] or range(size), tokenizer)
-            for side, size in zip(("source_ids", "target_ids"), sizes, strict=True)
-        )
+        sources = record["source_ids"] or range(model.config.vocab_size)
+        targets = record["target_ids"] or range(model.config.decoder_vocab_size)
+        self._speller = target_tokenizer(tokenizer)
+        if targets[model.config.pad_token_id] != self._speller.pad_token_id:
+            self._speller = tokenizer  # attnkern 0.1.0 gave the target the source's special tokens
+        self._source, self._target = Vocabulary(sources, tokenizer), Vocabulary(targets, self._speller)
 
     def translate(self, sentences: Sequence[str], maps: Sequence[Tensor] | None = None, *, beams: int = 1) -> list[str]:
         """`maps` has a `[target, source]` map for each sentence, as a store holds it: not normalised."""
@@ -74,7 +75,7 @@ class Student:
         """M2M100's tokenizer counts its language tokens as special only if its files list them."""
         languages = getattr(self._tokenizer, "id_to_lang_token", ())
         ids = [token for token in self._target.decode(tokens) if token not in languages]
-        return " ".join(self._tokenizer.decode(ids, skip_special_tokens=True).split())
+        return " ".join(self._speller.decode(ids, skip_special_tokens=True).split())
 
     def _generate(self, inputs: dict[str, Tensor], beams: int) -> list[list[int]]:
         """The beam search of transformers 5.17 takes the source vocabulary's size for the target's."""
@@ -108,13 +109,14 @@ def student_files(folder: Path) -> list[str]:
 
 
 def save_student(
-    folder: Path, model: Any, tokenizer: Any, prefix: str, how: str | None, trimmed: Sequence[Vocabulary] | None
+    folder: Path, model: Any, tokenizer: Any, prefix: str, how: str | None, own: Sequence[Vocabulary] | None
 ) -> None:
-    source, target = [list(side.teacher_ids) for side in trimmed] if trimmed else (None, None)
+    """`own` has the two vocabularies if their ids are not the teacher's."""
+    source, target = [list(side.teacher_ids) for side in own] if own else (None, None)
     with without_bars():
         model.save_pretrained(folder)
     tokenizer.save_pretrained(folder / _TOKENIZER)
-    if not trimmed:
+    if not own:
         shutil.copytree(folder / _TOKENIZER, folder, dirs_exist_ok=True)
     record = {"format_version": FORMAT, "prefix": prefix, "normalise": how, "source_ids": source, "target_ids": target}
     write_text(folder / RECORD, json.dumps(record) + "\n")

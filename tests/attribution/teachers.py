@@ -49,6 +49,24 @@ def marian_tokenizer(folder, codes=()):
     return tf.MarianTokenizer(*(str(folder / name) for name in ("source.spm", "target.spm", "vocab.json")))
 
 
+def two_vocabularies(folder):
+    """Padding comes last in each, and the source's padding id is the target's `▁Hund`."""
+    shared = marian_tokenizer(folder)
+    names = ["</s>", "<unk>", *(name for name in shared.get_vocab() if not name.startswith("<"))]
+    (word,) = shared.spm_target.encode("Hund", out_type=str)
+    tables = {"vocab": [*names, "<pad>"], "target": [*(x if x != word else "unused" for x in names), word, "<pad>"]}
+    for name, table in tables.items():
+        (folder / f"{name}.json").write_text(json.dumps({piece: index for index, piece in enumerate(table)}))
+    files = (str(folder / name) for name in ("source.spm", "target.spm", "vocab.json", "target.json"))
+    tokenizer = tf.MarianTokenizer(*files, separate_vocabs=True)
+    size, pad = len(tables["target"]), len(tables["target"]) - 1
+    model = build(
+        "marian", vocab_size=size, share_encoder_decoder_embeddings=False, pad_token_id=pad, eos_token_id=0,
+        decoder_start_token_id=pad,
+    )  # fmt: skip
+    return model, tokenizer
+
+
 @functools.cache
 def trained_marian(base):
     """The folder, the model and the tokenizer. Like Opus-MT it scales embeddings, uses swish and starts from pad."""

@@ -8,6 +8,7 @@ import transformers as tf
 
 from attnkern.probing import probe
 from attnkern.probing._engine import Experiment
+from tests.attribution.teachers import two_vocabularies
 from tests.probing.stepwise import assert_effects, assert_record, transformer_steps
 from tests.probing.translators import SENTENCES, marian_tokenizer, multilingual_tokenizer, translator
 
@@ -137,6 +138,13 @@ def test_a_long_source_is_cut_on_request(run, tokenizer):
     assert "source_cut" not in short
     with pytest.raises(ValueError, match="no sentence fits"):  # the prefix leaves no room for a word
         run(model, texts, truncate=True, prefix="say: ", max_source_tokens=len(tokenizer("say:")["input_ids"]))
+
+
+def test_a_target_word_with_the_sources_padding_id_is_a_word(run, tmp_path):
+    model, tokenizer = two_vocabularies(tmp_path)
+    model.final_logits_bias[0, tokenizer.pad_token_id] = 100
+    [record] = run(model, ["dog"], tokenizer=tokenizer, max_new_tokens=2).sentences()
+    assert (record["translation"], record["classes"]) == ("Hund Hund", ["content", "content"])
 
 
 def test_source_tokens_are_named_by_the_source_vocabulary(run, tokenizer, tmp_path):

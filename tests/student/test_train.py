@@ -14,7 +14,7 @@ import attnkern.hf
 from attnkern.attribution import attribute, open_maps
 from attnkern.cli import main
 from attnkern.student import _job, open_student, train
-from tests.attribution.teachers import corpus, marian_tokenizer
+from tests.attribution.teachers import corpus, marian_tokenizer, two_vocabularies
 from tests.probing.translators import multilingual_tokenizer, translator
 
 
@@ -107,6 +107,17 @@ def test_a_student_keeps_a_multilingual_teachers_languages(name, family, tmp_pat
     assert seen == entry.source_ids
     with pytest.raises(ValueError, match="differs in source_lang"):
         train(teacher, *texts, **options | {"source_lang": "en"})
+
+
+@pytest.mark.parametrize("trim", [True, False])
+def test_a_target_word_with_the_sources_padding_id_is_a_word(trim, tmp_path):
+    teacher, tokenizer = two_vocabularies(tmp_path)
+    texts, options = (["dog", "dog"] * 8, ["Hund", "Hund"] * 8), {"tokenizer": tokenizer, "progress": False}
+    entry, *_ = open_maps(attribute(teacher, *texts, method="attention", out=tmp_path / "maps", **options).folder)
+    assert entry.target_ids == [tokenizer.pad_token_id, tokenizer.eos_token_id]
+    shape = {"width": 16, "feed_forward": 8, "layers": 1, "trim_vocabulary": trim}
+    options |= {"epochs": 8, "batch_size": 2, "learning_rate": 0.02, "shape": shape, "out": tmp_path / "student"}
+    assert open_student(train(teacher, *texts, **options).folder).translate(["dog"]) == ["Hund"]
 
 
 def test_every_option_reaches_the_weights(run):
