@@ -22,7 +22,10 @@ from attnkern.attribution._reader import Maps, open_maps
 from attnkern.student._splits import Example, Split
 
 # A store's settings that may differ between the training, validation and test pairs of one student.
-_PER_SPLIT = ("source", "target", "lines", "methods", "filters", "shard_size", "max_length", "generated", "decoding")
+_PER_SPLIT = (
+    "source", "target", "lines", "methods", "filters", "shard_size", "max_length", "generated", "decoding",
+    "scores", "constrained_decoding",  # of maps that Inseq saved: their digest, and its word for gold targets
+)  # fmt: skip
 
 
 def normalise(map_: Tensor, how: str) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from attnkern._errors import InputError
 from attnkern.attribution import METHODS, _inseq, import_inseq, open_maps
 from attnkern.cli import main
+from attnkern.student import train
 from tests.attribution.teachers import corpus, need_inseq
 from tests.probing.translators import translator
 
@@ -143,6 +144,16 @@ def test_saved_files_give_the_native_store(marian_folder, run, save, tmp_path, m
     for one, other in zip(imported, native, strict=True):
         assert (one.line, one.source_ids, one.target_ids) == (other.line, other.source_ids, other.target_ids)
         assert oracle.error(one.map, other.map) < oracle.TOLERANCE
+
+
+@pytest.mark.filterwarnings("ignore:Inseq scales")
+def test_a_student_trains_and_is_tested_on_imported_maps(marian_folder, save, tmp_path):
+    options = {"epochs": 1, "shape": {"width": 8, "feed_forward": 8, "layers": 1}, "progress": False}
+    for seed, split in enumerate(("", "test_")):
+        options[f"{split}source"], options[f"{split}target"] = texts = corpus(3, seed)
+        file = save(f"{seed}.json", "attention", *texts)
+        options[f"{split}maps"] = import_inseq(marian_folder, [file], out=tmp_path / str(seed), progress=False).folder
+    assert train(marian_folder, **options, out=tmp_path / "student").summary["test"]["pairs"] == 3
 
 
 def test_saved_files_that_would_mislead_are_refused(marian_folder, save, tmp_path):
