@@ -6,6 +6,7 @@ from pathlib import Path
 from attnkern._controls import BASELINE
 from attnkern._runs import SUMMARY, Json, write_text
 from attnkern.report import _entropy, _student_tables
+from attnkern.report._cautions import cautions
 from attnkern.report._pages import REPORT, render
 from attnkern.report._student_tables import LEGEND, READING
 from attnkern.report._tables import Sheet, counted, to_csv, to_text, wrapped, write_sheets
@@ -37,7 +38,7 @@ def describe(summary: Json) -> str:
         if found := variants(task):
             parts.append(to_text(_student_tables.listing(task, found)))
         failed = [f"  {cell['name']}: {cell['error']}" for cell in task["cells"] if cell["status"] == "failed"]
-        parts.append("\n".join([f"{task['name']}: {_progress(task)}", *failed]))
+        parts.append("\n".join([f"{task['name']}: {_progress(task)}", *failed, *cautions(task)]))
     return "\n\n".join([*parts, wrapped([READING, *LEGEND])])
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from attnkern._controls import BASELINE
 from attnkern._runs import Json
+from attnkern.report._cautions import cautions
 from attnkern.report._tables import Cell, Column, Sheet, Table, figure
 from attnkern.report._variants import LEVEL, METRICS, Setting, Variant, finished
 
@@ -21,7 +22,7 @@ READING = (
 )
 RESULT_COLUMNS = (
     "task", *Setting._fields, "seed", "bleu", "chrf", "bleu_interval", "bleu_p", "chrf_p", "epochs",
-    "uses_reference", "note",
+    "uses_reference", "note", "cut", "precision",
 )  # fmt: skip
 
 _PAPER_TASKS = ("de-en", "fr-en", "ar-en")
@@ -47,13 +48,14 @@ _NAMING = [Column(name, text=True) for name in ("method", "operator", "site")]
 
 
 def disclosure(uses_reference: str) -> Json:
-    """The columns that end each record with a score. A CSV file has no other place for a note."""
+    """The columns of each record with a score. A CSV file has no other place for a note."""
     return {"uses_reference": uses_reference, "note": f"{REFERENCE[uses_reference]} {CAVEAT}"}
 
 
 def results(task: Json) -> list[Json]:
     """A record for each finished cell."""
-    return [{**cell, "task": task["name"], **disclosure(cell["uses_reference"])} for cell in finished(task)]
+    shared = {"task": task["name"], "cut": None, "precision": None}  # older summaries lack the last two
+    return [{**shared, **cell, **disclosure(cell["uses_reference"])} for cell in finished(task)]
 
 
 def scores(task: Json, variants: Sequence[Variant]) -> Sheet:
@@ -101,7 +103,7 @@ def _grid(task: Json, metric: str, departures: str, variants: Sequence[Variant],
         f"{task['name']}: {METRICS[metric]} and its gain" + (f", with {departures}" if departures else ""),
         [Column("method", text=True), *([Column(op, site) for site, op in places] or [Column(METRICS[metric])])],
         [[Cell(label), *row] for label, row in rows.items()],
-        [READING, *LEGEND],
+        [READING, *LEGEND, *cautions(task)],
         stacked=True,
         choice={"Metric": METRICS[metric]},
     )
@@ -161,7 +163,7 @@ def paper(task: Json, variants: Sequence[Variant]) -> Sheet:
         "the scores."
     )
     title = f"{task['name']}: BLEU and its gain, beside the paper's"
-    return Sheet(records, [Table(title, columns, rows, [origin, READING, *LEGEND])])
+    return Sheet(records, [Table(title, columns, rows, [origin, READING, *LEGEND, *cautions(task)])])
 
 
 def heads(task: Json, variants: Sequence[Variant]) -> Sheet:

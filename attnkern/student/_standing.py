@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from attnkern._controls import BASELINE, uses_reference
+from attnkern._controls import BASELINE, DRAWN, uses_reference
 from attnkern._errors import InputError
 from attnkern._runs import FORMAT_VERSION, SUMMARY, Json, read_summary, taking_turns, versions, write_json
 from attnkern.report import _student as report
@@ -15,7 +15,7 @@ from attnkern.student._testing import decoding_name
 
 FAILURE = "failure.txt"  # in a student's folder, with the message on its first line
 
-_SCORES = ("bleu", "chrf", "epochs", "bleu_p", "chrf_p", "bleu_interval")
+_OUTCOME = ("bleu", "chrf", "epochs", "bleu_p", "chrf_p", "bleu_interval", "cut", "precision")
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,11 @@ def finished(task: OpenTask, cell: Cell) -> Json | None:
 
 
 def record(folder: Path, study: Study, task: OpenTask, entropies: bool = False) -> Json:
-    """Bring one task's part of the summary up to date."""
-    bits = task.entropies() if entropies else {}
+    """Bring one task's part of the summary up to date. The entropies take long, so they are kept unless asked for."""
+    bits = task.entropies() if entropies else None
     with taking_turns(folder):
+        if bits is None:
+            bits = _stored(folder).get(task.task.name, {}).get("entropy", {})
         return _replace(folder, study, {**_entry(study, task), "entropy": bits})
 
 
@@ -86,7 +88,7 @@ def _stored(folder: Path) -> dict[str, Json]:
 
 
 def _untouched(study: Study, task: Task) -> Json:
-    pending = {"status": "pending", "error": None, **dict.fromkeys(_SCORES)}
+    pending = {"status": "pending", "error": None, **dict.fromkeys(_OUTCOME)}
     return {
         **{name: getattr(task, name) for name in ("name", "teacher", "source_lang", "target_lang")},
         "size": study.size,
@@ -96,6 +98,7 @@ def _untouched(study: Study, task: Task) -> Json:
         "decoding": decoding_name(study.beams),
         "signatures": {},
         "entropy": {},
+        "flagged": {},
         "cells": [
             {
                 "name": cell.name,
@@ -127,7 +130,10 @@ def _entry(study: Study, task: OpenTask) -> Json:
             continue
         test = summary["test"]
         row.update(status="done", bleu=test["bleu"], chrf=test["chrf"], epochs=len(summary["epochs"]))
+        row.update(cut=test["cut"], precision="+".join(sorted({x["precision"] for x in summary["environments"]})))
         entry["signatures"] |= test["signatures"]
+        if (method := cell.guidance.method) not in (BASELINE, *DRAWN, *entry["flagged"]):
+            entry["flagged"][method] = task.flagged(method)
         if cell.seed in baselines and cell.guidance.method != BASELINE:
             paired = task.test.against(folder / test["translations"], baselines[cell.seed])
             row.update({name: paired[name] for name in ("bleu_p", "chrf_p", "bleu_interval")})

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import shutil
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import torch
 
 from attnkern._controls import BASELINE, CONTROLS, DRAWN, GENERATED
 from attnkern._errors import InputError
-from attnkern._runs import MANIFEST, SUMMARY, Json, open_run, taking_turns
+from attnkern._runs import MANIFEST, SUMMARY, Json, open_run, read_summary, taking_turns
 from attnkern.attribution import _gradients, _internals, attribute
 from attnkern.attribution._reader import Maps, open_maps
 from attnkern.attribution._teacher import Teacher
@@ -95,6 +96,17 @@ class OpenTask:
                 found[method] = {entry.line: bits for entry in maps if (bits := entropy(entry.map)) is not None}
         lines = sorted(set.intersection(*map(set, found.values()))) if found else []
         return {method: [round(bits[line], 5) for line in lines] for method, bits in found.items() if lines}
+
+    def flagged(self, method: str) -> Json:
+        """The `rows` of a method's maps in all splits, and under `flags` how many of them each guard doubts."""
+        rows, flags = 0, Counter[str]()
+        for split in SPLITS:
+            with contextlib.suppress(InputError):  # a damaged store fails the cells that still need it
+                if summary := read_summary(self._store_folder(split, method)):
+                    rows += summary["rows"]
+                    counts = summary["flagged"]["attention" if method == GENERATED else method]
+                    flags.update({name: count["rows"] for name, count in counts.items()})
+        return {"rows": rows, "flags": dict(+flags)}
 
     @property
     def _methods(self) -> list[str]:

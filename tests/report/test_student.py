@@ -3,6 +3,7 @@ import base64
 import pytest
 
 from attnkern.report import report
+from attnkern.report._cautions import cautions
 from attnkern.report._entropy import entropy, entropy_tests, holm
 from attnkern.report._student import describe, fragment
 from attnkern.report._student_tables import CAVEAT, REFERENCE, heads, paper, scores
@@ -61,6 +62,17 @@ def test_a_star_needs_every_seed(seeds, significant):
     cells = [cell("none", 20.0), cell("none", 22.0, 1)]
     cells += [cell("attention", bleu, seed, p) for seed, (bleu, p) in enumerate(seeds)]
     assert variants(task(cells))[1].scores["bleu"].significant is significant
+
+
+def test_cautions_are_given_only_where_they_apply():
+    sound = task([cell("none", 20.0, cut=0, precision="float32"), cell("attention", 21.0), cell("random", None)])
+    assert cautions(sound | {"flagged": {"attention": {"rows": 9, "flags": {}}}}) == []
+    doubtful = task([cell("none", 20.0, cut=3, precision="bfloat16+float32"), cell("saliency", 21.0, cut=7)])
+    assert cautions(doubtful | {"flagged": {"saliency": {"rows": 1200, "flags": {"noise": 5, "cut": 2}}}}) == [
+        "Of the 1,200 rows of the saliency maps, some are flagged: 5 noise, 2 cut.",
+        "Up to 7 of a student's 100 translations hit the length cap.",
+        "The students were not trained alike: some in bfloat16 and some in float32.",
+    ]
 
 
 def test_heads_and_the_paper_meet_only_their_like():

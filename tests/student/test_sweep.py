@@ -3,6 +3,7 @@ import itertools
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -129,6 +130,37 @@ def test_tasks_that_run_apart_must_still_be_trained_alike(study, tmp_path):
     changed = study({"method": "none"}, head=head.replace("epochs = 1", "epochs = 2"))
     with pytest.raises(ValueError, match="differs in recipe"):
         sweep(changed, only="other/*", out=tmp_path / "out", progress=False)
+
+
+def test_the_report_tells_of_doubtful_maps_and_unlike_students(study, tmp_path):
+    out, path = tmp_path / "out", study({"method": "integrated_gradients"})
+    sweep(path, out=out, only="*/none*", precision="bfloat16", progress=False)
+    result = sweep(path, out=out, progress=False)
+    stores = [json.loads(file.read_text()) for file in out.glob("en-de/maps/*/*/summary.json")]
+    unconverged = sum(store["flagged"]["integrated_gradients"]["unconverged"]["rows"] for store in stores)
+    assert unconverged > 0
+    for text in (
+        str(result),
+        result._repr_html_(),
+        *((out / x).read_text() for x in ("report.html", "tables/scores.tex")),
+    ):
+        assert f"Of the {sum(store['rows'] for store in stores)} rows" in text
+        assert f"{unconverged} unconverged" in text
+        assert "some in bfloat16 and some in float32" in text
+    for cell in result.summary["tasks"][0]["cells"]:
+        student = json.loads((out / "en-de/students" / cell["name"] / "summary.json").read_text())
+        assert cell["cut"] == student["test"]["cut"]
+
+
+def test_an_interrupted_sweep_keeps_its_entropies(study, tmp_path, monkeypatch):
+    options = {"out": tmp_path / "out", "progress": False}
+    before = sweep(study({"method": "attention"}), **options).summary["tasks"][0]["entropy"]
+    monkeypatch.setattr("attnkern.student._maps._random", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        sweep(study({"method": ["attention", "diagonal", "random"]}), **options)
+    (task,) = json.loads((tmp_path / "out/summary.json").read_text())["tasks"]
+    assert [cell["status"] for cell in task["cells"]] == ["done", "done", "done", "pending"]
+    assert task["entropy"] == before != {}
 
 
 def test_maps_of_other_text_give_no_student_and_no_entropy(study, tmp_path):

@@ -1,0 +1,20 @@
+"""What a reader of a sweep's scores must know of the maps and the students behind them.
+
+The summaries of attnkern 0.1.0 lack these fields.
+"""
+
+from attnkern._runs import Json
+from attnkern.report._variants import finished
+
+
+def cautions(task: Json) -> list[str]:
+    cells, found = finished(task), []
+    for method, counts in task.get("flagged", {}).items():
+        if flags := ", ".join(f"{rows:,} {flag}" for flag, rows in counts["flags"].items()):
+            found.append(f"Of the {counts['rows']:,} rows of the {method} maps, some are flagged: {flags}.")
+    if most := max((cell.get("cut") or 0 for cell in cells), default=0):
+        found.append(f"Up to {most:,} of a student's {task['pairs']['test']:,} translations hit the length cap.")
+    precisions = sorted({name for cell in cells for name in (cell.get("precision") or "").split("+") if name})
+    if len(precisions) > 1:
+        found.append(f"The students were not trained alike: some in {' and some in '.join(precisions)}.")
+    return found
