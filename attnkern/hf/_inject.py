@@ -103,7 +103,7 @@ def _resolve(heads: Heads, chosen: dict[int, nn.Module]) -> tuple[int, ...] | No
     return tuple(head for head, flag in enumerate(head_flags(heads, count)) if flag)
 
 
-def _stack_of(model: nn.Module, modules: list[nn.Module]) -> nn.Module:
+def _stack_of(model: nn.Module, modules: list[nn.Module]) -> PreTrainedModel:
     """The innermost sub-model that holds all of `modules`: the encoder or the decoder."""
     stacks = [x for x in model.modules() if isinstance(x, PreTrainedModel) and set(modules) <= set(x.modules())]
     return stacks[-1]
