@@ -16,4 +16,4 @@ def test_the_studies_that_the_docs_show_can_be_read(tmp_path):
     (block,) = re.findall(r"^```toml\n(.*?)^```", (ROOT / "docs/student.md").read_text(), re.DOTALL | re.MULTILINE)
     (tmp_path / "study.toml").write_text(block)
     assert len(read_study(tmp_path / "study.toml").cells) == 3 * 2 * 3 + 3
-    assert len(read_study(ROOT / "bench/student.toml").cells) == 18
+    assert len(read_study(ROOT / "bench/student.toml").cells) == 24
