@@ -52,23 +52,24 @@ def record(folder: Path, study: Study, task: OpenTask, entropies: bool = False) 
     """Bring one task's part of the summary up to date. The entropies take long, so they are kept unless asked for."""
     bits = task.entropies() if entropies else None
     with taking_turns(folder):
+        entries, name = _stored(folder), task.task.name
         if bits is None:
-            bits = _stored(folder).get(task.task.name, {}).get("entropy", {})
-        return _replace(folder, study, {**_entry(study, task), "entropy": bits})
+            bits = entries.get(name, {}).get("entropy", {})
+        entries[name] = {**_entry(study, task), "entropy": bits}
+        return _write(folder, study, entries)
 
 
 def record_failure(folder: Path, study: Study, task: Task, error: str) -> Json:
     """For a task that could not be opened. What its students scored before stays."""
     with taking_turns(folder):
-        entry = _stored(folder).get(task.name) or _untouched(study, task)
-        for cell in entry["cells"]:
+        entries = _stored(folder)
+        for cell in entries.setdefault(task.name, _untouched(study, task))["cells"]:
             if cell["status"] != "done":
                 cell.update(status="failed", error=error)
-        return _replace(folder, study, entry)
+        return _write(folder, study, entries)
 
 
-def _replace(folder: Path, study: Study, entry: Json) -> Json:
-    entries = {**_stored(folder), entry["name"]: entry}
+def _write(folder: Path, study: Study, entries: dict[str, Json]) -> Json:
     summary = {
         "format_version": FORMAT_VERSION,
         "command": "sweep",

@@ -26,6 +26,7 @@ from attnkern.student._study import SPLITS, Cell, Study, Task, Text
 from attnkern.student._testing import Test
 
 _ENTROPY_PAIRS = 2000
+_GENERATED_BY = "attention"  # the method of the `generated` control's maps
 
 
 @contextlib.contextmanager
@@ -104,7 +105,7 @@ class OpenTask:
             with contextlib.suppress(InputError):  # a damaged store fails the cells that still need it
                 if summary := read_summary(self._store_folder(split, method)):
                     rows += summary["rows"]
-                    counts = summary["flagged"]["attention" if method == GENERATED else method]
+                    counts = summary["flagged"][_GENERATED_BY if method == GENERATED else method]
                     flags.update({name: count["rows"] for name, count in counts.items()})
         return {"rows": rows, "flags": dict(+flags)}
 
@@ -170,7 +171,7 @@ class OpenTask:
             sources,
             targets,
             tokenizer=self._tokenizer,
-            method="attention" if generated else folder.name.split("+"),
+            method=_GENERATED_BY if generated else folder.name.split("+"),
             generate=generated,
             out=folder,
             progress=self._progress and not (folder / SUMMARY).exists(),
