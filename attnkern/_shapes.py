@@ -9,9 +9,16 @@ from torch import Tensor
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
+def is_causal_bias(x: object) -> bool:
+    """Whether it is from `torch.nn.attention.bias`, a module that takes long to import. Its memory is never set."""
+    return type(x) is not Tensor and isinstance(x, Tensor) and hasattr(x, "seq_len_kv")
+
+
 def check_tensor(name: str, x: object, device: torch.device | None = None, *, or_bool: bool = False) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
+    if is_causal_bias(x):
+        raise TypeError(f"{name} is a CausalBias, which holds no numbers; pass it as attn_mask")
     if x.layout != torch.strided or x.is_nested:
         raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
     if x.dtype not in _DTYPES and not (or_bool and x.dtype == torch.bool):

@@ -1,7 +1,9 @@
-// What every native kernel shares with attnkern/backends: the codes of _call.py and the hash of _hashing.py.
+// What every native kernel shares with attnkern/backends: the call of _call.py, and the hash of _hashing.py.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <vector>
 
 // Forced inline, so that the linker never has a copy built for another instruction set to choose from.
 #ifndef ATTNKERN_FORCE_INLINE  // the sanitizer test defines it as nothing, to compile faster
@@ -18,15 +20,49 @@ namespace attnkern {
 
 enum class Kind : int { plain, random_permute, uniform, zero_out_max, zero_out, last_state, only_max, keep_max_uniform };
 enum class Op : int { add, multiply, average, replace };
+enum class Alignment : int { none, top_left, bottom_right };
 enum class Dtype : int { float32, float16, bfloat16, float64, boolean };
 
-constexpr float kForbidden = -9000.0f;
+constexpr size_t kKinds = static_cast<size_t>(Kind::keep_max_uniform) + 1;
+
+// The columns of the table in _kinds.py, each as a bit.
+enum Needs : unsigned {
+  kScores = 1,
+  kTop = 2,
+  kSoftmaxOutput = 4,
+  kValueSum = 8,
+  kScoreGradient = 16,
+  kDerangement = 32,
+};
 
 // A 4-D tensor. Strides count elements, and are 0 on an axis of size 1. `data` is null for one that is absent.
 struct View {
   void* data;
   Dtype dtype;
   int64_t stride[4];
+};
+
+// A call with its sizes, less what varies by output or by head.
+struct Call {
+  View query, key, value, mask, bias, map;
+  const int64_t* permute_seeds;  // [outputs, batch]
+  const int64_t* dropout_seeds;  // [batch]
+  int64_t batch, heads, key_heads, rows, keys, width, value_width;
+  int64_t diagonal;
+  float scale, mask_threshold;
+  uint32_t dropout_threshold;
+  float dropout_gain;
+  Op op;
+  bool on_weights;
+  unsigned needs[kKinds];
+
+  ATTNKERN_INLINE unsigned needs_of(Kind kind) const { return needs[static_cast<int>(kind)]; }
+};
+
+struct Selection {
+  std::vector<int> compose_heads;  // [heads]
+  std::vector<int> kinds;          // [outputs]
+  std::vector<int> kind_heads;     // [outputs, heads]
 };
 
 // Word is uint32_t, or a vector of them.

@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 
-from attnkern.backends import _buffers, _replay
+from attnkern.backends import _buffers, _plan
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when triton is first imported
@@ -25,10 +25,16 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _no_tuning(tmp_path_factory):
+    """What the user has tuned is neither read nor overwritten."""
+    os.environ["ATTNKERN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(autouse=True)
 def _no_plans():
     """A plan from an earlier test would keep its instruction set, and go round what this one has patched."""
-    _replay.plans.clear()
+    _plan.forget()
 
 
 @pytest.fixture(autouse=True)

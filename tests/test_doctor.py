@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import attnkern
-from attnkern._doctor import doctor
+from attnkern._machine.doctor import doctor
 from attnkern.backends import _cpu, _select
+from attnkern.backends._kinds import KINDS
 
 
 def line_of(report, name):
@@ -30,30 +31,39 @@ def test_a_healthy_installation(only_cpu, capsys):
     assert attnkern.__version__ in line_of(report, "attnkern")
     assert torch.__version__.split("+")[0] in line_of(report, "torch")
     assert _cpu.instruction_set() in line_of(report, "instruction")
-    assert "match the reference" in line_of(report, "cpu")
+    assert "16 modes and their gradients match the reference in float32, float16, bfloat16" in line_of(report, "cpu")
     assert line_of(report, "cuda").endswith("not usable: no card")
     assert "PROBLEM" not in report
     assert torch.equal(state, torch.get_rng_state())
 
 
-@pytest.mark.parametrize(("step", "named"), [("forward", "zero_out_max"), ("backward_together", "gradient of key")])
-def test_a_slightly_wrong_kernel_is_found(step, named, only_cpu, monkeypatch, capsys):
-    right = getattr(_cpu, step)
+@pytest.mark.parametrize(
+    ("step", "kind", "dtype", "error", "named"),
+    [
+        ("prepare_forward", "zero_out_max", torch.float32, 1e-4, "the output"),
+        ("prepare_backward", "keep_max_uniform", torch.float32, 1e-3, "gradient of value"),
+        ("prepare_backward", "random_permute", torch.bfloat16, 0.5, "gradient of value"),
+    ],
+)
+def test_a_kernel_that_is_wrong_in_one_mode_and_dtype_is_found(
+    step, kind, dtype, error, named, only_cpu, monkeypatch, capsys
+):
+    prepare = getattr(_cpu, step)
 
-    def wrong(*args):
-        right(*args)
-        if step == "backward_together":
-            args[-1].key.mul_(1.0001)
-        elif len(args[1]) > 1:
-            args[1][3].mul_(1.0001)
+    def wrong(call, *others):
+        prepare(call, *others)(call, *others)
+        if KINDS[call.kinds[0]] == kind and call.query.dtype == dtype:
+            (others[0][0] if step == "prepare_forward" else others[-1].value).mul_(1 + error)
 
-    monkeypatch.setattr(_cpu, step, wrong)
+    monkeypatch.setattr(_cpu, step, lambda *args: wrong)
     assert not doctor()
-    assert f"PROBLEM: differs from the reference in {named}" in line_of(capsys.readouterr().out, "cpu")
+    report = capsys.readouterr().out
+    assert f"PROBLEM: {kind} in {str(dtype)[6:]} differs from the reference in {named}" in line_of(report, "cpu")
+    assert report.count("PROBLEM:") == 1
 
 
 def test_a_backend_that_raises_does_not_end_the_report(only_cpu, monkeypatch, capsys):
-    monkeypatch.setattr(_cpu, "forward", lambda *args: 1 / 0)
+    monkeypatch.setattr(_cpu, "prepare_forward", lambda *args: 1 / 0)
     assert not doctor()
     report = capsys.readouterr().out
     assert "PROBLEM: ZeroDivisionError" in line_of(report, "cpu")

@@ -49,14 +49,15 @@ def plan(out: Path, jobs: int, scratch: Path | None = None) -> list[Step]:
     results = ["--out", str(out)]
     bench = [*results, "--device", *choose(["cuda"], ["cpu"])]
     toy_probe = ["--sentences=2", "--layers=last", "--repeats=1"]
+    toy_tuning = ["--width=64", "--mode=multiply-scores", "--length", "decoding", "short"]
     return [
         Step("build", 80, ["setup.py", "build_ext", *where]),
         Step("gpu-tests", 140, [*pytest, *marked]),
-        Step("doctor", 20, ["-m", "attnkern", "doctor"]),
+        Step("doctor", 50, ["-m", "attnkern", "doctor"]),
         Step("backend-tests", 60, [*pytest, *unmarked]),
         Step("bench", 75, ["-m", "bench", "--quick", *bench]),
         Step("bench-probe", 35, ["-m", "bench.probe", "--random", *bench, *choose([], toy_probe)]),
-        Step("cuda-wins", 55, ["-m", "tools.cuda_wins", *results, f"--jobs={jobs}", *choose([], ["--rehearse"])]),
+        Step("tune", 55, choose(["-m", "attnkern", "tune", *toy_tuning], [*pytest, "tests/test_tune.py"])),
     ]
 
 
@@ -117,7 +118,7 @@ def run(
 
 def describe_machine(settings: Mapping[str, str]) -> dict[str, str]:
     """From another process: this one must not load an extension that it is about to replace."""
-    code = "import json, attnkern._doctor as doctor; print(json.dumps(doctor.environment()))"
+    code = "import json, attnkern._machine.doctor as doctor; print(json.dumps(doctor.environment()))"
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=settings, stdout=subprocess.PIPE, check=False)
     if done.returncode != 0:
         sys.exit("attnkern could not be imported with this Python")
@@ -134,7 +135,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--overwrite", action="store_true", help="replace the results of an earlier run in DIR")
     parser.add_argument("--rehearse", action="store_true", help="run on the CPU at toy size")
     options = parser.parse_args(arguments)
-    out, settings = options.out.resolve(), environment(options.rehearse)
+    out = options.out.resolve()
+    settings = environment(options.rehearse) | {"ATTNKERN_CACHE": str(out)}  # the user's own tuning is left out
     if (out / "summary.json").exists() and not options.overwrite:
         parser.error(f"{out} holds an earlier run; name another folder, or pass --overwrite")
     machine = describe_machine(settings)

@@ -22,6 +22,7 @@ def faults(job: Job, used: "Resources", limit: int) -> list[str]:
     found = []
     if used.shared > limit:
         found.append(f"needs {used.shared} bytes of shared memory, and sm_{job.card} has {limit}")
+    found += used.hazards
     if job.dtype in ("fp16", "bf16") and job.width in (64, 128):
         if used.spills:
             found.append("spills registers")
@@ -48,7 +49,7 @@ def inspect(job: Job) -> tuple[list[str], int]:
         used = offline_triton.resources(launch.kernel)
         found = faults(job, used, SHARED_MEMORY[job.card])
         failures += len(found)
-        tile = "" if launch.plan is None else f"{launch.plan.rows.value}x{launch.plan.keys.value}"
+        tile = "" if launch.spec is None else f"{launch.spec.block_m.value}x{launch.spec.block_n.value}"
         verdict = "FAILED: " + "; ".join(found) if found else ""
         numbers = (used.registers, used.spills, used.shared, used.hgmma, used.hmma)
         lines.append(_COLUMNS.format(launch.name, tile, *numbers, verdict).rstrip())

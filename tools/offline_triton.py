@@ -5,17 +5,18 @@ TRITON_INTERPRET must be unset when this module is imported.
 
 import contextlib
 import re
-import subprocess
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
 import triton
 from triton.backends.compiler import GPUTarget
 
-from attnkern.backends import _select
+from attnkern.backends import _plan, _select
 from attnkern.backends._triton import _device
+from attnkern.backends._triton._hazards import hazards
+from attnkern.backends._triton._launcher import Launcher
+from attnkern.backends._triton._machine_code import Instruction, disassemble, run_on
 
 
 class Resources(NamedTuple):
@@ -25,12 +26,14 @@ class Resources(NamedTuple):
     products: bool  # whether the kernel has a matrix product at all
     hgmma: int
     hmma: int
+    hazards: list[str]
 
 
 class Launch(NamedTuple):
     name: str
+    programs: int
     kernel: Any  # `None` when compiling was skipped
-    plan: Any  # `None` for a kernel without tiles
+    spec: Any  # `None` for a kernel without tiles
 
 
 class _Driver:
@@ -51,19 +54,20 @@ class _Driver:
 def pretend_card(capability: int) -> Iterator[list[Launch]]:
     """`backend="triton"` takes CPU tensors, and compiles its kernels instead of running them. Yields the launches."""
     launches: list[Launch] = []
-    run = triton.JITFunction.run
 
-    def compile_only(self: Any, *args: Any, **options: Any) -> None:
-        plan = next((x for x in args if hasattr(x, "warps")), None)
-        launches.append(Launch(self.__name__, run(self, *args, **{**options, "warmup": True}), plan))
+    def compile_only(self: Launcher, programs: int, *args: Any) -> None:
+        spec = next((x for x in args if hasattr(x, "warps")), None)
+        launches.append(Launch(self.kernel.__name__, programs, self.compile(args), spec))
 
     with (
         mock.patch.object(triton.runtime.driver, "_active", _Driver(capability)),
-        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(Launcher, "__call__", compile_only),
         mock.patch.object(_device, "capability", return_value=capability),
         mock.patch.object(_select, "refusal", return_value=None),
     ):
+        _plan.forget()  # they were made for another card
         yield launches
+    _plan.forget()
 
 
 @contextlib.contextmanager
@@ -81,19 +85,31 @@ def counting_variants() -> Iterator[dict[str, set[str]]]:
 
 
 def resources(kernel: Any) -> Resources:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(kernel.asm["cubin"])
-        file.flush()
-        usage = _output(triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name)
-        code = _output(triton.knobs.nvidia.nvdisasm.path, "-c", "-ndf", file.name)
+    usage = run_on(kernel.asm["cubin"], triton.knobs.nvidia.cuobjdump.path, "-res-usage")
     (registers,) = re.findall(r"\bREG:(\d+)", usage)
+    code = disassemble(kernel.asm["cubin"])
+    return Resources(
+        registers=int(registers),
+        spills=count(code, "STL", "LDL"),
+        shared=kernel.metadata.shared,
+        products="tt.dot " in kernel.asm["ttir"],
+        hgmma=count(code, "HGMMA"),
+        hmma=count(code, "HMMA"),
+        hazards=list(hazards(code)) if count(code, "HGMMA") else [],
+    )
 
-    def count(instruction: str) -> int:
-        return len(re.findall(rf"\s(?:{instruction})[. ]", code))
 
-    products = "tt.dot " in kernel.asm["ttir"]
-    return Resources(int(registers), count("STL|LDL"), kernel.metadata.shared, products, count("HGMMA"), count("HMMA"))
+def count(code: Sequence[Instruction], *names: str) -> int:
+    return sum(instruction.name.partition(".")[0] in names for instruction in code)
 
 
-def _output(*command: str) -> str:
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+def product_loops(kernel: Any) -> list[list[Instruction]]:
+    """The innermost loops that hold a matrix product, in order."""
+    code = disassemble(kernel.asm["cubin"])
+    spans = [(start, end + 1) for end, x in enumerate(code) for start in x.following if start <= end]
+    spans = [(start, end) for start, end in spans if count(code[start:end], "HGMMA", "HMMA")]
+    return [
+        code[start:end]
+        for start, end in spans
+        if not any(start <= a and b <= end and (a, b) != (start, end) for a, b in spans)
+    ]

@@ -1,39 +1,73 @@
 """The tensors that fused backends write into."""
 
-from collections.abc import Sequence
-from typing import cast
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from attnkern.backends._call import Call, Gradients
+from attnkern.backends._call import DIFFERENTIABLE, TERMS, Call, Gradients
 
-_BEHIND_SCORES = [Call._fields.index(name) for name in ("query", "key", "mask", "bias")]
-
-
-def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
-    """Every buffer that a kernel must fill comes from here, so that tests can poison them. A replay makes its own."""
-    return like.new_empty(shape, dtype=dtype)
+_BEHIND_SCORES = ("query", "key", "mask", "bias")
 
 
-def laid_out_like(x: Tensor, width: int) -> Tensor:
-    """`[B, H, L, width]`, stored as `[B, L, H, width]` if `x` is, which makes a model's next transpose free."""
-    batch, heads, length, _ = x.shape
-    if heads > 1 and length > 1 and 0 < x.stride(1) < x.stride(2):
-        return empty(x, (batch, length, heads, width)).transpose(1, 2).detach()
-    return empty(x, (batch, heads, length, width))
+def empty(
+    like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None, strides: Sequence[int] | None = None
+) -> Tensor:
+    """Every buffer that a kernel must fill comes from here, so that tests can poison them."""
+    if strides is not None:
+        return like.new_empty_strided(shape, strides)
+    return like.new_empty(shape) if dtype is None else like.new_empty(shape, dtype=dtype)
 
 
-def outputs(call: Call) -> list[Tensor]:
-    query = call.query
-    if call.value is None:
-        return [empty(query, (*query.shape[:3], call.key.shape[2])) for _ in call.kinds]
-    width = call.value.shape[3]
-    return [laid_out_like(query, width) for _ in call.kinds]
+def _maker(first: Tensor, width: int) -> Callable[[Tensor], Tensor]:
+    """Makes `[B, H, L, width]` for a tensor like `first`.
+
+    It is stored as `[B, L, H, width]` if that tensor is, which makes a model's next transpose free.
+    """
+    heads_inside = first.shape[1] > 1 and first.shape[2] > 1 and 0 < first.stride(1) < first.stride(2)
+
+    def make(x: Tensor) -> Tensor:
+        batch, heads, length, _ = x.shape
+        strides = (length * heads * width, width, heads * width, 1) if heads_inside else None
+        return empty(x, (batch, heads, length, width), None, strides)
+
+    return make
+
+
+def output_maker(first: Call) -> Callable[[Call], list[Tensor]]:
+    """Makes the outputs of any call with the signature of `first`."""
+    count = range(len(first.kinds))
+    if first.value is None:
+        return lambda call: [empty(call.query, (*call.query.shape[:3], call.key.shape[2])) for _ in count]
+    make = _maker(first.query, first.value.shape[3])
+    return (lambda call: [make(call.query)]) if len(count) == 1 else lambda call: [make(call.query) for _ in count]
 
 
 def stats(call: Call, width: int) -> Tensor:
-    return empty(call.query, (len(call.kinds), *call.query.shape[:3], width), torch.float32)
+    """`width` values for each row of each output. The rows are padded to whole 16-byte words."""
+    batch, heads, length, _ = call.query.shape
+    return empty(call.query, (batch, heads, len(call.kinds) * width, (length + 3) // 4 * 4), torch.float32)
+
+
+def gradient_maker(first: Call, needs: Sequence[bool]) -> Callable[[Call], Gradients]:
+    """Makes the gradients that `needs` flags, for any call with the signature of `first`."""
+    makers = [
+        (place, _float32_zeros if name in TERMS else _maker(x, x.shape[3]))
+        for place, (name, x, need) in enumerate(zip(Gradients._fields, first[DIFFERENTIABLE], needs, strict=True))
+        if need and isinstance(x, Tensor)
+    ]
+
+    def make(call: Call) -> Gradients:
+        made: list[Tensor | None] = [None] * len(needs)
+        for place, maker in makers:
+            made[place] = maker(call[place])  # type: ignore[arg-type]
+        return tuple.__new__(Gradients, made)
+
+    return make
+
+
+def _float32_zeros(x: Tensor) -> Tensor:
+    return x.new_zeros(x.shape, dtype=torch.float32)
 
 
 def zeros_like(x: Tensor) -> Tensor:
@@ -41,20 +75,9 @@ def zeros_like(x: Tensor) -> Tensor:
     return x.new_zeros(()).expand_as(x)
 
 
-def known_zeros(call: Call, needs: Sequence[bool]) -> tuple[list[bool], list[Tensor | None]]:
-    """Of the six gradients, those that a kernel still has to give, and those that are zero throughout."""
-    left = list(needs)
-    zeros: list[Tensor | None] = [None] * len(left)
-    if call.is_replaced or call.is_flat:
-        for place in _BEHIND_SCORES:
-            if left[place]:
-                left[place], zeros[place] = False, zeros_like(cast(Tensor, call[place]))
-    return left, zeros
-
-
-def gradients(call: Call, needs: Sequence[bool]) -> Gradients:
-    wanted = [x if need else None for x, need in zip(call[:6], needs, strict=True)]
-    return Gradients(
-        *(None if x is None else laid_out_like(x, x.shape[3]) for x in wanted[:3]),
-        *(None if x is None else x.new_zeros(x.shape, dtype=torch.float32) for x in wanted[3:]),
-    )
+def known_zeros(call: Call, needs: Sequence[bool]) -> tuple[list[bool], list[int]]:
+    """Of the gradients that `needs` flags: flags for those that a kernel has to give, and the places of the others,
+    which are zero throughout."""
+    flat = call.is_replaced or call.is_flat
+    zeros = [place for place, name in enumerate(Gradients._fields) if flat and needs[place] and name in _BEHIND_SCORES]
+    return [need and place not in zeros for place, need in enumerate(needs)], zeros

@@ -1,34 +1,26 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from attnkern.backends._native import View
+from attnkern.backends._call import Call, Gradients
+from attnkern.backends._kinds import Kind
 
-def forward(problem: tuple[object, ...], outputs: list[View], instruction_set: int, threads: int, /) -> None: ...
-def backward(
-    problem: tuple[object, ...], grads: list[View], into: list[View], instruction_set: int, threads: int, /
-) -> None: ...
 def signature(
     tensors: tuple[object, ...],
     settings: object,
     recording: bool,
     tensor_types: tuple[type, ...],
-    strided: object,
-    record: type | None,
+    records: tuple[type, ...],
+    far: int,
     /,
 ) -> bytes | None: ...
 def instruction_sets() -> list[str]: ...
 
-class Prepared:
+class Passes:
     def __init__(
-        self,
-        problem: tuple[object, ...],
-        grads: list[View],
-        results: list[View],
-        shapes: list[tuple[int, ...] | None],
-        seeds: Tensor | None,
-        instruction_set: int,
-        threads: Callable[[], int],
-        /,
+        self, call: Call, kinds: tuple[Kind, ...], instruction_set: int, threads: Callable[[], int], /
     ) -> None: ...
-    def run(self, inputs: tuple[Tensor | None, ...], /) -> list[Tensor | None]: ...
+    def forward(self, call: Call, outputs: Sequence[Tensor], stats: Tensor | None, /) -> None: ...
+    def backward(
+        self, call: Call, grads: Sequence[Tensor], outputs: Sequence[Tensor], stats: Tensor | None, into: Gradients, /
+    ) -> None: ...

@@ -1,28 +1,12 @@
 from collections.abc import Sequence
 
-from attnkern.backends._native import View
+from torch import Tensor
 
-def forward(
-    query: View,
-    key: View,
-    value: View,
-    mask: View,
-    bias: View,
-    map: View,
-    permute_seeds: int,
-    dropout_seeds: int,
-    outputs: list[View],
-    sizes: tuple[int, int, int, int, int, int, int],  # B, H, Hk, T, S, D, and Dv or 0
-    diagonal: int,
-    scale: float,
-    dropout_threshold: int,
-    dropout_gain: float,
-    op: int,
-    on_weights: bool,
-    compose_heads: Sequence[int],
-    kinds: Sequence[int],
-    kind_heads: Sequence[int],
-    stream: int,
-    /,
-) -> None: ...
+from attnkern.backends._call import Call
+from attnkern.backends._kinds import Kind
+
 def load_kernels() -> None: ...
+
+class Forward:
+    def __init__(self, call: Call, kinds: tuple[Kind, ...], /) -> None: ...
+    def launch(self, call: Call, outputs: Sequence[Tensor], stream: int, /) -> None: ...

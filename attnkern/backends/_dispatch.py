@@ -1,32 +1,29 @@
-"""Send a call down the cheapest route that keeps autograd, tracing and function transforms right."""
+"""Send a call to its backend: straight to its launch plan, or through the operators where something has to see it."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from attnkern.backends import _buffers, _direct, _operators, reference
-from attnkern.backends._call import Call
-from attnkern.backends._select import load, runs_while_tracing, select
+from attnkern.backends import _operators, reference
+from attnkern.backends._call import TENSORS, Call
+from attnkern.backends._eager import Eager, are_plain, is_traced
+from attnkern.backends._select import runs_while_tracing, select
 
 
-def run(call: Call, backend: str) -> Sequence[Tensor]:
+def run(call: Call, backend: str) -> tuple[Sequence[Tensor], Eager | None]:
+    """The outputs, and what can repeat the call, if anything can."""
     backend = select(backend, call)
     if backend == "reference" or call.is_empty:
-        return _run_reference(call)
+        return _run_reference(call), None
     if torch._C._are_functorch_transforms_active():
         if torch.compiler.is_compiling():
             _keep_transformed_whole()
-        return _transformed(*call, backend)[:-1]
-    if torch.compiler.is_compiling() or _direct.is_traced() or not _direct.are_plain(call[:8]):
-        return _operators.attention(*call, backend)[:-1]
-    if _is_recorded(call):
-        if backend == "cpu":
-            return _direct.Recorded.apply(*call[:8], call[8:])
-        return _operators.attention(*call, backend)[:-1]
-    outputs = _buffers.outputs(call)
-    load(backend).forward(call, outputs, None)
-    return outputs
+        return _transformed(*call, backend)[:-1], None
+    if torch.compiler.is_compiling() or is_traced() or not are_plain(call[TENSORS]):
+        return _operators.attention(*call, backend)[:-1], None
+    eager = Eager(call, backend)
+    return eager(call[TENSORS]), eager
 
 
 def _transformed(*args: object) -> tuple[Tensor, ...]:
@@ -45,7 +42,3 @@ def _run_reference(call: Call) -> list[Tensor]:
         return reference.attend(call)
     with torch.autocast(device, enabled=False):
         return reference.attend(call)
-
-
-def _is_recorded(call: Call) -> bool:
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*call[:6])

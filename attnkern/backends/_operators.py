@@ -7,27 +7,20 @@ import torch
 from torch import Tensor
 
 from attnkern.backends import _buffers, _vmap
-from attnkern.backends._call import Call, Gradients
+from attnkern.backends._call import DIFFERENTIABLE, TENSORS, Call, Gradients
+from attnkern.backends._plan import plan_for
 from attnkern.backends._select import load
 
-_CALL = (
-    "Tensor query, Tensor key, Tensor? value, Tensor? mask, Tensor? bias, Tensor? map, Tensor? permute_seeds, "
-    "Tensor? dropout_seeds, float scale, float dropout_p, int causal, int op, bool on_weights, int[] compose_heads, "
-    "int[] kinds, int[] kind_heads, str backend"
-)
+_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", float: "float", int: "int", bool: "bool", Sequence[int]: "int[]"}
+_CALL = "".join(f"{_TYPES[kind]} {name}, " for name, kind in Call.__annotations__.items()) + "str backend"
+_GRADIENTS = f"({', '.join('Tensor' for _ in Gradients._fields)})"
 _library = torch.library.Library("attnkern", "DEF")
 # Returns the N outputs and then the statistics.
 _library.define(f"attention({_CALL}) -> Tensor[]")
 # For one output. A gradient that is not needed comes back empty: `is_grads_batched` can only batch plain tensors.
-_library.define(
-    f"attention_backward(Tensor grad, Tensor output, Tensor stats, bool[] needs, {_CALL})"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
-)
-# For all N outputs in one pass, on a backend that has `backward_together`.
-_library.define(
-    f"attention_backward_together(Tensor[] grads, bool[] needs, {_CALL})"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
-)
+_library.define(f"attention_backward(Tensor grad, Tensor output, Tensor stats, bool[] needs, {_CALL}) -> {_GRADIENTS}")
+# For all N outputs in one pass, on a backend with `JOINT_BACKWARD`.
+_library.define(f"attention_backward_together(Tensor[] grads, bool[] needs, {_CALL}) -> {_GRADIENTS}")
 attention = torch.ops.attnkern.attention.default
 attention_backward = torch.ops.attnkern.attention_backward.default
 attention_backward_together = torch.ops.attnkern.attention_backward_together.default
@@ -35,21 +28,21 @@ attention_backward_together = torch.ops.attnkern.attention_backward_together.def
 
 def _allocate_forward(*args: Any) -> list[Tensor]:
     call = Call(*args[:-1])
-    return [*_buffers.outputs(call), _buffers.stats(call, load(args[-1]).STATS)]
+    return [*_buffers.output_maker(call)(call), _buffers.stats(call, load(args[-1]).STATS)]
 
 
 def _forward(*args: Any) -> list[Tensor]:
-    results = _allocate_forward(*args)
     call = Call(*args[:-1])
-    if not call.is_empty:  # which it is under a vmap over nothing
-        load(args[-1]).forward(call, results[:-1], results[-1])
-    return results
+    if call.is_empty:  # which it is under a vmap over nothing
+        return _allocate_forward(*args)
+    outputs, stats = plan_for(call, args[-1]).forward(call, keep_stats=True)
+    return [*outputs, stats]
 
 
 def _as_results(call: Call, gradients: Gradients) -> tuple[Tensor, ...]:
     return tuple(
-        call.query.new_empty(0) if gradient is None or x is None else gradient.to(x.dtype)
-        for gradient, x in zip(gradients, call[:6], strict=True)
+        call.query.new_empty(0) if gradient is None or not isinstance(x, Tensor) else gradient.to(x.dtype)
+        for gradient, x in zip(gradients, call[DIFFERENTIABLE], strict=True)
     )
 
 
@@ -57,46 +50,46 @@ def _allocate_backward(*args: Any) -> Any:
     """Both backward operators end with `needs`, the call and the backend."""
     needs, *fields = args[-2 - len(Call._fields) : -1]
     call = Call(*fields)
-    return _as_results(call, _buffers.gradients(call, needs))
+    return _as_results(call, _buffers.gradient_maker(call, needs)(call))
 
 
 def _backward(grad: Tensor, output: Tensor, stats: Tensor, needs: list[bool], *args: Any) -> Any:
-    call = Call(*args[:-1])
-    gradients = _buffers.gradients(call, needs)
-    if not call.is_empty:
-        load(args[-1]).backward(call, grad, output, stats.contiguous(), gradients)
-    return _as_results(call, gradients)
+    reads_them = load(args[-1]).STATS > 0
+    return _run_backward([grad], [output] * reads_them, stats if reads_them else None, needs, *args)
 
 
 def _backward_together(grads: list[Tensor], needs: list[bool], *args: Any) -> Any:
+    return _run_backward(grads, [], None, needs, *args)
+
+
+def _run_backward(
+    grads: list[Tensor], outputs: list[Tensor], stats: Tensor | None, needs: list[bool], *args: Any
+) -> tuple[Tensor, ...]:
     call = Call(*args[:-1])
-    gradients = _buffers.gradients(call, needs)
-    load(args[-1]).backward_together(call, grads, gradients)  # type: ignore[attr-defined]
+    gradients = _buffers.gradient_maker(call, needs)(call)
+    if not call.is_empty:
+        plan_for(call, args[-1]).backward(call, grads, outputs, stats, gradients)
     return _as_results(call, gradients)
 
 
 def _go_together(grads: Sequence[Tensor | None], backend: str) -> bool:
     """`vmap` and `is_grads_batched` take the outputs one at a time, which they know how to batch."""
-    if (
-        len(grads) == 1
-        or not hasattr(load(backend), "backward_together")
-        or torch._C._are_functorch_transforms_active()
-    ):
+    if len(grads) == 1 or not load(backend).JOINT_BACKWARD or torch._C._are_functorch_transforms_active():
         return False
     return all(grad is not None and not torch._C._functorch.is_legacy_batchedtensor(grad) for grad in grads)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:8], *output)
-    ctx.settings = inputs[8:]
+    ctx.save_for_backward(*inputs[TENSORS], *output)
+    ctx.settings = inputs[TENSORS.stop :]
     ctx.mark_non_differentiable(output[-1])
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, grads: Sequence[Tensor | None], operator: Any = attention_backward) -> tuple[Any, ...]:
-    saved = ctx.saved_tensors
-    call, backend = Call(*saved[:8], *ctx.settings[:-1]), ctx.settings[-1]
-    totals = differentiate(call, backend, ctx.needs_input_grad[:6], grads[:-1], saved[8:-1], saved[-1], operator)
+    saved, needs = ctx.saved_tensors, ctx.needs_input_grad[DIFFERENTIABLE]
+    call, backend = Call(*saved[TENSORS], *ctx.settings[:-1]), ctx.settings[-1]
+    totals = differentiate(call, backend, needs, grads[:-1], saved[TENSORS.stop : -1], saved[-1], operator)
     return (*totals, *[None] * (len(call) + 1 - len(totals)))
 
 
@@ -109,16 +102,19 @@ def differentiate(
     stats: Tensor,
     operator: Any = attention_backward,
 ) -> list[Tensor | None]:
-    """The gradients of the call's first six tensors."""
-    needs, totals = _buffers.known_zeros(call, needs)
+    """The gradients of the call's differentiable tensors."""
+    needs, zeros = _buffers.known_zeros(call, needs)
+    tensors: Any = call[DIFFERENTIABLE]
+    totals = [_buffers.zeros_like(x) if place in zeros else None for place, x in enumerate(tensors)]
     if not any(needs):
         return totals
     passes: Iterable[Sequence[Tensor]]
     if _go_together(grads, backend):
         passes = [attention_backward_together(list(grads), needs, *call, backend)]
     else:
+        width = stats.shape[2] // len(grads)
         passes = (
-            operator(grad, output, stats[index], needs, *call.only(index), backend)
+            operator(grad, output, stats.narrow(2, index * width, width), needs, *call.only(index), backend)
             for index, (grad, output) in enumerate(zip(grads, outputs, strict=True))
             if grad is not None
         )

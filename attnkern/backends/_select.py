@@ -8,7 +8,7 @@ from typing import TypeVar, cast
 
 import torch
 
-from attnkern.backends import _cuda_wins
+from attnkern.backends import _tuned
 from attnkern.backends._call import Call, Fused
 
 NAMES = ("auto", "triton", "cuda", "cpu", "reference")
@@ -54,7 +54,7 @@ def select(name: str, call: Call) -> str:
     if query.shape[3] > _GPU_WIDTH or (call.value is not None and call.value.shape[3] > _GPU_WIDTH):
         wide = True  # a plain bool, also where torch.compile has made the sizes symbolic
     backend = resolve(name, query.device, query.dtype, wide)
-    if name == "auto" and backend == "triton" and _cuda_wins.covers(call):
+    if name == "auto" and backend == "triton" and _tuned.prefers_cuda(call):
         return "cuda" if refusal("cuda", query.device, query.dtype) is None else backend
     return backend
 

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkern.backends._call import Call
+from attnkern.backends._call import TERMS, Call, Gradients
 
-_BROADCAST = ("mask", "bias", "map")
-_NO_GRADIENTS = (False,) * 6
+_NO_GRADIENTS = (False,) * len(Gradients._fields)
 
 
 def _leading(x: Tensor, dim: int | None, size: int) -> Tensor:
@@ -22,11 +21,17 @@ def _fold(x: Tensor, dim: int | None, size: int, batch: int) -> Tensor:
     return x.expand(size, batch, *x.shape[2:]).flatten(0, 1)
 
 
+def _differentiable(call: Call, dims: Call, needs: Sequence[bool]) -> list[tuple[str, Tensor, int | None, bool]]:
+    """The name, tensor, mapped axis and need of each such input that is given."""
+    named = zip(Gradients._fields, needs, strict=True)
+    return [(name, x, getattr(dims, name), need) for name, need in named if (x := getattr(call, name)) is not None]
+
+
 def _fold_call(call: Call, dims: Call, size: int, batch: int, needs: Sequence[bool]) -> Call:
     folded: dict[str, Any] = {}
-    for name, x, dim, need in zip(Call._fields[:6], call[:6], dims[:6], needs, strict=True):
-        shared = x is None or (name in _BROADCAST and dim is None and x.shape[0] == 1 and not need)
-        folded[name] = x if shared else _fold(x, dim, size, batch)  # type: ignore[arg-type]
+    for name, x, dim, need in _differentiable(call, dims, needs):
+        shared = name in TERMS and dim is None and x.shape[0] == 1 and not need
+        folded[name] = x if shared else _fold(x, dim, size, batch)
     if call.permute_seeds is not None:
         seeds = _leading(call.permute_seeds, dims.permute_seeds, size)  # type: ignore[arg-type]
         folded["permute_seeds"] = seeds.transpose(0, 1).flatten(1).contiguous()
@@ -36,11 +41,11 @@ def _fold_call(call: Call, dims: Call, size: int, batch: int, needs: Sequence[bo
     return call._replace(**folded)
 
 
-def _spreads(call: Call, dims: Sequence[int | None], size: int, batch: int, needs: Sequence[bool]) -> bool:
+def _spreads(call: Call, dims: Call, size: int, batch: int, needs: Sequence[bool]) -> bool:
     """Whether folding would store a term that the batch shares, or its gradient, once for every sentence."""
     return any(
-        x is not None and (need or dim is not None) and _leading(x, dim, size).shape[1] != batch
-        for x, dim, need in zip(call[3:6], dims[3:6], needs[3:], strict=True)
+        name in TERMS and (need or dim is not None) and _leading(x, dim, size).shape[1] != batch
+        for name, x, dim, need in _differentiable(call, dims, needs)
     )
 
 
@@ -56,19 +61,18 @@ def forward_rule(info: Any, in_dims: Sequence[Any], *args: Any) -> tuple[list[Te
     size, call, dims = info.batch_size, Call(*args[:-1]), Call(*in_dims[:-1])
     batch = _leading(call.query, in_dims[0], size).shape[1]
     operator = torch.ops.attnkern.attention
-    if size > 0 and _spreads(call, in_dims, size, batch, _NO_GRADIENTS):
+    if size > 0 and _spreads(call, dims, size, batch, _NO_GRADIENTS):
         return _one_by_one(operator, args, in_dims, size), [0] * (len(call.kinds) + 1)
-    *outputs, stats = operator(*_fold_call(call, dims, size, batch, _NO_GRADIENTS), args[-1])
-    results = [output.unflatten(0, (size, batch)) for output in outputs]
-    return [*results, stats.unflatten(1, (size, batch))], [0] * len(results) + [1]
+    results = operator(*_fold_call(call, dims, size, batch, _NO_GRADIENTS), args[-1])
+    return [x.unflatten(0, (size, batch)) for x in results], [0] * len(results)
 
 
 def backward_rule(info: Any, in_dims: Sequence[Any], *args: Any) -> tuple[tuple[Tensor, ...], tuple[int | None, ...]]:
     size, needs, call, dims = info.batch_size, args[3], Call(*args[4:-1]), Call(*in_dims[4:-1])
     batch = _leading(args[0], in_dims[0], size).shape[1]
     operator = torch.ops.attnkern.attention_backward
-    if size > 0 and _spreads(call, in_dims[4:], size, batch, needs):
-        return tuple(_one_by_one(operator, args, in_dims, size)), (0,) * 6
+    if size > 0 and _spreads(call, dims, size, batch, needs):
+        return tuple(_one_by_one(operator, args, in_dims, size)), (0,) * len(needs)
     saved = (_fold(x, dim, size, batch) for x, dim in zip(args[:3], in_dims[:3], strict=True))
     parts = operator(*saved, needs, *_fold_call(call, dims, size, batch, needs), args[-1])
     results = tuple(x.unflatten(0, (size, batch)) if need else x for x, need in zip(parts, needs, strict=True))

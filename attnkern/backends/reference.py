@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from attnkern.backends._call import FORBIDDEN, KINDS, OPS, Call
-from attnkern.backends._hashing import derangement, dropout_gain, kept
+from attnkern.backends._call import KINDS, OPS, Call
+from attnkern.backends._hashing import derangement, kept
 
 
 def attend(call: Call) -> list[Tensor]:
@@ -32,8 +32,7 @@ def attend(call: Call) -> list[Tensor]:
 
 def score(call: Call) -> Tensor:
     """`[B, H, T, S]`. From here until `mix`, the dtype is at least float32."""
-    dtype = torch.promote_types(call.query.dtype, torch.float32)
-    scores = (call.query.to(dtype) * call.scale) @ _per_query_head(call, call.key.to(dtype)).mT
+    scores = (_widened(call.query) * call.scale) @ _per_query_head(call, _widened(call.key)).mT
     for term in (call.bias, call.mask):
         if term is not None and term.is_floating_point():
             scores = scores + term.to(scores.dtype)
@@ -46,7 +45,7 @@ def forbid(call: Call) -> Tensor:
     allowed = torch.ones(shape, dtype=torch.bool, device=call.query.device).tril(call.diagonal)
     for term in (call.bias, call.mask):
         if term is not None:
-            allowed = allowed & (~(term <= FORBIDDEN) if term.is_floating_point() else term)
+            allowed = allowed & (~(_widened(term) <= call.mask_threshold) if term.is_floating_point() else term)
     return allowed
 
 
@@ -83,6 +82,7 @@ def counterfactual(call: Call, scores: Tensor, p: Tensor, allowed: Tensor) -> Te
     keys = torch.arange(p.shape[-1], device=p.device)
     ranked = scores.masked_fill(~allowed, -torch.inf)
     top = (keys == ranked.argmax(-1, keepdim=True)) & (ranked != -torch.inf)
+    unknown = allowed & ranked.isnan().any(-1, keepdim=True)  # a NaN among the scores hides the top key
     match kind:
         case "random_permute":
             assert call.permute_seeds is not None
@@ -90,13 +90,13 @@ def counterfactual(call: Call, scores: Tensor, p: Tensor, allowed: Tensor) -> Te
         case "uniform":
             return allowed / n.clamp(min=1)
         case "zero_out_max":
-            return softmax(scores, allowed & ~top)
+            return softmax(scores, allowed & ~top).masked_fill(unknown, torch.nan)
         case "zero_out":
             return torch.zeros_like(p)
         case "last_state":
             return (allowed & (allowed.cumsum(-1) == allowed.sum(-1, keepdim=True))).to(p.dtype)
         case "only_max":
-            return top.to(p.dtype)
+            return top.to(p.dtype).masked_fill(unknown, torch.nan)
         case "keep_max_uniform":
             rest = p.masked_fill(top, 0).sum(-1, keepdim=True)  # 1 - p[m], without the cancellation
             return torch.where(top, p, allowed * rest / (n - 1).clamp(min=1))
@@ -107,12 +107,16 @@ def dropout(call: Call, weights: Tensor) -> Tensor:
     if call.dropout_seeds is None:
         return weights
     _, heads, rows, keys = weights.shape
-    return weights * kept(call.dropout_seeds, heads, rows, keys, call.dropout_p) * dropout_gain(call.dropout_p)
+    return weights * kept(call.dropout_seeds, heads, rows, keys, call.dropout_p) * call.dropout_gain
 
 
 def mix(call: Call, weights: Tensor) -> Tensor:
     weights = weights.to(call.query.dtype)
     return weights if call.value is None else weights @ _per_query_head(call, call.value)
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def _per_query_head(call: Call, x: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import attnkern
 from attnkern._errors import InputError, first_line, is_disk_full, is_out_of_memory
-from attnkern.cli import _attribute, _probe, _report, _sweep, _train
+from attnkern.cli import _attribute, _probe, _report, _sweep, _train, _tune
 
 _RESUME = "Finished work is kept, and the same command takes it up again."
 
@@ -24,6 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     _report.add(commands)
     _train.add(commands)
     _sweep.add(commands)
+    _tune.add(commands)
     about = "show which backends work on this machine, and why any do not"
     commands.add_parser("doctor", help=about, description=about).set_defaults(run=_doctor)
 
@@ -65,7 +66,7 @@ def _explain(error: Exception) -> str | None:
 
 
 def _doctor() -> int:
-    from attnkern._doctor import doctor
+    from attnkern._machine.doctor import doctor
 
     return 0 if doctor() else 1
 

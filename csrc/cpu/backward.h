@@ -111,7 +111,7 @@ class Backward : Panel {
   // Returns whether it has written the queries' gradient.
   bool run_panel() {
     unsigned all = 0;
-    for (int64_t output = 0; output < p.outputs; ++output) all |= needs(kind(output));
+    for (int64_t output = 0; output < p.outputs; ++output) all |= p.needs_of(kind(output));
     const bool scores = (all & kScores) && !replaces;
     fetch_ahead(scores);
     const Matrix queries = scores ? multiply_keys() : Matrix{};
@@ -134,7 +134,7 @@ class Backward : Panel {
 
   // Sets score_grads_, or adds to it, and returns whether it did. The outputs then share two matrix products.
   bool run_output(int64_t output, bool adds) {
-    const unsigned need = needs(kind(output));
+    const unsigned need = p.needs_of(kind(output));
     const bool to_inputs = !replaces && (g_.query.data || g_.key.data || g_.mask.data || g_.bias.data);
     const bool to_scores = (need & kScoreGradient) && (to_inputs || g_.map.data);
     // A lone output works in place, which spares the cache two panels.

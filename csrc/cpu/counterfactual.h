@@ -33,23 +33,6 @@ ATTNKERN_INLINE Blend blend(Kind kind, const Row& row) {
   return {};
 }
 
-// What a kind needs computed. Each is a bit.
-enum Needs : unsigned { kScores = 1, kTop = 2, kRestOutput = 4, kValueSum = 8, kScoreGradient = 16 };
-
-constexpr unsigned needs(Kind kind) {
-  switch (kind) {
-    case Kind::plain: return kScores | kRestOutput | kScoreGradient;
-    case Kind::random_permute: return kScores | kScoreGradient;
-    case Kind::uniform: return kValueSum;
-    case Kind::zero_out_max: return kScores | kTop | kRestOutput | kScoreGradient;
-    case Kind::only_max: return kScores | kTop;
-    case Kind::keep_max_uniform: return kScores | kTop | kValueSum | kScoreGradient;
-    case Kind::zero_out:
-    case Kind::last_state: break;
-  }
-  return 0;
-}
-
 // Writes a blend out as weights. `r` is not read unless `rest` is other than 0.
 inline void spell_out(const Row& row, Blend b, const float* r, float* weights) {
   for_keys(row, [=](int64_t j, auto keys) ATTNKERN_LAMBDA {

@@ -51,11 +51,12 @@ class Forbidder {
     if (!p_.mask.data && !p_.bias.data) return row;
     const float* mask = p_.mask.data ? read_row(p_.mask, offset(p_.mask, batch, head, t), visible, spare_[0]) : nullptr;
     const float* bias = p_.bias.data ? read_row(p_.bias, offset(p_.bias, batch, head, t), visible, spare_[1]) : nullptr;
+    const float threshold = p_.mask_threshold;
     Ints end{}, count{}, shifted{};
     for (int64_t j = 0; j < visible; j += kLanes) {
       const Floats a = mask ? load_up_to(mask + j, visible - j) : Floats{};
       const Floats b = bias ? load_up_to(bias + j, visible - j) : Floats{};
-      const Ints allowed = first_lanes(visible - j) & ~(a <= kForbidden) & ~(b <= kForbidden);
+      const Ints allowed = first_lanes(visible - j) & ~(a <= threshold) & ~(b <= threshold);
       store(shift + j, allowed ? a + b : splat(-kInfinity));
       end = allowed ? counting_from(j + 1) : end;
       count -= allowed;

@@ -27,8 +27,8 @@ class Forward : Panel {
     alike_ = rows_alike();
     unsigned all = 0, blended = 0;
     for (int64_t output = 0; output < p.outputs; ++output) {
-      all |= needs(kind(output));
-      if (!needs_weights(output)) blended |= needs(kind(output));
+      all |= p.needs_of(kind(output));
+      if (!needs_weights(output)) blended |= p.needs_of(kind(output));
       ahead.add(outputs[output], at(outputs[output], 0), count, p.value_width);
     }
     const bool scores = (all & kScores) && !replaces;
@@ -39,8 +39,8 @@ class Forward : Panel {
         softmax_rows(i, smaller(i + kRowGroup, count), all & kTop, {products[i], products.stride});
       }
     }
-    if (p.outputs == 1 && (blended & kRestOutput)) return write_alone(values.rows(extent), outputs[0]);
-    if (blended & kRestOutput) mix(products, count, values.rows(extent), rest_outputs_.target());
+    if (p.outputs == 1 && (blended & kSoftmaxOutput)) return write_alone(values.rows(extent), outputs[0]);
+    if (blended & kSoftmaxOutput) mix(products, count, values.rows(extent), rest_outputs_.target());
     const Scratch sums = blended & kValueSum ? sum_values() : value_sums_;
     for (int64_t output = 0; output < p.outputs; ++output) {
       if (needs_weights(output)) {

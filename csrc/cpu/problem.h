@@ -7,18 +7,8 @@
 
 namespace attnkern {
 
-// attnkern.backends._call.Call, with its sizes.
-struct Problem {
-  int64_t batch, heads, key_heads, rows, keys, width, value_width;
-  View query, key, value, mask, bias, map;
-  const int64_t* permute_seeds;  // [outputs, batch]
-  const int64_t* dropout_seeds;  // [batch]
-  float scale;
-  uint32_t dropout_threshold;
-  float dropout_gain;
-  int64_t diagonal;
-  Op op;
-  bool on_weights;
+// A call, with its `Selection` and how its work is cut up.
+struct Problem : Call {
   const int* compose_heads;  // [heads]
   int64_t outputs;
   const int* kinds;       // [outputs]

@@ -39,18 +39,17 @@ template <typename T>
 class Row {
  public:
   __device__ __forceinline__ Row(const Plan& plan, const Shared& shared, int64_t index)
-      : plan_(plan), problem_(plan.problem), shared_(shared) {
-    const int head_in_launch = static_cast<int>(index / problem_.rows % plan.heads);
-    row_ = index % problem_.rows;
+      : plan_(plan), call_(plan.call), shared_(shared) {
+    const int head_in_launch = static_cast<int>(index / call_.rows % plan.heads);
+    row_ = index % call_.rows;
     head_ = plan.first_head + head_in_launch;
-    key_head_ = head_ / (problem_.heads / problem_.key_heads);
-    batch_ = index / problem_.rows / plan.heads;
+    key_head_ = head_ / (call_.heads / call_.key_heads);
+    batch_ = index / call_.rows / plan.heads;
     chosen_ = plan.chosen[head_in_launch];
-    const int64_t visible = row_ + problem_.diagonal + 1;
-    end_ = static_cast<int>(visible < 0 ? 0 : visible < problem_.keys ? visible : problem_.keys);
+    const int64_t visible = row_ + call_.diagonal + 1;
+    end_ = static_cast<int>(visible < 0 ? 0 : visible < call_.keys ? visible : call_.keys);
     for (int output = 0; output < plan.outputs; ++output) {
-      const Kind kind = kind_of(output);
-      needs_scores_ |= kind != Kind::uniform && kind != Kind::zero_out && kind != Kind::last_state;
+      needs_scores_ |= (call_.needs_of(kind_of(output)) & kScores) != 0;
     }
   }
 
@@ -61,21 +60,21 @@ class Row {
       const View& view = plan_.output[output];
       T* const out = static_cast<T*>(view.data) + offset(view, batch_, head_, row_);
       const Kind kind = kind_of(output);
-      for (int d = thread_index(); d < problem_.value_width; d += thread_count()) shared_.mixed[d] = 0.0f;
+      for (int d = thread_index(); d < call_.value_width; d += thread_count()) shared_.mixed[d] = 0.0f;
       __syncthreads();
 
       int allowed_before = 0;
       for (int first = 0; first < end_; first += plan_.tile) {
-        if (kind == Kind::random_permute) allowed_before += derange(output, first, allowed_before);
+        if (call_.needs_of(kind) & kDerangement) allowed_before += derange(output, first, allowed_before);
         hold(first);
         weigh(kind);
         mix(out);
       }
 
-      if (problem_.value.data == nullptr) {
-        for (int key = end_ + thread_index(); key < problem_.keys; key += thread_count()) store(out + key, 0.0f);
+      if (call_.value.data == nullptr) {
+        for (int key = end_ + thread_index(); key < call_.keys; key += thread_count()) store(out + key, 0.0f);
       }
-      for (int d = thread_index(); d < problem_.value_width; d += thread_count()) store(out + d, shared_.mixed[d]);
+      for (int d = thread_index(); d < call_.value_width; d += thread_count()) store(out + d, shared_.mixed[d]);
       __syncthreads();
     }
   }
@@ -86,12 +85,12 @@ class Row {
   }
 
   __device__ __forceinline__ bool composes(bool on_weights) const {
-    return (chosen_ >> kComposeBit & 1) && problem_.on_weights == on_weights;
+    return (chosen_ >> kComposeBit & 1) && call_.on_weights == on_weights;
   }
 
   __device__ __forceinline__ Term term(const View& view, int key) const {
     if (view.data == nullptr) return {0.0f, false};
-    return read_term(view, offset(view, batch_, head_, row_) + key * view.stride[3]);
+    return read_term(view, offset(view, batch_, head_, row_) + key * view.stride[3], call_.mask_threshold);
   }
 
   __device__ __forceinline__ Rows<T> held_rows(const View& view, int64_t width) const {
@@ -100,10 +99,10 @@ class Row {
   }
 
   __device__ __forceinline__ void load_query() const {
-    const View& view = problem_.query;
+    const View& view = call_.query;
     const T* const query = static_cast<const T*>(view.data) + offset(view, batch_, head_, row_);
-    for (int d = thread_index(); d < problem_.width; d += thread_count()) {
-      shared_.query[d] = widen(query[d * view.stride[3]]) * problem_.scale;
+    for (int d = thread_index(); d < call_.width; d += thread_count()) {
+      shared_.query[d] = widen(query[d * view.stride[3]]) * call_.scale;
     }
     __syncthreads();
   }
@@ -121,7 +120,7 @@ class Row {
   // Comes before `score`, so that a forbidden key is never read. It also starts each score at its bias and mask.
   __device__ __forceinline__ void forbid() const {
     for (int j = thread_index(); j < size_; j += thread_count()) {
-      const Term bias = term(problem_.bias, first_ + j), mask = term(problem_.mask, first_ + j);
+      const Term bias = term(call_.bias, first_ + j), mask = term(call_.mask, first_ + j);
       shared_.allowed[j] = !bias.forbids && !mask.forbids;
       shared_.scores[j] = bias.value + mask.value;
     }
@@ -129,7 +128,7 @@ class Row {
   }
 
   __device__ __forceinline__ void score() const {
-    const Rows<T> keys = held_rows(problem_.key, problem_.width);
+    const Rows<T> keys = held_rows(call_.key, call_.width);
     switch (plan_.key_load) {
       case 16: add_dot_products<16>(keys, shared_); break;
       case 8: add_dot_products<8>(keys, shared_); break;
@@ -139,7 +138,7 @@ class Row {
 
   __device__ __forceinline__ void compose() const {
     for (int j = thread_index(); j < size_; j += thread_count()) {
-      shared_.scores[j] = combine(problem_.op, shared_.scores[j], term(problem_.map, first_ + j).value);
+      shared_.scores[j] = combine(call_.op, shared_.scores[j], term(call_.map, first_ + j).value);
     }
     __syncthreads();
   }
@@ -163,6 +162,7 @@ class Row {
   __device__ __forceinline__ float counterfactual(Kind kind, int j) const {
     const int key = first_ + j;
     const bool is_top = key == tally_.top_key;
+    if ((call_.needs_of(kind) & kTop) && tally_.top != tally_.top) return tally_.top;  // a NaN hides the top key
     switch (kind) {
       case Kind::plain: break;
       case Kind::random_permute: return shared_.weights[j];  // left there by `derange`
@@ -181,7 +181,7 @@ class Row {
   // round at the end. Each tile of the row is sorted in turn and offers its nearest key, so no memory grows with the
   // row. Returns the number of allowed keys in the tile.
   __device__ __forceinline__ int derange(int output, int first, int allowed_before) {
-    const int64_t seed = problem_.permute_seeds[(plan_.first_output + output) * problem_.batch + batch_];
+    const int64_t seed = call_.permute_seeds[(plan_.first_output + output) * call_.batch + batch_];
     const uint32_t state = absorb(absorb_seed(seed), static_cast<uint32_t>(tally_.count));
     const auto hash = [state](int rank) { return absorb(state, static_cast<uint32_t>(rank)); };
 
@@ -224,10 +224,10 @@ class Row {
   }
 
   __device__ __forceinline__ float dropout(float weight, int key) const {
-    if (problem_.dropout_seeds == nullptr) return weight;
-    uint32_t bits = absorb(absorb_seed(problem_.dropout_seeds[batch_]), static_cast<uint32_t>(head_));
+    if (call_.dropout_seeds == nullptr) return weight;
+    uint32_t bits = absorb(absorb_seed(call_.dropout_seeds[batch_]), static_cast<uint32_t>(head_));
     bits = absorb(absorb(bits, static_cast<uint32_t>(row_)), static_cast<uint32_t>(key));
-    return weight * (bits >> 8 >= problem_.dropout_threshold ? problem_.dropout_gain : 0.0f);
+    return weight * (bits >> 8 >= call_.dropout_threshold ? call_.dropout_gain : 0.0f);
   }
 
   __device__ __forceinline__ void weigh(Kind kind) const {
@@ -235,7 +235,7 @@ class Row {
       float weight = 0.0f;
       if (shared_.allowed[j]) {
         weight = counterfactual(kind, j);
-        if (composes(true)) weight = combine(problem_.op, weight, term(problem_.map, first_ + j).value);
+        if (composes(true)) weight = combine(call_.op, weight, term(call_.map, first_ + j).value);
         weight = dropout(weight, first_ + j);
       }
       shared_.weights[j] = weight;
@@ -244,12 +244,12 @@ class Row {
   }
 
   __device__ __forceinline__ void mix(T* out) const {
-    if (problem_.value.data == nullptr) {
+    if (call_.value.data == nullptr) {
       for (int j = thread_index(); j < size_; j += thread_count()) store(out + first_ + j, shared_.weights[j]);
       __syncthreads();
       return;
     }
-    const Rows<T> values = held_rows(problem_.value, problem_.value_width);
+    const Rows<T> values = held_rows(call_.value, call_.value_width);
     switch (plan_.value_load) {
       case 16: add_weighted_rows<16>(values, shared_); break;
       case 8: add_weighted_rows<8>(values, shared_); break;
@@ -258,7 +258,7 @@ class Row {
   }
 
   const Plan& plan_;
-  const Problem& problem_;
+  const Call& call_;
   const Shared& shared_;
   int64_t batch_, head_, key_head_, row_;
   unsigned chosen_;
@@ -274,7 +274,7 @@ template <typename T>
 __global__ void __launch_bounds__(kMaxThreads, 3) attend(const __grid_constant__ Plan plan) {
   extern __shared__ uint4 shared_memory[];
   const Shared shared(reinterpret_cast<unsigned char*>(shared_memory), plan.layout);
-  const int64_t rows = plan.problem.batch * plan.heads * plan.problem.rows;
+  const int64_t rows = plan.call.batch * plan.heads * plan.call.rows;
   for (int64_t index = blockIdx.x; index < rows; index += gridDim.x) Row<T>(plan, shared, index).attend();
 }
 

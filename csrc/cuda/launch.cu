@@ -47,12 +47,12 @@ int load_bytes(const View& view, int64_t width) {
   return bits % 16 == 0 ? 16 : bits % 8 == 0 ? 8 : element;
 }
 
-void validate(const Problem& problem, const Selection& selection, size_t outputs) {
-  const auto heads = static_cast<size_t>(problem.heads);
-  if (std::max(problem.width, problem.value_width) > kMaxWidth) {
+void validate(const Call& call, const Selection& selection, size_t outputs) {
+  const auto heads = static_cast<size_t>(call.heads);
+  if (std::max(call.width, call.value_width) > kMaxWidth) {
     throw std::invalid_argument("the cuda kernel takes head widths up to " + std::to_string(kMaxWidth));
   }
-  if (problem.keys > kMaxKeys) {
+  if (call.keys > kMaxKeys) {
     throw std::invalid_argument("the cuda kernel takes up to " + std::to_string(kMaxKeys) + " keys");
   }
   if (selection.compose_heads.size() != heads || selection.kinds.size() != outputs ||
@@ -63,9 +63,9 @@ void validate(const Problem& problem, const Selection& selection, size_t outputs
 
 // Fills in the outputs and heads that one launch serves. Returns whether any of them is permuted.
 bool select(Plan& plan, const Selection& selection, const std::vector<View>& outputs) {
-  const Problem& problem = plan.problem;
+  const Call& call = plan.call;
   plan.outputs = std::min(kMaxOutputs, static_cast<int>(outputs.size()) - plan.first_output);
-  plan.heads = static_cast<int>(std::min<int64_t>(kMaxHeads, problem.heads - plan.first_head));
+  plan.heads = static_cast<int>(std::min<int64_t>(kMaxHeads, call.heads - plan.first_head));
   for (int head = 0; head < plan.heads; ++head) {
     plan.chosen[head] = selection.compose_heads[plan.first_head + head] ? 1 << kComposeBit : 0;
   }
@@ -74,37 +74,37 @@ bool select(Plan& plan, const Selection& selection, const std::vector<View>& out
     const int output = plan.first_output + i;
     plan.output[i] = outputs[output];
     plan.kind[i] = static_cast<Kind>(selection.kinds[output]);
-    permutes |= plan.kind[i] == Kind::random_permute;
+    permutes |= (call.needs_of(plan.kind[i]) & kDerangement) != 0;
     for (int head = 0; head < plan.heads; ++head) {
-      if (selection.kind_heads[output * problem.heads + plan.first_head + head]) plan.chosen[head] |= 1 << i;
+      if (selection.kind_heads[output * call.heads + plan.first_head + head]) plan.chosen[head] |= 1 << i;
     }
   }
-  if (permutes && problem.permute_seeds == nullptr) throw std::invalid_argument("random_permute needs its seeds");
+  if (permutes && call.permute_seeds == nullptr) throw std::invalid_argument("random_permute needs its seeds");
   return permutes;
 }
 
 }  // namespace
 
-void forward(const Problem& problem, const Selection& selection, const std::vector<View>& outputs, uintptr_t stream) {
-  validate(problem, selection, outputs.size());
-  const Kernel kernel = kernel_for(problem.query.dtype);
+void forward(const Call& call, const Selection& selection, const std::vector<View>& outputs, uintptr_t stream) {
+  validate(call, selection, outputs.size());
+  const Kernel kernel = kernel_for(call.query.dtype);
   // A sentence's keys are too few to feed eight warps, and smaller blocks let more rows run at once.
-  const int threads = problem.keys * problem.width <= 128 * 64 ? kMaxThreads / 2 : kMaxThreads;
+  const int threads = call.keys * call.width <= 128 * 64 ? kMaxThreads / 2 : kMaxThreads;
 
   Plan plan{};
-  plan.problem = problem;
-  plan.key_load = load_bytes(problem.key, problem.width);
-  plan.value_load = load_bytes(problem.value, problem.value_width);
+  plan.call = call;
+  plan.key_load = load_bytes(call.key, call.width);
+  plan.value_load = load_bytes(call.value, call.value_width);
   for (plan.first_output = 0; plan.first_output < static_cast<int>(outputs.size()); plan.first_output += kMaxOutputs) {
-    for (plan.first_head = 0; plan.first_head < problem.heads; plan.first_head += kMaxHeads) {
+    for (plan.first_head = 0; plan.first_head < call.heads; plan.first_head += kMaxHeads) {
       const bool permutes = select(plan, selection, outputs);
       for (int limit = ATTNKERN_MAX_TILE;; limit /= 2) {
-        plan.tile = static_cast<int>(std::min<int64_t>(limit, problem.keys));
-        plan.layout = lay_out(problem, threads, plan.tile, permutes);
+        plan.tile = static_cast<int>(std::min<int64_t>(limit, call.keys));
+        plan.layout = lay_out(call, threads, plan.tile, permutes);
         if (plan.layout.size <= kSharedBytes) break;
       }
       // The grid's first axis, because the others stop at 65,535.
-      const int64_t blocks = std::min<int64_t>(problem.batch * plan.heads * problem.rows, ATTNKERN_MAX_BLOCKS);
+      const int64_t blocks = std::min<int64_t>(call.batch * plan.heads * call.rows, ATTNKERN_MAX_BLOCKS);
       void* arguments[] = {&plan};
       check(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)), dim3(threads), arguments, plan.layout.size,
                              reinterpret_cast<cudaStream_t>(stream)),

@@ -28,19 +28,19 @@ struct Term {
   bool forbids;
 };
 
-__device__ __forceinline__ Term read_term(const View& view, int64_t at) {
+__device__ __forceinline__ Term read_term(const View& view, int64_t at, float threshold) {
   float value;
   switch (view.dtype) {
     case Dtype::boolean: return {0.0f, static_cast<const uint8_t*>(view.data)[at] == 0};
     case Dtype::float64: {  // compared before it is rounded
       const double exact = static_cast<const double*>(view.data)[at];
-      return {static_cast<float>(exact), exact <= kForbidden};
+      return {static_cast<float>(exact), exact <= threshold};
     }
     case Dtype::float16: value = widen(static_cast<const __half*>(view.data)[at]); break;
     case Dtype::bfloat16: value = widen(static_cast<const __nv_bfloat16*>(view.data)[at]); break;
     default: value = static_cast<const float*>(view.data)[at];
   }
-  return {value, value <= kForbidden};
+  return {value, value <= threshold};
 }
 
 template <int Bytes> struct Word;

@@ -23,7 +23,7 @@ struct Layout {
 };
 
 struct Plan {
-  Problem problem;
+  Call call;
   Layout layout;
   int tile;                    // keys whose scores a block holds at once
   int key_load, value_load;    // bytes that a lane reads at once
@@ -70,7 +70,7 @@ struct Shared {
         gaps(reinterpret_cast<uint32_t*>(memory + at.gaps)) {}
 };
 
-inline Layout lay_out(const Problem& problem, int threads, int tile, bool permutes) {
+inline Layout lay_out(const Call& call, int threads, int tile, bool permutes) {
   Layout at{};
   const auto take = [&at](int64_t count, int64_t bytes) {
     const int offset = at.size;
@@ -79,8 +79,8 @@ inline Layout lay_out(const Problem& problem, int threads, int tile, bool permut
   };
   at.tallies = take(threads / kWarp, sizeof(Tally));
   at.counts = take(threads / kWarp, sizeof(int));
-  at.query = take(problem.width, sizeof(float));
-  at.mixed = take(problem.value_width, sizeof(float));
+  at.query = take(call.width, sizeof(float));
+  at.mixed = take(call.value_width, sizeof(float));
   at.partials = take(threads * kWidestPack, sizeof(float));
   at.scores = take(tile, sizeof(float));
   at.weights = take(tile, sizeof(float));

@@ -225,7 +225,7 @@ def test_sizes_that_cannot_be_served_raise():
 
 def test_python_runs_while_a_kernel_does(monkeypatch):
     """With switching all but off, the main thread can run again only once the worker gives up the GIL itself."""
-    inside, kernel = [], _cpu._kernels.forward
+    inside, kernel = [], _cpu._kernels.Passes.forward
     entered = threading.Event()
 
     def watched(*args):
@@ -234,7 +234,7 @@ def test_python_runs_while_a_kernel_does(monkeypatch):
         kernel(*args)
         inside.clear()
 
-    monkeypatch.setattr(_cpu._kernels, "forward", watched)
+    monkeypatch.setattr(_cpu._kernels.Passes, "forward", watched)
     x = torch.randn(1, 8, 2048, 64)
     worker = threading.Thread(target=attention, args=(x, x, x))
     interval = sys.getswitchinterval()

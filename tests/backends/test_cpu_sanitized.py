@@ -18,12 +18,12 @@ spec = importlib.util.spec_from_file_location("attnkern.backends._cpu_kernels", 
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules[spec.name])
 from attnkern import Counterfactual, counterfactuals
-from attnkern.backends import _cpu, _replay
+from attnkern.backends import _cpu, _plan
 from tests.cases import COUNTERFACTUALS, Case, check, random_case
 assert _cpu._kernels.__file__ == sys.argv[1]
 torch.set_num_threads(3)
 for _cpu._chosen, name in enumerate(_cpu.instruction_sets()):
-    _replay.plans.clear()
+    _plan.forget()
     for seed in range(96):
         check(random_case(seed + 96 * _cpu._chosen, dtypes=(torch.float32, torch.float32, torch.float16)), "cpu")
     check(Case("multiply-scores", 1, 4, rows=140, keys=131, bias="HTS"), "cpu")

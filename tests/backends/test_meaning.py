@@ -8,7 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.testing import assert_close
 
 from attnkern import Compose, Counterfactual, attention, attention_weights, counterfactuals
-from tests.cases import COUNTERFACTUALS, MODES, Case, evaluate, tensors_of
+from tests.cases import COUNTERFACTUALS, MODES, NEED_TOP, Case, evaluate, tensors_of
 
 EXAMPLE = {
     None: 25,
@@ -109,12 +109,37 @@ def test_a_forbidden_key_ignores_its_key_and_its_map(backend, on):
     assert got.item() == pytest.approx((8 + 5 * 32) / 6)
 
 
-@pytest.mark.parametrize("kind", [None, "random_permute", "keep_max_uniform"])
+@pytest.mark.parametrize("kind", [None, "random_permute", *NEED_TOP])
 @pytest.mark.parametrize("place", [0, 2])
 def test_a_nan_score_is_not_hidden(backend, kind, place):
     query, key, value = example()
     key[0, 0, place] = torch.nan
     assert attention(query, key, value, counterfactual=kind, backend=backend).isnan().all()
+    assert attention_weights(query, key, counterfactual=kind, backend=backend).isnan().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("factor", [1e4, 1e12])
+def test_a_huge_map_or_scale_leaves_only_the_top_key(backend, factor, dtype):
+    query, key, value = (x.to(dtype) for x in example())
+    for options in ({"scale": 0.7 * factor}, {"compose": Compose(torch.full((1, 1, 3), 0.7 * factor), "multiply")}):
+        output = attention(query, key, value.requires_grad_(), **options, backend=backend)
+        assert output.item() == 32
+        assert torch.autograd.grad(output, value)[0].flatten().tolist() == [0, 0, 1]
+
+
+@pytest.mark.parametrize(("scale", "weights"), [(-1.0, [1, 1 / 2, 1 / 5]), (0.0, [1, 1, 1])])
+def test_a_scale_that_is_not_positive(backend, scale, weights):
+    plain, top = counterfactuals(*example(), scale=scale, kinds=[None, "only_max"], backend=backend)
+    assert plain.item() == pytest.approx((8 * weights[0] + 16 * weights[1] + 32 * weights[2]) / sum(weights))
+    assert top.item() == 8
+
+
+@pytest.mark.parametrize("argument", ["attn_mask", "bias"])
+@pytest.mark.parametrize(("threshold", "expected"), [(-math.inf, 12), (-2e4, 12), (-1e4, 8), (-0.5, 0)])
+def test_the_threshold_of_a_mask_can_be_moved(backend, argument, threshold, expected):
+    options = {argument: row(-1.0, -1e4, -torch.inf), "mask_threshold": threshold, "backend": backend}
+    assert attention(*example(), counterfactual="uniform", **options).item() == pytest.approx(expected)
 
 
 def test_a_map_of_minus_infinity_leaves_a_key_allowed(backend):

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import attnkern
 from attnkern import Compose, Counterfactual, attention
-from attnkern.backends import _cpu, _operators
+from attnkern.backends import _operators, _plan
 from attnkern.backends._call import KINDS, OPS, Call
 
 
@@ -37,16 +37,14 @@ def test_opcheck(fused):
     kinds = [KINDS.index("zero_out_max"), KINDS.index("random_permute")]
     call = Call(
         query, key, value, None, bias, maps.detach()[:, None].requires_grad_(), seeds, seeds[0].clone(),
-        0.3, 0.2, 0, OPS.index("multiply"), False, [1, 0], kinds, [1, 1, 0, 1],
+        0.3, -9000.0, 0.2, 0, OPS.index("multiply"), False, [1, 0], kinds, [1, 1, 0, 1],
     )  # fmt: skip
     call = call if fused == "cpu" else call.only(0)  # Triton's interpreter is slow
     torch.library.opcheck(_operators.attention, (*call, fused))
     one = [x.detach() if isinstance(x, torch.Tensor) else x for x in call.only(0)]
     output, stats = _operators.attention(*one, fused)
     needs = [True, True, False, False, True, True]
-    torch.library.opcheck(
-        _operators.attention_backward, (torch.randn_like(output), output, stats[0], needs, *one, fused)
-    )
+    torch.library.opcheck(_operators.attention_backward, (torch.randn_like(output), output, stats, needs, *one, fused))
 
 
 @pytest.mark.parametrize(
@@ -139,8 +137,13 @@ def test_per_example_gradients(fused):
 
 def test_vmap_over_a_bias_that_the_batch_shares_does_not_spread_it(monkeypatch):
     query, key, value, _, maps = (x.detach() for x in inputs())
-    biases, seen, forward = torch.randn(3, 1, 2, 5, 6), [], _cpu.forward
-    monkeypatch.setattr(_cpu, "forward", lambda call, *rest: seen.append(call.bias.shape) or forward(call, *rest))
+    biases, seen, forward = torch.randn(3, 1, 2, 5, 6), [], _plan.Plan.forward
+
+    def watched(plan, call, keep_stats):
+        seen.append(call.bias.shape)
+        return forward(plan, call, keep_stats)
+
+    monkeypatch.setattr(_plan.Plan, "forward", watched)
 
     def run(backend, biases):
         loss = torch.func.grad_and_value(lambda key, bias: layer(backend)(query, key, value, bias, maps).sin().sum())

@@ -8,9 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from attnkern.backends import _cuda_wins
-from tools import cuda_wins, gpu_check
-from tools.cuda_wins import Size, Sort, Timing
+from tools import gpu_check
 from tools.gpu_check import Step
 
 
@@ -82,26 +80,6 @@ def test_the_card_only_tests_of_the_cuda_backend_run_in_rehearsal():
     done = subprocess.run(command, cwd=gpu_check.ROOT, env=gpu_check.environment(True), capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
     assert "skipped" not in done.stdout
-
-
-def timings(mode, cuda_us):
-    """`cuda_us` maps (rows, keys) to cuda's time, where triton takes 10, or to a fault."""
-    sort = Sort("float16", 64, mode)
-    return [
-        Timing(sort, Size(8, *size), *((1, 10, us) if isinstance(us, str) else (us, 10, "")))
-        for size, us in cuda_us.items()
-    ]
-
-
-def test_a_size_is_a_win_only_if_every_smaller_one_is():
-    measured = [
-        timings("plain", {(1, 32): 5, (1, 128): 5, (4, 32): 5, (4, 128): 9.5}),
-        timings("uniform", {(1, 32): 5, (1, 128): 12, (4, 32): 5, (4, 128): 5}),
-        timings("only_max", {(1, 32): 5, (1, 128): "cuda: wrong"}),
-    ]
-    stored = json.loads(json.dumps(cuda_wins.table("Card", measured)))
-    found = {key[3]: sorted(boxes) for key, boxes in _cuda_wins.parse(stored).items()}
-    assert found == {"plain": [(8, 1, 128), (8, 4, 32)], "uniform": [(8, 4, 32)]}
 
 
 def test_a_dead_cuda_context_costs_one_test(tmp_path):

@@ -1,28 +1,36 @@
 """The `triton` backend: online-softmax kernels for NVIDIA cards. docs/triton.md says how they work."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable
+from typing import Any
 
-from torch import Tensor
+import torch
 
-from attnkern.backends import _buffers
+from attnkern._tf32 import allows_tf32
 from attnkern.backends._call import Call
-from attnkern.backends._triton._backward import differentiate as backward
+from attnkern.backends._triton._backward import Backward
 from attnkern.backends._triton._device import refusal
-from attnkern.backends._triton._forward import attend
-from attnkern.backends._triton._steps import Stats
-from attnkern.backends._triton._weights import write_weights
+from attnkern.backends._triton._forward import STATS, Forward
 
-__all__ = ["STATS", "backward", "forward", "refusal"]
+__all__ = ["JOINT_BACKWARD", "STATS", "prepare_backward", "prepare_forward", "refusal"]
 
-STATS = len(Stats._fields)
+JOINT_BACKWARD = False
 
 
-def forward(call: Call, outputs: Sequence[Tensor], stats: Tensor | None) -> None:
-    if call.value is not None:
-        attend(call, outputs, stats)
-        return
-    if stats is None:
-        stats = _buffers.stats(call, STATS)
-    attend(call, [None] * len(outputs), stats)
-    for index, output in enumerate(outputs):
-        write_weights(call.only(index), output, stats[index])
+def _prepare(launches: Callable[..., Callable[..., None]], call: Call, *others: Any) -> Callable[..., None]:
+    """torch's switch for TF32 is no part of a signature, so a float32 pass is prepared for each of its settings."""
+    if call.query.dtype != torch.float32:
+        return launches(call, *others)
+    prepared: dict[bool, Callable[..., None]] = {}
+
+    def run(*arguments: Any) -> None:
+        tf32 = allows_tf32()
+        if tf32 not in prepared:
+            prepared[tf32] = launches(*arguments)
+        prepared[tf32](*arguments)
+
+    return run
+
+
+prepare_forward = functools.partial(_prepare, Forward)
+prepare_backward = functools.partial(_prepare, Backward)

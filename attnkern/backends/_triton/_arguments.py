@@ -1,49 +1,42 @@
-"""What the host hands to a kernel, in a form that lengths and strides cannot recompile.
-
-Triton compiles a kernel anew when an integer argument becomes 1 or a multiple of 16, and `do_not_specialize` does not
-reach into tuples. So every integer travels hidden, and what is worth specialising on is stated as a constant.
-"""
+"""What the host hands to a kernel. Lengths and strides are run-time values, and what shapes the code is a constant."""
 
 import functools
-from collections.abc import Sequence
+import math
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from attnkern.backends._call import Call
-from attnkern.backends._hashing import dropout_gain, dropout_threshold
+from attnkern.backends._call import Call, diagonal
+from attnkern.backends._signature import FAR
 
-_HEADS_PER_WORD = tl.constexpr(29)  # a hidden word still fits in an int32
+WORD = 16  # bytes in the widest load
+_FAR_ROWS = 2**24  # of a few values each
+_HEADS_PER_WORD = tl.constexpr(31)
 
-HeadSet = tuple[int, ...] | None  # hidden bit masks; `None` is every head
-
-
-def hide(number: int) -> int:
-    """Never 1 and never even."""
-    return 4 * number + 3
-
-
-@triton.jit
-def reveal(hidden: tl.tensor) -> tl.tensor:
-    return hidden >> 2
+HeadSet = tuple[int, ...] | None  # bit masks; `None` is every head
 
 
 class View(NamedTuple):
-    """A 4-D tensor. The strides are hidden, and are 0 on axes of size 1."""
+    """A 4-D tensor."""
 
     data: Tensor
-    batch: int  # these three count in `unit`s, which shows the compiler how wide a load may be
-    head: int
-    row: int
-    column: int | tl.constexpr  # a constant when it is 1
-    unit: tl.constexpr
+    strides: tuple[int, ...]
+    unit: tl.constexpr  # if above 1: `data` is aligned to a word, and the first three strides are multiples of this
+    dense: tl.constexpr  # whether the last stride is 1
+    row: tl.constexpr  # the third stride if it is compiled in, or else 0
     far: tl.constexpr  # whether an offset within one head needs 64 bits
 
 
+# Makes the view of any tensor that is laid out like the one that it was prepared for, and `None` of `None`.
+Viewer = Callable[[Any], Any]
+
+
 class Inputs(NamedTuple):
-    """A call. Integers are hidden."""
+    """A call, less what a `Spec` holds."""
 
     query: View
     key: View
@@ -52,66 +45,120 @@ class Inputs(NamedTuple):
     bias: View | None
     map: View | None
     dropout_seeds: Tensor | None
+    first_row: int  # a launch serves the query rows from this one up to `end_row`
+    end_row: int
+    seqlen_k: int
+    diagonal: int
+    scale: float
+    mask_threshold: float
     dropout_threshold: int
     dropout_gain: float
-    scale: float
     compose_heads: HeadSet
     heads: int
     group: tl.constexpr  # query heads that share a key head
-    first_row: int  # a launch serves the query rows from this one up to `end_row`
-    end_row: int
-    keys: int  # in `key_unit`s
-    key_unit: tl.constexpr
-    diagonal: int
 
 
-def inputs(call: Call) -> Inputs:
-    (_, heads, rows, _), (_, key_heads, keys, _) = call.query.shape, call.key.shape
-    by_key = call.value is None or call.mask is not None or call.bias is not None or call.map is not None
-    key_unit = 8 if by_key and keys % 8 == 0 else 1
-    return Inputs(
-        matrix(call.query),
-        matrix(call.key),
-        matrix_or_none(call.value),
-        None if call.mask is None else term(call.mask),
-        None if call.bias is None else term(call.bias),
-        None if call.map is None else term(call.map),
-        call.dropout_seeds,
-        hide(dropout_threshold(call.dropout_p)),
-        dropout_gain(call.dropout_p),
-        call.scale,
-        head_set(tuple(call.compose_heads)),
-        hide(heads),
-        _constant(heads // key_heads),
-        hide(0),
-        hide(rows),
-        hide(keys // key_unit),
-        _constant(key_unit),
-        hide(call.diagonal),
-    )
+def packer(first: Call) -> Callable[[Call, int, int], Inputs]:
+    """Makes the `Inputs` of any call like `first`, given its numbers of queries and keys."""
+    query, key, value = (matrix(x, in_loop=True) for x in (first.query, first.key, first.value))
+    mask, bias, map_ = term(first.mask), term(first.bias), term(first.map)
+    heads, causal = first.query.shape[1], first.causal
+    fixed = (
+        first.scale, first.mask_threshold, first.dropout_threshold, first.dropout_gain, head_set(first.compose_heads),
+        heads, _constant(heads // first.key.shape[1]),
+    )  # fmt: skip
+
+    def pack(call: Call, seqlen_q: int, seqlen_k: int) -> Inputs:
+        changing = (
+            query(call.query), key(call.key), value(call.value), mask(call.mask), bias(call.bias), map_(call.map),
+            call.dropout_seeds, 0, seqlen_q, seqlen_k, diagonal(causal, seqlen_q, seqlen_k),
+        )  # fmt: skip
+        return _new(Inputs, changing + fixed)
+
+    return pack
 
 
-def matrix(x: Tensor) -> View:
-    """`[B, H, length, width]`. The width belongs to the model, so any alignment that it gives is worth a variant."""
-    return View(x, *_layout(x.shape, x.stride(), (8, 4, 2)))
+_new = tuple.__new__  # a named tuple's own constructor takes three times as long
 
 
-def matrix_or_none(x: Tensor | None) -> View | None:
-    return None if x is None else matrix(x)
+def _absent(x: object) -> None:
+    return None
 
 
-def term(x: Tensor) -> View:
-    """Broadcastable to `[B, H, T, S]`. Its alignment follows the sentence length, so there are just two variants."""
-    return View(x, *_layout(x.shape, x.stride(), (8,)))
+def matrix(first: Tensor | None, step: int = 1, in_loop: bool = False) -> Viewer:
+    """For `[B, H, length, width]`, read or written in whole rows. It gets as wide a unit as divides its rows.
+
+    A width that follows the sentence length gives `step=8`: it then has just two units, which limits the variants.
+    `in_loop` is for a tensor that an inner loop loads.
+    """
+    if first is None:
+        return _absent
+    width = first.shape[3]
+    fixed = _layout(first, math.gcd(alignment(first), width) if width % step == 0 else 1, fixed_row(first) * in_loop)
+    return lambda x: _new(View, (x, x.stride()) + fixed)  # noqa: RUF005  (unpacking is slower)
 
 
-@functools.lru_cache(maxsize=4096)
-def _layout(shape: Sequence[int], strides: Sequence[int], units: Sequence[int]) -> tuple[Any, ...]:
-    batch, head, row, column = (stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
-    unit = next((u for u in units if column == 1 and not any(n % u for n in (batch, head, row, shape[3]))), 1)
-    far = shape[2] * row + shape[3] * column >= 2**31
-    outer = (hide(stride // unit) for stride in (batch, head, row))
-    return *outer, _constant(hide(1)) if column == 1 else hide(column), _constant(unit), _constant(far)
+def term(first: Tensor | None) -> Viewer:
+    """For what broadcasts to `[B, H, T, S]`. Axes of size 1 get a stride of 0."""
+    if first is None:
+        return _absent
+    fixed = _layout(first, alignment(first) if reach(first) == "aligned" else 1)
+    pick = operator.itemgetter(*(axis if size > 1 else 4 for axis, size in enumerate(first.shape)))
+    return lambda x: _new(View, (x, pick(x.stride() + (0,))) + fixed)  # noqa: RUF005
+
+
+def fields(call: Call, unit: int) -> Viewer:
+    """For a contiguous buffer of our own, with a few float32 values for each query row."""
+    fixed = _constant(unit), _constant(True), _constant(0), _constant(call.query.shape[2] * len(call.kinds) > _FAR_ROWS)
+    return lambda x: _new(View, (x, x.stride()) + fixed)  # noqa: RUF005
+
+
+def table(x: Tensor, strides: tuple[int, ...]) -> View:
+    """For a derangement's table, whose height changes from call to call."""
+    return View(x, strides, _constant(1), _constant(True), _constant(0), _constant(True))
+
+
+def reach(x: Tensor | None) -> str:
+    """How a term is loaded. `_terms.py` explains the names."""
+    if x is None:
+        return ""
+    if not varies(x, 2):
+        return "shared"
+    if not _is_dense(x) or x.element_size() > 4:
+        return "strided"
+    return "aligned" if alignment(x) * x.element_size() == WORD else "unaligned"
+
+
+def alignment(x: Tensor) -> int:
+    """The most elements, up to a word of them, that the address of every row is a multiple of."""
+    if not _is_dense(x) or x.data_ptr() % WORD:
+        return 1
+    return math.gcd(WORD // x.element_size(), *(x.stride(axis) for axis in range(3) if x.shape[axis] > 1))
+
+
+def fixed_row(x: Tensor) -> int:
+    """The stride between rows if it belongs to the model, as it does unless sentences lie inside rows. Or else 0.
+
+    As a constant, it frees the registers that would hold an address for each load of a tile.
+    """
+    holds_sentences = x.shape[0] > 1 and 0 < x.stride(0) <= x.stride(2)
+    return x.stride(2) if _is_dense(x) and x.shape[2] > 1 and not holds_sentences and not is_far(x) else 0
+
+
+def varies(x: Tensor | None, axis: int) -> bool:
+    return x is not None and x.shape[axis] > 1 and x.stride(axis) != 0
+
+
+def is_far(x: Tensor) -> bool:
+    return sum((x.shape[axis] - 1) * x.stride(axis) for axis in (2, 3)) >= FAR
+
+
+def _is_dense(x: Tensor) -> bool:
+    return x.shape[3] > 1 and x.stride(3) == 1
+
+
+def _layout(x: Tensor, unit: int, row: int = 0) -> tuple[tl.constexpr, ...]:
+    return _constant(unit), _constant(_is_dense(x)), _constant(row), _constant(is_far(x))
 
 
 @functools.lru_cache(maxsize=None, typed=True)
@@ -136,18 +183,13 @@ def constants(fields: Any) -> Constants:
     return text
 
 
-def varies(x: Tensor | None, axis: int) -> bool:
-    return x is not None and x.shape[axis] > 1 and x.stride(axis) != 0
-
-
-@functools.lru_cache(maxsize=1024)
-def head_set(flags: tuple[int, ...]) -> HeadSet:
+def head_set(flags: Sequence[int]) -> HeadSet:
     """Flags that are all 0 belong to no map or to plain attention, which every head gets."""
     if all(flags) or not any(flags):
         return None
     size = _HEADS_PER_WORD.value
     words = (flags[start : start + size] for start in range(0, len(flags), size))
-    return tuple(hide(sum(flag << bit for bit, flag in enumerate(word))) for word in words)
+    return tuple(sum(flag << bit for bit, flag in enumerate(word)) for word in words)
 
 
 @triton.jit
@@ -159,5 +201,5 @@ def includes(heads: "HeadSet", head: tl.tensor) -> tl.tensor:
         for i in tl.static_range(1, len(heads)):
             word = tl.where(head // _HEADS_PER_WORD == i, heads[i], word)
         # The interpreter broadcasts the bare result of a scalar comparison as an integer.
-        found = tl.where(((reveal(word) >> (head % _HEADS_PER_WORD)) & 1) != 0, True, False)
+        found = tl.where(((word >> (head % _HEADS_PER_WORD)) & 1) != 0, True, False)
     return found

@@ -1,109 +1,155 @@
 """The launches of the backward pass."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from attnkern.backends import _buffers
-from attnkern.backends._call import Call, Gradients
-from attnkern.backends._triton._arguments import constants, head_set, hide, inputs, matrix, matrix_or_none, term
-from attnkern.backends._triton._derangement import Band, bands
-from attnkern.backends._triton._device import ceil_div, launch
+from attnkern.backends._call import TERMS, Call, Gradients
+from attnkern.backends._triton._arguments import Inputs, constants, fields, head_set, matrix, packer, term
+from attnkern.backends._triton._derangement import bands_of
 from attnkern.backends._triton._gradients import Counts, Upstream, keys_kernel, queries_kernel, term_kernel
-from attnkern.backends._triton._plan import Plan, plan, traits
+from attnkern.backends._triton._launcher import Launcher
+from attnkern.backends._triton._spec import Spec, specify
+from attnkern.backends._triton._tiles import chunks
 
 _ENOUGH_PROGRAMS = 512  # to fill a card
 _LEAST_STEPS = 4  # that are worth a program of their own
 
 
-def differentiate(call: Call, grad: Tensor, output: Tensor, stats: Tensor, into: Gradients) -> None:
-    if call.value is not None and grad.stride(3) != 1:
-        grad = grad.contiguous()  # as after `.sum()`: one copy is cheaper than narrow loads for every tile
-    packed, grad_view = inputs(call), term(grad) if call.value is None else matrix(grad)
-    t = traits(call, packed, grad_view)
-    p = plan(t, "queries")
-    into = _without_zeros(into, p)
-    through_softmax = p.softmax and any(x is not None for x in (into.query, into.key, into.mask, into.bias, into.map))
-    sums = matrix(_buffers.empty(call.query, (*call.query.shape[:3], 2), torch.float32)) if through_softmax else None
-    up = Upstream(grad_view, matrix(stats), sums, head_set(tuple(call.kind_heads)), None)
-    # Every band of rows adds to the gradients of all the keys and values.
-    totals = [x if x is None or p.moves != "by_row" else x.new_zeros(x.shape, dtype=torch.float32) for x in into[1:3]]
+class Backward:
+    """All the launches of backward passes with one signature, for one output."""
 
-    for band in bands(call, packed, call.permute_seeds[0] if p.moves and call.permute_seeds is not None else None):
-        up = up._replace(table=band.targets)
-        if through_softmax:
-            _queries(call, band, up, output, into.query, p)
-        if p.moves == "by_row":
-            parts = [None if x is None else _buffers.empty(x, x.shape) for x in totals]
-            _keys(call, band, up, parts[0], parts[1], plan(t, "keys"))
-            for total, part in zip(totals, parts, strict=True):
-                if total is not None and part is not None:
-                    total += part
-        else:
-            _keys(call, band, up, into.key, into.value, plan(t, "keys"))
-        for gradient, of_map in ((into.mask, False), (into.bias, False), (into.map, True)):
-            if gradient is not None:
-                _term(call, band, up, gradient, of_map, plan(t, "term"))
+    def __init__(
+        self, call: Call, grads: Sequence[Tensor], outputs: Sequence[Tensor], stats: Tensor, into: Gradients
+    ) -> None:
+        # As after `.sum()`: one copy is cheaper than narrow loads for every tile.
+        self._copies_grad = call.value is not None and grads[0].shape[3] > 1 and grads[0].stride(3) != 1
+        grad = grads[0].contiguous() if self._copies_grad else grads[0]
+        spec = specify(call, "queries", grad)
+        self._pack, self._bands, self._heads = packer(call), bands_of(call), head_set(call.kind_heads)
+        self._grad, self._sums = term(grad) if call.value is None else matrix(grad, in_loop=True), fields(call, unit=4)
+        self._stats = matrix(stats)
 
-    for gradient, total in zip(into[1:3], totals, strict=True):
-        if gradient is not None and total is not None and total is not gradient:
-            gradient.copy_(total)
+        self._zeros = [] if spec.softmax else [name for name in ("query", "key") if getattr(into, name) is not None]
+        if not spec.softmax:
+            into = Gradients(None, None, into.value, None, None, into.map if spec.on == "weights" else None)
+        self._queries = None
+        if spec.softmax and any(x is not None for x in into._replace(value=None)):
+            self._queries = _Queries(call, spec, outputs[0], into.query)
+        # Every band of rows adds to the gradients of all the keys and values.
+        self._in_bands = spec.moves == "strided"
+        self._wanted = (into.key is not None, into.value is not None)
+        d_key, d_value = self._float32((into.key, into.value)) if self._in_bands else (into.key, into.value)
+        self._keys = _keys_launches(call, grad, d_key, d_value)
+        terms = [(name, getattr(into, name)) for name in TERMS]
+        self._terms = [_Term(call, grad, name, gradient) for name, gradient in terms if gradient is not None]
+
+    def __call__(
+        self, call: Call, grads: Sequence[Tensor], outputs: Sequence[Tensor], stats: Tensor, into: Gradients
+    ) -> None:
+        batch, heads, seqlen_q, _ = call.query.shape
+        x = self._pack(call, seqlen_q, call.key.shape[2])
+        grad = self._grad(grads[0].contiguous() if self._copies_grad else grads[0])
+        stats_view, sums = self._stats(stats), None
+        if self._queries is not None:
+            sums = self._sums(_buffers.empty(stats, (batch, heads, 2, (seqlen_q + 3) // 4 * 4)))
+        for name in self._zeros:
+            getattr(into, name).zero_()
+        totals = parts = (into.key, into.value)
+        if self._in_bands:
+            parts = self._float32(totals)
+            totals = tuple(None if part is None else torch.zeros_like(part) for part in parts)
+
+        for inputs, targets, sources in self._bands(call, x):
+            up = Upstream(grad, stats_view, sums, self._heads, targets)
+            if self._queries is not None:
+                self._queries(inputs, up, batch, outputs[0], into.query)
+            for keys in self._keys:
+                keys(inputs, up._replace(table=sources) if keys.reads_sources else up, batch, *parts)
+            for launch in self._terms:
+                launch(inputs, up, batch, getattr(into, launch.name))
+            if self._in_bands:
+                _add(totals, parts)
+
+        if self._in_bands:
+            for gradient, total in zip((into.key, into.value), totals, strict=True):
+                if gradient is not None and total is not None:
+                    gradient.copy_(total)
+
+    def _float32(self, gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+        return tuple(
+            _buffers.empty(x, x.shape, torch.float32) if x is not None and wanted else None
+            for x, wanted in zip(gradients, self._wanted, strict=True)
+        )
 
 
-def _without_zeros(into: Gradients, p: Plan) -> Gradients:
-    """Settle the gradients that are 0 throughout, and return the others."""
-    if p.softmax:
-        return into
-    for gradient in (into.query, into.key):
-        if gradient is not None:
-            gradient.zero_()
-    return Gradients(None, None, into.value, None, None, into.map if p.on == "weights" else None)
+def _add(totals: Sequence[Tensor | None], parts: Sequence[Tensor | None]) -> None:
+    for total, part in zip(totals, parts, strict=True):
+        if total is not None and part is not None:
+            total += part
 
 
-def _queries(call: Call, band: Band, up: Upstream, output: Tensor, d_query: Tensor | None, p: Plan) -> None:
-    # The rows' sums can be read off an output that is linear in the softmax. In float32 that would round differently
-    # from the products which they must cancel, by enough to show, so there they are recomputed too.
-    linear = p.value_width > 0 and p.kinds[0] != "keep_max_uniform" and (p.on != "weights" or p.op == "multiply")
-    from_output = matrix(output) if linear and output.dtype != torch.float32 else None
-    chunks = 1 if d_query is None else ceil_div(p.width, p.key_chunk)
-    programs = call.query.shape[0] * call.query.shape[1] * ceil_div(len(band.rows), p.rows) * chunks
-    arguments = (band.inputs, up, from_output, matrix_or_none(d_query), constants(p))
-    launch(queries_kernel, output.device, programs, *arguments, warps=p.warps, stages=p.stages)
+class _Queries:
+    def __init__(self, call: Call, spec: Spec, output: Tensor, d_query: Tensor | None) -> None:
+        # The rows' sums can be read off an output that is linear in the softmax. In float32 that would round
+        # differently from the products which they must cancel, by enough to show, so there they are recomputed too.
+        pools = spec.levels and spec.kind_gradient
+        linear = spec.value_dim > 0 and not pools and (spec.on != "weights" or spec.op == "multiply")
+        self._output = matrix(output if linear and output.dtype != torch.float32 else None)
+        self._d_query, self._spec, self._block_m = matrix(d_query), constants(spec), spec.block_m
+        self._per_tile = call.query.shape[1] * (1 if d_query is None else chunks(spec.head_dim, spec.key_chunk))
+        self._launch = Launcher(queries_kernel, output.device, spec.warps, spec.stages)
+
+    def __call__(self, x: Inputs, up: Upstream, batch: int, output: Tensor, d_query: Tensor | None) -> None:
+        programs = batch * -(-(x.end_row - x.first_row) // self._block_m) * self._per_tile
+        self._launch(programs, x, up, self._output(output), self._d_query(d_query), self._spec)
 
 
-def _keys(call: Call, band: Band, up: Upstream, d_key: Tensor | None, d_value: Tensor | None, p: Plan) -> None:
+class _Keys:
+    def __init__(self, call: Call, spec: Spec, d_key: Tensor | None, d_value: Tensor | None) -> None:
+        self.reads_sources = spec.moves != "" and d_value is not None
+        self._d_key, self._d_value = matrix(d_key), matrix(d_value)
+        self._spec, self._block_n = constants(spec), spec.block_n
+        self._per_tile = call.key.shape[1] * max(
+            0 if d_key is None else chunks(spec.head_dim, spec.key_chunk),
+            0 if d_value is None else chunks(spec.value_dim, spec.value_chunk),
+        )
+        self._launch = Launcher(keys_kernel, call.key.device, spec.warps, spec.stages)
+
+    def __call__(self, x: Inputs, up: Upstream, batch: int, d_key: Tensor | None, d_value: Tensor | None) -> None:
+        programs = batch * -(-x.seqlen_k // self._block_n) * self._per_tile
+        self._launch(programs, x, up, self._d_key(d_key), self._d_value(d_value), self._spec)
+
+
+def _keys_launches(call: Call, grad: Tensor, d_key: Tensor | None, d_value: Tensor | None) -> list[_Keys]:
     if d_key is None and d_value is None:
-        return
-    if p.apart and d_key is not None and d_value is not None:
+        return []
+    spec = specify(call, "keys", grad)
+    if spec.apart and d_key is not None and d_value is not None:
         # To save registers, or because a key's weight lands on another key's value, so that no program owns both.
-        _keys(call, band, up, d_key, None, p)
-        _keys(call, band, up, None, d_value, p)
-        return
-    chunks = max(
-        0 if d_key is None else ceil_div(p.width, p.key_chunk),
-        0 if d_value is None else ceil_div(p.value_width, p.value_chunk),
-    )
-    if p.moves and d_value is not None:
-        up = up._replace(table=band.sources)
-    batch, key_heads, keys, _ = call.key.shape
-    programs = batch * key_heads * ceil_div(keys, p.keys) * chunks
-    arguments = (band.inputs, up, matrix_or_none(d_key), matrix_or_none(d_value), chunks, constants(p))
-    launch(keys_kernel, call.key.device, programs, *arguments, warps=p.warps, stages=p.stages)
+        return [_Keys(call, spec, d_key, None), _Keys(call, spec, None, d_value)]
+    return [_Keys(call, spec, d_key, d_value)]
 
 
-def _term(call: Call, band: Band, up: Upstream, gradient: Tensor, of_map: bool, p: Plan) -> None:
-    counts = (*call.query.shape[:2], ceil_div(len(band.rows), p.rows), ceil_div(call.key.shape[2], p.keys))
-    kept = [count if size > 1 else 1 for count, size in zip(counts, gradient.shape, strict=True)]
-    summed = [count // own for count, own in zip(counts, kept, strict=True)]
-    parts = max(1, min(_ENOUGH_PROGRAMS // math.prod(kept), math.prod(summed) // _LEAST_STEPS))
-    if len(band.rows) < gradient.shape[2]:
-        parts = 1  # a copy would hold the rows of the other bands too
-    copies = gradient if parts == 1 else gradient.new_zeros(parts * gradient.shape[0], *gradient.shape[1:])
-    arguments = (
-        band.inputs, up, term(copies), Counts(*map(hide, kept)), Counts(*map(hide, summed)), hide(parts),
-        of_map, gradient.shape[2] == 1, gradient.shape[3] == 1, constants(p),
-    )  # fmt: skip
-    launch(term_kernel, gradient.device, parts * math.prod(kept), *arguments, warps=p.warps, stages=p.stages)
-    if parts > 1:
-        gradient += copies.unflatten(0, (parts, -1)).sum(0)
+class _Term:
+    def __init__(self, call: Call, grad: Tensor, name: str, gradient: Tensor) -> None:
+        self.name, self._spec, self._view = name, specify(call, "term", grad), matrix(gradient, step=8)
+        self._constants = (name == "map", gradient.shape[2] == 1, gradient.shape[3] == 1, constants(self._spec))
+        self._launch = Launcher(term_kernel, gradient.device, self._spec.warps, self._spec.stages)
+
+    def __call__(self, x: Inputs, up: Upstream, batch: int, gradient: Tensor) -> None:
+        rows = x.end_row - x.first_row
+        counts = (batch, x.heads, -(-rows // self._spec.block_m), -(-x.seqlen_k // self._spec.block_n))
+        kept = [count if size > 1 else 1 for count, size in zip(counts, gradient.shape, strict=True)]
+        summed = [count // own for count, own in zip(counts, kept, strict=True)]
+        parts = max(1, min(_ENOUGH_PROGRAMS // math.prod(kept), math.prod(summed) // _LEAST_STEPS))
+        if rows < gradient.shape[2]:
+            parts = 1  # a copy would hold the rows of the other bands too
+        copies = gradient if parts == 1 else gradient.new_zeros(parts * gradient.shape[0], *gradient.shape[1:])
+        sizes = (Counts(*kept), Counts(*summed), parts)
+        self._launch(parts * math.prod(kept), x, up, self._view(copies), *sizes, *self._constants)
+        if parts > 1:
+            gradient += copies.unflatten(0, (parts, -1)).sum(0)

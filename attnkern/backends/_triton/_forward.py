@@ -1,223 +1,114 @@
-"""The forward pass: every output of a call from one pass over its scores."""
+"""The launches of the forward pass."""
 
-import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
-import triton
-import triton.language as tl
+import torch
 from torch import Tensor
 
-from attnkern.backends._call import KINDS, Call
-from attnkern.backends._triton._arguments import (
-    HeadSet,
-    Inputs,
-    View,
-    constants,
-    head_set,
-    includes,
-    inputs,
-    matrix,
-    matrix_or_none,
-    reveal,
-)
-from attnkern.backends._triton._derangement import bands, locate_table
-from attnkern.backends._triton._device import ceil_div, launch
-from attnkern.backends._triton._memory import chunk_columns, locate, split, store
-from attnkern.backends._triton._plan import Plan, differs_by_row, plan, traits
-from attnkern.backends._triton._scan import compose_output, finite, scan, survey, value_of
-from attnkern.backends._triton._steps import Head, Stats, end_of_keys, exp, open_head, store_stats
+from attnkern.backends import _buffers
+from attnkern.backends._call import Call
+from attnkern.backends._kinds import TABLE
+from attnkern.backends._triton import _device, _tiles
+from attnkern.backends._triton._arguments import Inputs, View, constants, fields, head_set, matrix, packer
+from attnkern.backends._triton._derangement import Derangement
+from attnkern.backends._triton._launcher import Launcher
+from attnkern.backends._triton._outputs import Slot, forward_kernel, split_kernel
+from attnkern.backends._triton._spec import differs_by_row, needs, specify
+from attnkern.backends._triton._split import FIELDS, MOST_SPLITS
+from attnkern.backends._triton._stats import Stats
+from attnkern.backends._triton._weights import WriteWeights
 
-_PERMUTE = KINDS.index("random_permute")
+STATS = len(Stats._fields)
 _MOST_SLOTS = 12  # each is unrolled in the kernel
+LEAST_SPLIT = 128  # keys that are worth a program
+SPLITS_ABOVE = 512  # keys; a power of two. On fewer, a second launch costs more than it gains.
+
+_new = tuple.__new__
 
 
-class Slot(NamedTuple):
-    """One output of a launch."""
+class Forward:
+    """All the launches of calls with one signature."""
 
-    output: View | None
-    stats: View | None
-    heads: HeadSet
+    def __init__(self, call: Call, outputs: Sequence[Tensor], stats: Tensor | None) -> None:
+        self._pack, self._output = packer(call), matrix(None if call.value is None else outputs[0])
+        self._stats = matrix(None) if stats is None and call.value is not None else fields(call, unit=4)
+        self._groups = [_Group(call, members) for members in _groups(call)]
+        count = len(outputs) if call.value is None else 0
+        self._weights = [WriteWeights(call.only(index), outputs[index]) for index in range(count)]
 
-
-class Place(NamedTuple):
-    """The part of each output that a program writes."""
-
-    batch: tl.tensor
-    head: tl.tensor
-    rows: tl.tensor
-    chunk: tl.tensor
-    columns: tl.tensor
-
-
-class Needs(NamedTuple):
-    """What the slots need between them. The compiler leaves out the rest."""
-
-    scan: bool
-    top: bool
-    survey: bool
-    plain: bool  # these four are weighted sums of the values
-    rest: bool
-    moved: bool
-    summed: bool
-
-
-def attend(call: Call, outputs: Sequence[Tensor | None], stats: Tensor | None) -> None:
-    """Without values, this fills only the statistics."""
-    heads, x = len(call.compose_heads), inputs(call)
-    for group in _groups(call):
-        flags = [tuple(call.kind_heads[i * heads : (i + 1) * heads]) for i in group]
-        part = call
-        if len(group) < len(call.kinds):
-            part = call._replace(kinds=[call.kinds[i] for i in group], kind_heads=[f for own in flags for f in own])
-        slots = tuple(
-            Slot(matrix_or_none(outputs[i]), None if stats is None else matrix(stats[i]), head_set(own))
-            for i, own in zip(group, flags, strict=True)
-        )
-        p = plan(traits(part, x), "forward")
-        needs = _needs(p, tuple(slot.heads is not None for slot in slots))
-        seeds = None
-        if needs.moved and call.permute_seeds is not None:
-            seeds = call.permute_seeds[group[p.kinds.index("random_permute")]]
-        for band in bands(call, x, seeds):
-            tiles = ceil_div(len(band.rows), p.rows) * max(1, ceil_div(p.value_width, p.value_chunk))
-            programs = call.query.shape[0] * heads * tiles
-            arguments = (band.inputs, slots, band.targets, constants(p), constants(needs))
-            launch(forward_kernel, call.query.device, programs, *arguments, warps=p.warps, stages=p.stages)
+    def __call__(self, call: Call, outputs: Sequence[Tensor], stats: Tensor | None) -> None:
+        batch, _, seqlen_q, _ = call.query.shape
+        x = self._pack(call, seqlen_q, call.key.shape[2])
+        if self._weights and stats is None:
+            stats = _buffers.stats(call, STATS)
+        own_stats = [stats] * len(outputs) if stats is None or len(outputs) == 1 else stats.split(STATS, 2)
+        for group in self._groups:
+            slots = [
+                _new(Slot, (self._output(outputs[i]), self._stats(own_stats[i]), heads)) for i, heads in group.slots
+            ]
+            group(call, x, tuple(slots), batch)
+        for index, write in enumerate(self._weights):
+            write(call.only(index), x, outputs[index], self._stats(own_stats[index]))
 
 
 def _groups(call: Call) -> list[list[int]]:
     """The outputs that share a launch. It holds one derangement, and none that would slow the others down."""
-    if len(call.kinds) == 1:
-        return [[0]]
-    permutes = [i for i, kind in enumerate(call.kinds) if kind == _PERMUTE]
+    permutes = [i for i, code in enumerate(call.kinds) if TABLE[code].derangement]
     alone = permutes if differs_by_row(call) else permutes[1:]
     rest = [i for i in range(len(call.kinds)) if i not in alone]
     return [rest[i : i + _MOST_SLOTS] for i in range(0, len(rest), _MOST_SLOTS)] + [[i] for i in alone]
 
 
-@functools.cache
-def _needs(p: Plan, partial: tuple[bool, ...]) -> Needs:
-    def has(*kinds: str) -> bool:
-        return any(kind in p.kinds for kind in kinds)
+class _Group:
+    """Some outputs of a call, from one pass over its scores."""
 
-    values = p.value_width > 0
-    top = has("zero_out_max", "only_max", "keep_max_uniform")
-    # A derangement leaves the other heads' keys in place, so it gives their plain output itself.
-    plain = has("plain") or any(
-        some and (kind != "random_permute" or p.on == "weights") for kind, some in zip(p.kinds, partial, strict=True)
-    )
-    return Needs(
-        scan=p.softmax or top,
-        top=top,
-        survey=has("uniform", "last_state", "keep_max_uniform"),
-        plain=values and plain,
-        rest=values and has("zero_out_max"),
-        moved=values and has("random_permute"),
-        summed=values and has("uniform", "keep_max_uniform"),
-    )
+    def __init__(self, call: Call, members: Sequence[int]) -> None:
+        self.slots = [(i, head_set(call.heads_of(i))) for i in members]
+        part = call._replace(
+            kinds=[call.kinds[i] for i in members], kind_heads=[flag for i in members for flag in call.heads_of(i)]
+        )
+        spec, kinds, device = specify(part, "forward"), tuple(TABLE[code] for code in part.kinds), call.query.device
+        needed = needs(spec, kinds, tuple(heads is not None for _, heads in self.slots))
+        self._spec, self._needs = constants(spec), constants(needed)
+        self._launch = Launcher(forward_kernel, device, spec.warps, spec.stages)
+        self._derangement = None
+        if needed.moved:
+            self._derangement = Derangement(call, members[needed.derangement_of.index(True)])
 
+        self._heads, self._block_m, self._block_n = call.query.shape[1], spec.block_m, spec.block_n
+        self._packing = self._heads // call.key.shape[1] if spec.packed else 1
+        self._chunks = _tiles.chunks(spec.value_dim, spec.value_chunk)
+        self._enough = 0  # programs; a launch of fewer splits the keys
+        if call.query.shape[2] <= _tiles.FEW and call.key.shape[2] > SPLITS_ABOVE and spec.moves != "strided":
+            merging = specify(part, "merge")
+            self._enough, self._merging = _device.multiprocessors(device), constants(merging)
+            self._merge_chunks = _tiles.chunks(spec.value_dim, merging.value_chunk)
+            self._split = Launcher(split_kernel, device, spec.warps, spec.stages)
+            self._merge = Launcher(forward_kernel, device, merging.warps, merging.stages)
+            sums = needed.mixed + needed.moved + needed.mapped + needed.summed
+            self._part_width = FIELDS.value + sums * spec.value_dim
+            self._parts = fields(call, unit=4 if spec.value_dim % 4 == 0 else 1)
 
-@triton.jit
-def forward_kernel(
-    x: Inputs, slots: "tuple[Slot, ...]", targets: View | None, plan: tl.constexpr, needs: tl.constexpr
-) -> None:
-    # One sentence's heads run together, since they share its map. Late rows go first: causal ones take longest.
-    chunks: tl.constexpr = max(1, (plan.value_width + plan.value_chunk - 1) // plan.value_chunk)
-    tiles = tl.cdiv(reveal(x.end_row) - reveal(x.first_row), plan.rows)
-    program, chunk = split(tl.program_id(0), chunks)
-    program, head = split(program, reveal(x.heads))
-    batch, tile = split(program, tiles)
-    first = reveal(x.first_row) + (tiles - 1 - tile) * plan.rows
-    rows, columns = first + tl.arange(0, plan.rows), chunk_columns(chunk, plan.value_width, plan.value_chunk)
-    place = Place(batch, head, rows, chunk, columns)
-    at = open_head(x, batch, head)
-    end = end_of_keys(at, first + plan.rows, plan)
-    scores_end, survey_end, permuted = _work_of_head(slots, head, end, plan)
-
-    zero, no_key = tl.zeros([plan.rows], tl.float32), tl.full([plan.rows], -1, tl.int32)
-    nothing = tl.zeros([plan.rows, plan.value_chunk], tl.float32)
-    plain, whole = nothing, Stats(zero, zero, no_key, zero)
-    if needs.scan:
-        found = scan(at, locate_table(targets, x, batch, head), permuted, rows, columns, scores_end, plan, needs)
-        summary = Stats(finite(found.peak), 1 / tl.where(found.total == 0, 1.0, found.total), no_key, zero)
-        whole, plain = summary, found.mixed
-        if needs.top:
-            lag = exp(found.peak - finite(found.top_score))  # the runner-up's weight, relative to the top's
-            whole = Stats(finite(found.top_score), 1 / (1 + found.total * lag), no_key, zero)
-            if needs.rest:
-                plain = plain * lag[:, None] + value_of(at, rows, found.top, columns, plan)
-            rest = Stats(summary.peak, summary.unit, found.top, zero)
-            _emit("zero_out_max", found.mixed * rest.unit[:, None], rest, slots, at, place, plan)
-        moved = found.moved * whole.unit[:, None]
-        _emit("random_permute", moved, whole, slots, at, place, plan)
-        plain = plain * whole.unit[:, None] if needs.plain else moved
-    if needs.plain and plan.on == "weights" and plan.op != "multiply":
-        plain = compose_output(at, plain, rows, columns, end, plan)
-    _emit("plain", plain, whole, slots, at, place, plan)
-    _emit("zero_out", nothing, Stats(zero, zero, no_key, zero), slots, at, place, plan)
-
-    if needs.survey:
-        n, last, summed = survey(at, rows, columns, survey_end, plan, needs)
-        flat = 1 / tl.maximum(n, 1).to(tl.float32)
-        _emit("uniform", summed * flat[:, None], Stats(zero, zero, no_key, flat), slots, at, place, plan)
-        last_value = value_of(at, rows, last, columns, plan) if plan.value_width > 0 else nothing
-        _emit("last_state", last_value, Stats(zero, zero + 1, last, zero), slots, at, place, plan)
-    if needs.top:
-        top_value = value_of(at, rows, found.top, columns, plan) if plan.value_width > 0 else nothing
-        _emit("only_max", top_value, Stats(zero, zero + 1, found.top, zero), slots, at, place, plan)
-        if needs.survey:
-            flat = found.total * lag * whole.unit / tl.maximum(n - 1, 1).to(tl.float32)
-            kept = top_value * (whole.unit - flat)[:, None] + summed * flat[:, None]
-            _emit("keep_max_uniform", kept, Stats(whole.peak, whole.unit, found.top, flat), slots, at, place, plan)
-
-
-@triton.jit
-def _work_of_head(
-    slots: "tuple[Slot, ...]", head: tl.tensor, end: tl.tensor, plan: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Where this head's `scan` and `survey` end, which is 0 if no slot reads them, and whether it is permuted."""
-    scans, surveys, permuted = False, False, False
-    for i in tl.static_range(len(plan.kinds)):
-        chosen = includes(slots[i].heads, head)
-        if plan.kinds[i] == "uniform" or plan.kinds[i] == "last_state" or plan.kinds[i] == "zero_out":
-            scans = ~chosen | scans
+    def __call__(self, call: Call, x: Inputs, slots: tuple[Any, ...], batch: int) -> None:
+        if self._derangement is None:
+            self._run(call, x, slots, None, batch)
         else:
-            scans = True
-        if plan.kinds[i] == "uniform" or plan.kinds[i] == "last_state" or plan.kinds[i] == "keep_max_uniform":
-            surveys = chosen | surveys
-        if plan.kinds[i] == "random_permute":
-            permuted = chosen
-    return tl.where(scans, end, 0), tl.where(surveys, end, 0), permuted
+            for band in self._derangement.bands(call, x):
+                self._run(call, band.inputs, slots, band.targets, batch)
 
-
-@triton.jit
-def _emit(
-    kind: tl.constexpr,
-    output: tl.tensor,
-    stats: Stats,
-    slots: "tuple[Slot, ...]",
-    at: Head,
-    place: Place,
-    plan: tl.constexpr,
-) -> None:
-    """Write a result to the slots that ask for it on this head. Heads that a slot has not chosen ask for "plain"."""
-    for i in tl.static_range(len(plan.kinds)):
-        if plan.kinds[i] == kind:
-            _write(slots[i], includes(slots[i].heads, place.head), output, stats, at, place, plan)
-        elif kind == "plain" and slots[i].heads is not None:
-            _write(slots[i], ~includes(slots[i].heads, place.head), output, stats, at, place, plan)
-
-
-@triton.jit
-def _write(
-    slot: Slot, wanted: tl.tensor, output: tl.tensor, stats: Stats, at: Head, place: Place, plan: tl.constexpr
-) -> None:
-    rows = tl.where(wanted, at.rows, 0)
-    if slot.output is not None:
-        if plan.dropout:
-            output *= at.dropout_gain
-        into = locate(slot.output, place.batch, place.head, rows)
-        store(into, place.rows[:, None], place.columns[None, :], plan.value_width, output)
-    if slot.stats is not None:
-        store_stats(locate(slot.stats, place.batch, place.head, tl.where(place.chunk == 0, rows, 0)), place.rows, stats)
+    def _run(self, call: Call, x: Inputs, slots: tuple[Any, ...], targets: View | None, batch: int) -> None:
+        seqlen_q, packing = x.end_row - x.first_row, self._packing
+        programs = batch * self._heads // packing * -(-seqlen_q * packing // self._block_m) * self._chunks
+        if programs >= self._enough:
+            self._launch(programs, x, slots, targets, None, 0, self._spec, self._needs)
+            return
+        # Aim at two programs a multiprocessor. Rounding a split up to whole tiles then still leaves one for each.
+        wanted = min(-(-2 * self._enough // programs), MOST_SPLITS.value)
+        split_keys = max(-(-x.seqlen_k // (wanted * self._block_n)) * self._block_n, LEAST_SPLIT, self._block_n)
+        splits = -(-x.seqlen_k // split_keys)
+        shape = (batch, self._heads, seqlen_q * splits, self._part_width)
+        parts = self._parts(_buffers.empty(call.query, shape, torch.float32))
+        self._split(programs * splits, x, slots, targets, parts, splits, split_keys, self._spec, self._needs)
+        rows = batch * self._heads * seqlen_q * self._merge_chunks
+        self._merge(rows, x, slots, targets, parts, splits, self._merging, self._needs)

@@ -1,11 +1,11 @@
 """The kernels of the backward pass. Each result has one writer and a fixed order of sums, so none needs atomics."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from attnkern.backends._triton._arguments import HeadSet, Inputs, View, includes, reveal
+from attnkern.backends._triton._arguments import HeadSet, Inputs, View, includes
 from attnkern.backends._triton._derangement import locate_table
 from attnkern.backends._triton._memory import (
     Matrix,
@@ -14,13 +14,19 @@ from attnkern.backends._triton._memory import (
     load,
     load_field,
     locate,
+    locate_fields,
     mix,
-    split,
+    peel,
+    round_down,
     store,
     store_field,
 )
+from attnkern.backends._triton._ranges import Range, key_range, loop_bounds, query_range, tile_start
 from attnkern.backends._triton._recompute import differentiate, recompute, softmax_gradient, weights_gradient
-from attnkern.backends._triton._steps import Head, Stats, dropout, end_of_keys, load_stats, move, open_head
+from attnkern.backends._triton._scan import key_block
+from attnkern.backends._triton._stats import Stats, load_stats
+from attnkern.backends._triton._steps import Head, dropout, move, open_head
+from attnkern.backends._triton._terms import Block
 
 
 class Upstream(NamedTuple):
@@ -28,13 +34,14 @@ class Upstream(NamedTuple):
 
     grad: View
     stats: View
-    sums: View | None  # float32 [B, H, T, 2]: each row's `mean` and `spread`, which `queries_kernel` writes
+    sums: View | None  # float32 [B, H, 2, T]: each row's `delta` and `pooled`, which `queries_kernel` writes
     heads: HeadSet
     table: View | None  # the derangement's targets; its sources when the values' gradient is computed
+    unused: None = None  # Triton 3.6 gets the type of a tuple of views wrong unless it has a constant field itself
 
 
 class Counts(NamedTuple):
-    """Hidden sizes along the four axes of the scores, with rows and keys counted in tiles."""
+    """Sizes along the four axes of the scores, with rows and keys counted in tiles."""
 
     batch: int
     heads: int
@@ -54,28 +61,28 @@ class Flow(NamedTuple):
 
 @triton.jit
 def _open_flow(up: Upstream, x: Inputs, batch: tl.tensor, head: tl.tensor) -> Flow:
-    rows = reveal(x.end_row)
+    padded = round_down(x.end_row + 3, 4)  # as the fields are, so that they load a word at a time
     return Flow(
-        locate(up.grad, batch, head, rows),
-        locate(up.stats, batch, head, rows),
-        locate(up.sums, batch, head, rows),
+        locate(up.grad, batch, head, x.end_row),
+        locate_fields(up.stats, batch, head, padded),
+        locate_fields(up.sums, batch, head, padded),
         includes(up.heads, head),
         locate_table(up.table, x, batch, head),
     )
 
 
 @triton.jit
-def _hold_values(x: Matrix, down: tl.tensor, plan: tl.constexpr) -> tl.tensor:
-    return hold(x, down, plan.value_width, plan.value_chunk) if plan.value_width > 0 else down
-
-
-@triton.jit
-def _load_sums(flow: Flow, rows: tl.tensor, plan: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    if plan.softmax:
-        mean, spread = load_field(flow.sums, rows, 0), load_field(flow.sums, rows, 1)
+def _load_sums(flow: Flow, rows: tl.tensor, interior: tl.constexpr, spec: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    if spec.softmax:
+        delta, pooled = load_field(flow.sums, rows, 0, interior), load_field(flow.sums, rows, 1, interior)
+        if not interior:  # the padding was never written
+            delta, pooled = (
+                tl.where(rows < flow.grad.length, delta, 0.0),
+                tl.where(rows < flow.grad.length, pooled, 0.0),
+            )
     else:
-        mean, spread = tl.zeros(rows.shape, tl.float32), tl.zeros(rows.shape, tl.float32)
-    return mean, spread
+        delta, pooled = tl.zeros(rows.shape, tl.float32), tl.zeros(rows.shape, tl.float32)
+    return delta, pooled
 
 
 @triton.jit
@@ -86,137 +93,155 @@ def _sums_by_tile(
     grad: tl.tensor,
     stats: Stats,
     rows: tl.tensor,
-    end: tl.tensor,
-    plan: tl.constexpr,
+    tiles: Range,
+    spec: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    mean, spread, n = (
-        tl.zeros([plan.rows], tl.float32),
-        tl.zeros([plan.rows], tl.float32),
-        tl.zeros([plan.rows], tl.int32),
-    )
-    for start in range(0, end, plan.keys):
-        keys = start + tl.arange(0, plan.keys)[None, :]
-        tile = recompute(at, query, stats, flow.chosen, rows, keys, plan)
-        targets = move(at, flow.table, flow.chosen, rows, keys, plan)
-        d_weights = weights_gradient(at, tile, grad, flow.grad, rows, targets, plan)
-        terms = tile.p * softmax_gradient(at, tile, d_weights, plan)
-        if plan.kinds[0] == "keep_max_uniform":
-            terms = tl.where(flow.chosen, tile.weights * d_weights, terms)
-            others = tile.allowed & (keys != stats.key)
-            spread += tl.sum(tl.where(others, d_weights, 0.0), 1)
-            n += tl.sum(others.to(tl.int32), 1)
-        mean += tl.sum(terms, 1)
-    return mean, spread / tl.maximum(n, 1).to(tl.float32)
+    delta = tl.zeros([spec.block_m], tl.float32)
+    pooled, count = delta, tl.zeros([spec.block_m], tl.int32)
+    for interior in tl.static_range(spec.loops):
+        low, high = loop_bounds(tiles, interior)
+        for position in range(low, high, spec.block_n):
+            block = key_block(rows, tiles, position, interior, spec)
+            tile = recompute(at, query, stats, flow.chosen, block, interior, spec)
+            targets = move(at, flow.table, flow.chosen, rows, block.keys, spec)
+            d_weights = weights_gradient(at, tile, grad, flow.grad, block, targets, interior, spec)
+            terms = tile.p * softmax_gradient(at, tile, d_weights, spec)
+            if spec.levels and spec.kind_gradient:
+                terms = tl.where(flow.chosen, tile.weights * d_weights, terms)
+                others = tile.allowed & (block.keys != stats.key)
+                pooled += tl.sum(tl.where(others, d_weights, 0.0), 1)
+                count += tl.sum(others.to(tl.int32), 1)
+            delta += tl.sum(terms, 1)
+    return delta[:, None], (pooled / tl.maximum(count, 1).to(tl.float32))[:, None]
 
 
 @triton.jit
-def _sums_from_output(output: Matrix, flow: Flow, rows: tl.tensor, plan: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Where the output is linear in the softmax, `mean` is its product with its gradient."""
-    mean = tl.zeros([plan.rows], tl.float32)
-    for start in range(0, plan.value_width, plan.value_chunk):
-        columns = start + tl.arange(0, plan.value_chunk)[None, :]
-        grad = load(flow.grad, rows, columns, plan.value_width).to(tl.float32)
-        mean += tl.sum(grad * load(output, rows, columns, plan.value_width).to(tl.float32), 1)
-    return mean, tl.zeros_like(mean)
+def _sums_from_output(output: Matrix, flow: Flow, rows: tl.tensor, spec: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Where the output is linear in the softmax, `delta` is its product with its gradient."""
+    delta = tl.zeros([spec.block_m], tl.float32)
+    for start in range(0, spec.value_dim, spec.value_chunk):
+        columns = start + tl.arange(0, spec.value_chunk)[None, :]
+        grad = load(flow.grad, rows, columns, spec.value_dim).to(tl.float32)
+        delta += tl.sum(grad * load(output, rows, columns, spec.value_dim).to(tl.float32), 1)
+    return delta[:, None], tl.zeros(rows.shape, tl.float32)
 
 
 @triton.jit
-def queries_kernel(x: Inputs, up: Upstream, output: View | None, d_query: View | None, plan: tl.constexpr) -> None:
+def queries_kernel(x: Inputs, up: Upstream, output: View | None, d_query: View | None, spec: tl.constexpr) -> None:
     """The rows' sums, from `output` if it is given, and then the gradient of the queries."""
-    chunks: tl.constexpr = 1 if d_query is None else (plan.width + plan.key_chunk - 1) // plan.key_chunk
-    tiles = tl.cdiv(reveal(x.end_row) - reveal(x.first_row), plan.rows)
-    program, chunk = split(tl.program_id(0), chunks)
-    program, head = split(program, reveal(x.heads))
-    batch, row_tile = split(program, tiles)
-    first = reveal(x.first_row) + (tiles - 1 - row_tile) * plan.rows
-    row_list = first + tl.arange(0, plan.rows)
-    rows = row_list[:, None]
-    at, flow = open_head(x, batch, head), _open_flow(up, x, batch, head)
-    end = end_of_keys(at, first + plan.rows, plan)
-    query, grad = hold(at.query, rows, plan.width, plan.key_chunk), _hold_values(flow.grad, rows, plan)
+    chunks: tl.constexpr = 1 if d_query is None else (spec.head_dim + spec.key_chunk - 1) // spec.key_chunk
+    row_tiles = tl.cdiv(x.end_row - x.first_row, spec.block_m)
+    program, chunk = peel(tl.program_id(0), chunks)
+    program, head = peel(program, x.heads)
+    batch, row_tile = peel(program, row_tiles)
+    first = x.first_row + (row_tiles - 1 - row_tile) * spec.block_m
+    rows = first + tl.arange(0, spec.block_m)[:, None]
+    at, flow = open_head(x, batch, head, head // x.group, spec), _open_flow(up, x, batch, head)
+    tiles = key_range(at, first, first + spec.block_m, tl.full([], 0, tl.int32), x.seqlen_k, spec)
+    query = hold(at.query, rows, spec.head_dim, spec.key_chunk)
+    grad = hold(flow.grad, rows, spec.value_dim, spec.value_chunk)
     stats = load_stats(flow.stats, rows)
 
     if output is None:
-        mean, spread = _sums_by_tile(at, flow, query, grad, stats, rows, end, plan)
+        delta, pooled = _sums_by_tile(at, flow, query, grad, stats, rows, tiles, spec)
     else:
-        mean, spread = _sums_from_output(locate(output, batch, head, at.rows), flow, rows, plan)
-    sums = locate(up.sums, batch, head, tl.where(chunk == 0, at.rows, 0))
-    store_field(sums, row_list, 0, mean)
-    store_field(sums, row_list, 1, spread)
+        delta, pooled = _sums_from_output(locate(output, batch, head, x.end_row), flow, rows, spec)
+    sums = locate_fields(up.sums, batch, head, tl.where(chunk == 0, x.end_row, 0))
+    store_field(sums, rows, 0, delta)
+    store_field(sums, rows, 1, pooled)
 
     if d_query is not None:
-        columns = chunk_columns(chunk, plan.width, plan.key_chunk)
-        total = tl.zeros([plan.rows, plan.key_chunk], tl.float32)
-        for start in range(0, end, plan.keys):
-            keys = start + tl.arange(0, plan.keys)[None, :]
-            tile = recompute(at, query, stats, flow.chosen, rows, keys, plan)
-            targets = move(at, flow.table, flow.chosen, rows, keys, plan)
-            d_weights = weights_gradient(at, tile, grad, flow.grad, rows, targets, plan)
-            others = flow.chosen & (keys != stats.key)
-            d_scores, _ = differentiate(at, tile, d_weights, mean[:, None], spread[:, None], others, plan)
-            total = mix(total, d_scores, at.key, keys, columns, plan.width, plan.precision, plan.merges)
-        store(locate(d_query, batch, head, at.rows), rows, columns[None, :], plan.width, total * at.scale)
+        columns = chunk_columns(chunk, spec.head_dim, spec.key_chunk)
+        total = tl.zeros([spec.block_m, spec.key_chunk], tl.float32)
+        for interior in tl.static_range(spec.loops):
+            low, high = loop_bounds(tiles, interior)
+            for position in range(low, high, spec.block_n):
+                block = key_block(rows, tiles, position, interior, spec)
+                tile = recompute(at, query, stats, flow.chosen, block, interior, spec)
+                targets = move(at, flow.table, flow.chosen, rows, block.keys, spec)
+                d_weights = weights_gradient(at, tile, grad, flow.grad, block, targets, interior, spec)
+                others = flow.chosen & (block.keys != stats.key)
+                d_products, _, _ = differentiate(at, tile, d_weights, delta, pooled, others, spec)
+                total = mix(
+                    total, d_products, at.key, block.keys, columns, spec.head_dim, interior, spec.precision, spec.merges
+                )
+        store(locate(d_query, batch, head, x.end_row), rows, columns[None, :], spec.head_dim, total * at.scale)
 
 
 @triton.jit
-def keys_kernel(
-    x: Inputs, up: Upstream, d_key: View | None, d_value: View | None, chunks: tl.constexpr, plan: tl.constexpr
-) -> None:
+def keys_kernel(x: Inputs, up: Upstream, d_key: View | None, d_value: View | None, spec: tl.constexpr) -> None:
     """The gradients of the keys and the values, on tiles of keys by queries. Under a derangement, only one of them."""
-    length = reveal(x.keys) * x.key_unit
-    program, chunk = split(tl.program_id(0), chunks)
-    program, key_head = split(program, reveal(x.heads) // x.group)
-    batch, key_tile = split(program, tl.cdiv(length, plan.keys))
-    own = key_tile * plan.keys + tl.arange(0, plan.keys)[:, None]
-    key_columns = chunk_columns(chunk, plan.width, plan.key_chunk)
-    value_columns = chunk_columns(chunk, plan.value_width, plan.value_chunk)
-    key_total = tl.zeros([plan.keys, plan.key_chunk], tl.float32)
-    value_total = tl.zeros([plan.keys, plan.value_chunk], tl.float32)
-    first = reveal(x.first_row)
-    if plan.causal:
-        first = tl.maximum(first, key_tile * plan.keys - reveal(x.diagonal))
+    key_chunks: tl.constexpr = 0 if d_key is None else (spec.head_dim + spec.key_chunk - 1) // spec.key_chunk
+    value_chunks: tl.constexpr = 0 if d_value is None else (spec.value_dim + spec.value_chunk - 1) // spec.value_chunk
+    program, chunk = peel(tl.program_id(0), max(key_chunks, value_chunks))
+    program, key_head = peel(program, x.heads // x.group)
+    batch, key_tile = peel(program, tl.cdiv(x.seqlen_k, spec.block_n))
+    first_key = key_tile * spec.block_n
+    own = first_key + tl.arange(0, spec.block_n)[:, None]
+    key_columns = chunk_columns(chunk, spec.head_dim, spec.key_chunk)
+    value_columns = chunk_columns(chunk, spec.value_dim, spec.value_chunk)
+    key_total = tl.zeros([spec.block_n, spec.key_chunk], tl.float32)
+    value_total = tl.zeros([spec.block_n, spec.value_chunk], tl.float32)
+    scattered: tl.constexpr = spec.moves != "" and d_value is not None  # the keys whose weights land on `own`
+    first_row = x.first_row if spec.moves == "strided" else 0  # only those have bands; a constant keeps tiles aligned
+    # Weights that come straight from a load are not pipelined, for the reason given in `map_pass`.
+    stages: tl.constexpr = None if d_key is not None or spec.softmax else 1
 
     for member in range(x.group):
         head = key_head * x.group + member
-        at, flow = open_head(x, batch, head), _open_flow(up, x, batch, head)
+        at, flow = open_head(x, batch, head, key_head, spec), _open_flow(up, x, batch, head)
+        tiles = query_range(at, first_key, first_row, spec)
         keys, targets = own, own  # the weight of each of `keys` lands on the value at `targets`
-        if plan.moves == "shared":
-            keys, targets = _pair_up(at, flow, own, own, d_value is not None, plan)
-        key, value = hold(at.key, keys, plan.width, plan.key_chunk), _hold_values(at.value, targets, plan)
-        for start in range(first, at.rows, plan.rows):
-            rows = start + tl.arange(0, plan.rows)[None, :]
-            tile_keys, tile_targets = keys, targets
-            if plan.moves == "by_row":
-                tile_keys, tile_targets = _pair_up(at, flow, rows, own, d_value is not None, plan)
-            stats = load_stats(flow.stats, rows)
-            tile = recompute(at, key, stats, flow.chosen, rows, tile_keys, plan)
-            if d_value is not None:
-                kept = dropout(at, tile.weights, rows, tile_targets, plan)
-                value_total = mix(
-                    value_total, kept, flow.grad, rows, value_columns, plan.value_width, plan.precision, plan.merges
-                )
-            if d_key is not None:
-                d_weights = weights_gradient(at, tile, value, flow.grad, rows, tile_targets, plan)
-                mean, spread = _load_sums(flow, rows, plan)
-                d_scores, _ = differentiate(at, tile, d_weights, mean, spread, flow.chosen & (own != stats.key), plan)
-                key_total = mix(
-                    key_total, d_scores, at.query, rows, key_columns, plan.width, plan.precision, plan.merges
-                )
+        if spec.moves == "shared":
+            keys, targets = _pair_up(at, flow, own, own, scattered, spec)
+        key = hold(at.key, keys, spec.head_dim, spec.key_chunk)
+        value = hold(at.value, targets, spec.value_dim, spec.value_chunk)
+        for interior in tl.static_range(spec.loops):
+            low, high = loop_bounds(tiles, interior)
+            for position in tl.range(low, high, _row_step(interior, spec), num_stages=stages):
+                rows = tile_start(tiles, position, interior) + tl.arange(0, _row_step(interior, spec))[None, :]
+                tile_keys, tile_targets = keys, targets
+                if spec.moves == "strided":
+                    tile_keys, tile_targets = _pair_up(at, flow, rows, own, scattered, spec)
+                stats = load_stats(flow.stats, rows, interior)
+                block = Block(rows, tile_keys, None if scattered else first_key)
+                tile = recompute(at, key, stats, flow.chosen, block, interior, spec)
+                if d_value is not None:
+                    kept = dropout(at, tile.weights, rows, tile_targets, spec)
+                    value_total = mix(
+                        value_total, kept, flow.grad, rows, value_columns, spec.value_dim,
+                        interior, spec.precision, spec.merges,
+                    )  # fmt: skip
+                if d_key is not None:
+                    d_weights = weights_gradient(at, tile, value, flow.grad, block, tile_targets, interior, spec)
+                    delta, pooled = _load_sums(flow, rows, interior, spec)
+                    others = flow.chosen & (own != stats.key)
+                    d_products, _, _ = differentiate(at, tile, d_weights, delta, pooled, others, spec)
+                    key_total = mix(
+                        key_total, d_products, at.query, rows, key_columns, spec.head_dim,
+                        interior, spec.precision, spec.merges,
+                    )  # fmt: skip
 
     if d_key is not None:
-        into = locate(d_key, batch, key_head, tl.where(chunk * plan.key_chunk < plan.width, length, 0))
-        store(into, own, key_columns[None, :], plan.width, key_total * x.scale)
+        into = locate(d_key, batch, key_head, tl.where(chunk < key_chunks, x.seqlen_k, 0))
+        store(into, own, key_columns[None, :], spec.head_dim, key_total * x.scale)
     if d_value is not None:
-        into = locate(d_value, batch, key_head, tl.where(chunk * plan.value_chunk < plan.value_width, length, 0))
-        store(into, own, value_columns[None, :], plan.value_width, value_total * x.dropout_gain)
+        into = locate(d_value, batch, key_head, tl.where(chunk < value_chunks, x.seqlen_k, 0))
+        store(into, own, value_columns[None, :], spec.value_dim, value_total * x.dropout_gain)
+
+
+@triton.constexpr_function
+def _row_step(interior: int, spec: Any) -> int:
+    """The tests on an edge take registers, which a tile of 64 rows does not leave."""
+    return min(spec.block_m.value, 32) if spec.loops.value == 2 and not interior else spec.block_m.value
 
 
 @triton.jit
 def _pair_up(
-    at: Head, flow: Flow, rows: tl.tensor, own: tl.tensor, owns_values: tl.constexpr, plan: tl.constexpr
+    at: Head, flow: Flow, rows: tl.tensor, own: tl.tensor, owns_values: tl.constexpr, spec: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Keys and their targets, where the program owns one side and the table gives the other."""
-    other = move(at, flow.table, flow.chosen, rows, own, plan)
+    other = move(at, flow.table, flow.chosen, rows, own, spec)
     if owns_values:
         keys, targets = other, own
     else:
@@ -235,40 +260,44 @@ def term_kernel(
     of_map: tl.constexpr,
     one_row: tl.constexpr,
     one_key: tl.constexpr,
-    plan: tl.constexpr,
+    spec: tl.constexpr,
 ) -> None:
     """Add one tile of the gradient of a mask, bias or map to `into`, summing over the axes that it broadcasts along.
 
     On each axis either `kept` or `summed` is 1. The sum is shared among `parts` programs, each with a copy of `into`.
     """
-    program, own_keys = split(tl.program_id(0), reveal(kept.keys))
-    program, own_rows = split(program, reveal(kept.rows))
-    copy_and_batch, own_head = split(program, reveal(kept.heads))
-    part, own_batch = split(copy_and_batch, reveal(kept.batch))
-    down, across = tl.arange(0, plan.rows)[:, None], tl.arange(0, plan.keys)[None, :]
-    own_down, own_across = reveal(x.first_row) + own_rows * plan.rows + down, own_keys * plan.keys + across
+    program, own_keys = peel(tl.program_id(0), kept.keys)
+    program, own_rows = peel(program, kept.rows)
+    copy_and_batch, own_head = peel(program, kept.heads)
+    part, own_batch = peel(copy_and_batch, kept.batch)
+    down = x.first_row + own_rows * spec.block_m + tl.arange(0, spec.block_m)[:, None]
+    across = tl.arange(0, spec.block_n)[None, :]
 
-    total = tl.zeros([plan.rows, plan.keys], tl.float32)
-    steps = reveal(summed.batch) * reveal(summed.heads) * reveal(summed.rows) * reveal(summed.keys)
-    for step in range(part, steps, reveal(parts)):
-        outer, key_tile = split(step, reveal(summed.keys))
-        outer, row_tile = split(outer, reveal(summed.rows))
-        batch, head = split(outer, reveal(summed.heads))
+    total = tl.zeros([spec.block_m, spec.block_n], tl.float32)
+    for step in range(part, summed.batch * summed.heads * summed.rows * summed.keys, parts):
+        outer, key_tile = peel(step, summed.keys)
+        outer, row_tile = peel(outer, summed.rows)
+        batch, head = peel(outer, summed.heads)
         batch, head = batch + own_batch, head + own_head
-        rows, keys = own_down + row_tile * plan.rows, own_across + key_tile * plan.keys
-        at, flow = open_head(x, batch, head), _open_flow(up, x, batch, head)
+        rows, start = down + row_tile * spec.block_m, (own_keys + key_tile) * spec.block_n
+        block = Block(rows, start + across, start)
+        at, flow = open_head(x, batch, head, head // x.group, spec), _open_flow(up, x, batch, head)
 
         stats = load_stats(flow.stats, rows)
-        tile = recompute(at, hold(at.query, rows, plan.width, plan.key_chunk), stats, flow.chosen, rows, keys, plan)
-        targets = move(at, flow.table, flow.chosen, rows, keys, plan)
-        d_weights = weights_gradient(at, tile, _hold_values(flow.grad, rows, plan), flow.grad, rows, targets, plan)
-        mean, spread = _load_sums(flow, rows, plan)
-        d_scores, d_map = differentiate(at, tile, d_weights, mean, spread, flow.chosen & (keys != stats.key), plan)
-        total += d_map if of_map else d_scores
+        query = hold(at.query, rows, spec.head_dim, spec.key_chunk)
+        tile = recompute(at, query, stats, flow.chosen, block, False, spec)
+        targets = move(at, flow.table, flow.chosen, rows, block.keys, spec)
+        grad = hold(flow.grad, rows, spec.value_dim, spec.value_chunk)
+        d_weights = weights_gradient(at, tile, grad, flow.grad, block, targets, False, spec)
+        delta, pooled = _load_sums(flow, rows, False, spec)
+        others = flow.chosen & (block.keys != stats.key)
+        _, d_bias, d_map = differentiate(at, tile, d_weights, delta, pooled, others, spec)
+        total += d_map if of_map else d_bias
 
+    across += own_keys * spec.block_n
     if one_row:
-        total, own_down = tl.sum(total, 0, keep_dims=True), tl.zeros([1, 1], tl.int32)
+        total, down = tl.sum(total, 0, keep_dims=True), tl.zeros([1, 1], tl.int32)
     if one_key:
-        total, own_across = tl.sum(total, 1, keep_dims=True), tl.zeros([1, 1], tl.int32)
-    gradient, length = locate(into, copy_and_batch, own_head, reveal(x.end_row)), reveal(x.keys) * x.key_unit
-    store(gradient, own_down, own_across, length, load(gradient, own_down, own_across, length) + total)
+        total, across = tl.sum(total, 1, keep_dims=True), tl.zeros([1, 1], tl.int32)
+    gradient, width = locate(into, copy_and_batch, own_head, x.end_row), round_down(x.seqlen_k, into.unit)
+    store(gradient, down, across, width, load(gradient, down, across, width) + total)

@@ -1,4 +1,4 @@
-"""The loops of the forward pass over the keys, for one tile of query rows."""
+"""The loops of the forward pass over the keys, for one tile of query rows. Each result has one value a row, `[M, 1]`."""
 
 from typing import NamedTuple
 
@@ -6,85 +6,143 @@ import triton
 import triton.language as tl
 
 from attnkern.backends._triton._memory import Matrix, hold, load, mix
+from attnkern.backends._triton._ranges import Range, loop_bounds, tile_start
+from attnkern.backends._triton._stats import finite
 from attnkern.backends._triton._steps import NEG_INF, Head, compose, dropout, exp, forbid, move, read_map, score
+from attnkern.backends._triton._terms import Block, is_key
 
 
-class Scan(NamedTuple):
-    """An online softmax at its end. The sums are not yet normalised."""
+class Softmax(NamedTuple):
+    """Sums that are not yet normalised.
 
-    peak: tl.tensor  # the largest score and the sum of exp(score - peak); with `needs.top`, of all keys but the top
-    total: tl.tensor
+    With `needs.top` they leave out the top key, and `row_max` is the runner-up's score. Subtracting the top key
+    afterwards would leave noise in a row where it leads by far.
+    """
+
+    row_max: tl.tensor
+    row_sum: tl.tensor  # of exp(score - row_max)
+    mixed: tl.tensor  # the values under those weights
+    moved: tl.tensor  # the same under the derangement
     top: tl.tensor  # with `needs.top`: the top key, or -1, and its score
     top_score: tl.tensor
-    mixed: tl.tensor  # the weighted values; with `needs.rest`, of all keys but the top, and relative to `peak`
-    moved: tl.tensor  # the same under the derangement
+
+
+class Count(NamedTuple):
+    """What needs no scores."""
+
+    allowed: tl.tensor  # the number of allowed keys
+    last: tl.tensor  # the last of them, or -1
+    summed: tl.tensor  # their values
 
 
 @triton.jit
-def finite(peak: tl.tensor) -> tl.tensor:
-    """What to subtract from a row's scores, even while it has none."""
-    return tl.where(peak == NEG_INF, 0.0, peak)
+def key_block(rows: tl.tensor, tiles: Range, position: tl.tensor, interior: tl.constexpr, spec: tl.constexpr) -> Block:
+    start = tile_start(tiles, position, interior)
+    return Block(rows, start + tl.arange(0, spec.block_n)[None, :], start)
 
 
 @triton.jit
-def scan(
+def softmax_pass(
     at: Head,
     table: Matrix,
     permuted: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
-    end: tl.tensor,
-    plan: tl.constexpr,
+    tiles: Range,
+    spec: tl.constexpr,
     needs: tl.constexpr,
-) -> Scan:
-    """The one pass over the scores, which all kinds share.
-
-    The top key is held out of the sums and joins them only when a better one deposes it. Subtracting it afterwards
-    would leave noise in a row where it leads by far.
-    """
-    down = rows[:, None]
-    query = hold(at.query, down, plan.width, plan.key_chunk)
-    peak, total = tl.full([plan.rows], NEG_INF, tl.float32), tl.zeros([plan.rows], tl.float32)
-    top, top_score = tl.full([plan.rows], -1, tl.int32), peak
-    mixed = tl.zeros([plan.rows, plan.value_chunk], tl.float32)
+) -> Softmax:
+    """The pass that all kinds share. It is an online softmax, unless `_find_top` has found the maximum first."""
+    query = hold(at.query, rows, spec.head_dim, spec.key_chunk)
+    row_max, row_sum = tl.full([spec.block_m], NEG_INF, tl.float32), tl.zeros([spec.block_m], tl.float32)
+    top, top_score = tl.full([spec.block_m], -1, tl.int32), row_max
+    if needs.top:
+        top, top_score, row_max = _find_top(at, query, rows, tiles, spec)
+    mixed = tl.zeros([spec.block_m, spec.value_chunk], tl.float32)
     moved = mixed
 
-    for start in range(0, end, plan.keys):
-        keys = start + tl.arange(0, plan.keys)[None, :]
-        scores = score(at, query, down, keys, plan)
-        allowed = forbid(at, down, keys, plan)
-        if plan.on == "scores":
-            scores = compose(at, scores, read_map(at, down, keys, plan), plan)
-        scores = tl.where(allowed, scores, NEG_INF)
+    for interior in tl.static_range(spec.loops):
+        low, high = loop_bounds(tiles, interior)
+        for position in range(low, high, spec.block_n):
+            block = key_block(rows, tiles, position, interior, spec)
+            e, allowed = read_map(at, block, interior, spec), forbid(at, block, interior, spec)
+            scores = tl.where(allowed, score(at, query, block, e, interior, spec).composed, NEG_INF)
+            if needs.top:
+                p = tl.where(is_key(block, top[:, None]), 0.0, exp(at, scores - finite(row_max)[:, None], spec))
+                row_sum += tl.sum(p, 1)
+            else:
+                old_max, row_max = row_max, tl.maximum(row_max, tl.max(scores, 1))
+                p, fade = exp(at, scores - finite(row_max)[:, None], spec), exp(at, old_max - finite(row_max), spec)
+                row_sum = tl.fma(row_sum, fade, tl.sum(p, 1))
+                mixed, moved = mixed * fade[:, None], moved * fade[:, None]
+            if needs.mixed:
+                # Of the operators on weights, only `multiply` commutes with normalising. `map_pass` serves the rest.
+                multiplies: tl.constexpr = spec.on == "weights" and spec.op == "multiply"
+                weights = compose(at, p, tl.where(allowed, e, 0.0), spec) if multiplies else p
+                mixed = _mix_values(at, mixed, weights, rows, block.keys, columns, interior, spec)
+            if needs.moved:
+                targets = move(at, table, permuted, rows, block.keys, spec)
+                moved = _mix_values(at, moved, p, rows, targets, columns, interior, spec)
+    return Softmax(row_max[:, None], row_sum[:, None], mixed, moved, top[:, None], top_score[:, None])
 
-        old_peak, old_top_score = peak, top_score
-        if needs.top:
-            best, place = tl.max(scores, 1, return_indices=True, return_indices_tie_break_left=True)
-            wins = best > top_score
-            deposed, deposed_score = tl.where(wins, top, -1), tl.where(wins, top_score, NEG_INF)
-            top, top_score = tl.where(wins, start + place, top), tl.where(wins, best, top_score)
-            scores = tl.where(keys == top[:, None], NEG_INF, scores)
-            peak = tl.maximum(peak, deposed_score)
-        peak = tl.maximum(peak, tl.max(scores, 1))
-        base = finite(peak)
-        p, fade = exp(scores - base[:, None]), exp(old_peak - base)
-        total = total * fade + tl.sum(p, 1)
 
-        if needs.top:
-            deposed_p = exp(deposed_score - base)
-            total += deposed_p
-            if needs.rest:
-                mixed = mixed * fade[:, None] + deposed_p[:, None] * value_of(at, rows, deposed, columns, plan)
-                mixed = _mix_softmax(at, mixed, p, allowed, down, keys, columns, plan)
-            # From here on, the softmax of all the keys.
-            base = finite(top_score)
-            p, fade = tl.where(keys == top[:, None], 1.0, p * exp(peak - base)[:, None]), exp(old_top_score - base)
-        if needs.plain and not needs.rest:
-            mixed = _mix_softmax(at, mixed * fade[:, None], p, allowed, down, keys, columns, plan)
-        if needs.moved:
-            targets = move(at, table, permuted, down, keys, plan)
-            moved = _mix_values(at, moved * fade[:, None], p, down, targets, columns, plan)
-    return Scan(peak, total, top, top_score, mixed, moved)
+@triton.jit
+def _find_top(
+    at: Head, query: tl.tensor, rows: tl.tensor, tiles: Range, spec: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each row's top key or -1, its score, and the runner-up's score.
+
+    The loop only keeps the scores of each row's best tile. The key is looked for in those once, afterwards.
+    """
+    top_score = tl.full([spec.block_m], NEG_INF, tl.float32)
+    runner_up, best_start = top_score, tl.zeros([spec.block_m], tl.int32)
+    best = tl.full([spec.block_m, spec.block_n], NEG_INF, tl.float32)
+    for interior in tl.static_range(spec.loops):
+        low, high = loop_bounds(tiles, interior)
+        for position in range(low, high, spec.block_n):
+            block = key_block(rows, tiles, position, interior, spec)
+            scores = score(at, query, block, read_map(at, block, interior, spec), interior, spec).composed
+            scores = tl.where(forbid(at, block, interior, spec), scores, NEG_INF)
+            tile_max = tl.max(scores, 1)
+            wins = (tile_max > top_score) | ((tile_max == top_score) & (block.start < best_start))
+            runner_up = tl.maximum(runner_up, tl.where(wins, top_score, tile_max))
+            top_score, best_start = tl.where(wins, tile_max, top_score), tl.where(wins, block.start, best_start)
+            best = tl.where(wins[:, None], scores, best)
+
+    places = tl.arange(0, spec.block_n)[None, :]
+    place = tl.min(tl.where(best == top_score[:, None], places, spec.block_n), 1)
+    runner_up = tl.maximum(runner_up, tl.max(tl.where(places == place[:, None], NEG_INF, best), 1))
+    return tl.where(top_score == NEG_INF, -1, best_start + place), top_score, runner_up
+
+
+@triton.jit
+def map_pass(at: Head, rows: tl.tensor, columns: tl.tensor, tiles: Range, spec: tl.constexpr) -> tl.tensor:
+    """The values mixed by the map itself. `add`, `average` and `replace` on the weights are linear in that."""
+    total = tl.zeros([spec.block_m, spec.value_chunk], tl.float32)
+    # Not pipelined: Triton 3.6 would load the next tile of the map into registers that a product is still reading.
+    for position in tl.range(tiles.start, tiles.end, spec.block_n, num_stages=1):
+        block = key_block(rows, tiles, position, True, spec)
+        e = tl.where(forbid(at, block, False, spec), read_map(at, block, False, spec), 0.0)
+        e = tl.broadcast_to(e, [spec.block_m, spec.block_n])
+        total = _mix_values(at, total, e, rows, block.keys, columns, False, spec)
+    return total
+
+
+@triton.jit
+def count_pass(
+    at: Head, rows: tl.tensor, columns: tl.tensor, tiles: Range, spec: tl.constexpr, needs: tl.constexpr
+) -> Count:
+    count, last = tl.zeros([spec.block_m], tl.int32), tl.full([spec.block_m], -1, tl.int32)
+    summed = tl.zeros([spec.block_m, spec.value_chunk], tl.float32)
+    for position in range(tiles.start, tiles.end, spec.block_n):
+        block = key_block(rows, tiles, position, True, spec)
+        allowed = forbid(at, block, False, spec)
+        count += tl.sum(allowed.to(tl.int32), 1)
+        last = tl.maximum(last, tl.max(tl.where(allowed, block.keys, -1), 1))
+        if needs.summed:
+            ones = tl.broadcast_to(tl.where(allowed, 1.0, 0.0), [spec.block_m, spec.block_n])
+            summed = _mix_values(at, summed, ones, rows, block.keys, columns, False, spec)
+    return Count(count[:, None], last[:, None], summed)
 
 
 @triton.jit
@@ -95,69 +153,38 @@ def _mix_values(
     rows: tl.tensor,
     keys: tl.tensor,
     columns: tl.tensor,
-    plan: tl.constexpr,
+    interior: tl.constexpr,
+    spec: tl.constexpr,
 ) -> tl.tensor:
-    weights = dropout(at, weights, rows, keys, plan)
-    return mix(total, weights, at.value, keys, columns, plan.value_width, plan.precision, again=False)
+    weights = dropout(at, weights, rows, keys, spec)
+    return mix(total, weights, at.value, keys, columns, spec.value_dim, interior, spec.precision, again=False)
 
 
 @triton.jit
-def _mix_softmax(
-    at: Head,
-    total: tl.tensor,
-    p: tl.tensor,
-    allowed: tl.tensor,
-    rows: tl.tensor,
-    keys: tl.tensor,
-    columns: tl.tensor,
-    plan: tl.constexpr,
-) -> tl.tensor:
-    """Of the operators on weights, only `multiply` commutes with normalising. The rest wait for `compose_output`."""
-    if plan.on == "weights" and plan.op == "multiply":
-        p = compose(at, p, tl.where(allowed, read_map(at, rows, keys, plan), 0.0), plan)
-    return _mix_values(at, total, p, rows, keys, columns, plan)
-
-
-@triton.jit
-def value_of(at: Head, rows: tl.tensor, key: tl.tensor, columns: tl.tensor, plan: tl.constexpr) -> tl.tensor:
+def value_of(at: Head, rows: tl.tensor, key: tl.tensor, columns: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     """What a weight of 1 on each row's `key` adds to its output. Zeros where `key` is -1."""
-    down, key = rows[:, None], tl.where(key < 0, at.keys, key)[:, None]
-    weight = tl.full([plan.rows, 1], 1.0, tl.float32)
-    if plan.on == "weights" and plan.op == "multiply":
-        weight = compose(at, weight, read_map(at, down, key, plan), plan)
-    value = load(at.value, key, columns[None, :], plan.value_width)
-    return dropout(at, weight, down, key, plan) * value.to(tl.float32)
+    if spec.value_dim == 0:
+        found = tl.zeros([key.shape[0], spec.value_chunk], tl.float32)
+    else:
+        key = tl.where(key < 0, at.seqlen_k, key)
+        weight = tl.full(key.shape, 1.0, tl.float32)
+        if spec.on == "weights" and spec.op == "multiply":
+            weight = compose(at, weight, read_map(at, Block(rows, key, None), False, spec), spec)
+        value = load(at.value, key, columns[None, :], spec.value_dim)
+        found = dropout(at, weight, rows, key, spec) * value.to(tl.float32)
+    return found
 
 
 @triton.jit
-def compose_output(
-    at: Head, plain: tl.tensor, rows: tl.tensor, columns: tl.tensor, end: tl.tensor, plan: tl.constexpr
+def moved_value_of(
+    at: Head,
+    table: Matrix,
+    permuted: tl.tensor,
+    rows: tl.tensor,
+    key: tl.tensor,
+    columns: tl.tensor,
+    spec: tl.constexpr,
 ) -> tl.tensor:
-    """`add`, `average` and `replace` on the weights are linear: mix the values by the map, and compose the outputs."""
-    if plan.op == "replace":
-        plain = tl.where(at.composed, 0.0, plain)
-    for start in range(0, tl.where(at.composed, end, 0), plan.keys):
-        down, keys = rows[:, None], start + tl.arange(0, plan.keys)[None, :]
-        e = tl.where(forbid(at, down, keys, plan), read_map(at, down, keys, plan), 0.0)
-        plain = _mix_values(at, plain, tl.broadcast_to(e, [plan.rows, plan.keys]), down, keys, columns, plan)
-    if plan.op == "average":
-        plain *= tl.where(at.composed, 0.5, 1.0)
-    return plain
-
-
-@triton.jit
-def survey(
-    at: Head, rows: tl.tensor, columns: tl.tensor, end: tl.tensor, plan: tl.constexpr, needs: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """What needs no scores: the number of allowed keys, the last of them or -1, and the sum of their values."""
-    n, last = tl.zeros([plan.rows], tl.int32), tl.full([plan.rows], -1, tl.int32)
-    summed = tl.zeros([plan.rows, plan.value_chunk], tl.float32)
-    for start in range(0, end, plan.keys):
-        down, keys = rows[:, None], start + tl.arange(0, plan.keys)[None, :]
-        allowed = forbid(at, down, keys, plan)
-        n += tl.sum(allowed.to(tl.int32), 1)
-        last = tl.maximum(last, tl.max(tl.where(allowed, keys, -1), 1))
-        if needs.summed:
-            ones = tl.broadcast_to(tl.where(allowed, 1.0, 0.0), [plan.rows, plan.keys])
-            summed = _mix_values(at, summed, ones, down, keys, columns, plan)
-    return n, last, summed
+    """The same, once the derangement has moved that weight."""
+    target = move(at, table, permuted, rows, tl.where(key < 0, at.seqlen_k, key), spec)
+    return value_of(at, rows, target, columns, spec)

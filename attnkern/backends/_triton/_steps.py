@@ -1,6 +1,7 @@
 """The steps of the reference on one tile, under its names: score, forbid, compose, softmax, counterfactual, dropout.
 
-`rows` and `keys` are 2-D indices that broadcast to the tile, either way round. The last step, mix, is in `_memory`.
+The last step, mix, is in `_memory`. Whatever changes a score belongs in `score`, with its derivative in
+`score_backward`.
 """
 
 from typing import NamedTuple
@@ -8,18 +9,18 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attnkern.backends._call import FORBIDDEN
-from attnkern.backends._triton._arguments import Inputs, includes, reveal
+from attnkern.backends._triton._arguments import Inputs, includes
 from attnkern.backends._triton._hash import absorb, seeded
-from attnkern.backends._triton._memory import Matrix, load_field, load_term, locate, products, store_field
+from attnkern.backends._triton._memory import Matrix, locate, products
+from attnkern.backends._triton._stats import Stats
+from attnkern.backends._triton._terms import Block, is_key, load_term
 
 NEG_INF = tl.constexpr(float("-inf"))
-_FORBIDDEN = tl.constexpr(FORBIDDEN)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 class Head(NamedTuple):
-    """One query head of one sentence."""
+    """One query head of one sentence. Where a tile packs several heads, what differs among them has a value a row."""
 
     query: Matrix
     key: Matrix
@@ -27,103 +28,130 @@ class Head(NamedTuple):
     mask: Matrix
     bias: Matrix
     map: Matrix
-    rows: tl.tensor  # where the launch's rows end
-    keys: tl.tensor
+    end_row: tl.tensor
+    seqlen_k: tl.tensor
     diagonal: tl.tensor
     scale: tl.tensor
+    mask_threshold: tl.tensor
     composed: tl.tensor  # whether the map applies to this head
     dropout_state: tl.tensor
     dropout_threshold: tl.tensor
     dropout_gain: tl.tensor
 
 
-class Stats(NamedTuple):
-    """What a row's weights can be rebuilt from. The softmax is `exp(score - peak) * unit`."""
+class Scores(NamedTuple):
+    """With `spec.late_scale` these lack the factor `scale`, which `exp` then applies at no cost."""
 
-    peak: tl.tensor
-    unit: tl.tensor  # also the weight of `key`, in the kinds that give it one
-    key: tl.tensor  # the top or the last key, or -1. Backward reads it here, so it cannot disagree with forward.
-    flat: tl.tensor  # the weight of each other allowed key, in the kinds that give them all the same
+    composed: tl.tensor  # what the softmax takes; anything at forbidden keys
+    before_map: tl.tensor
 
 
 @triton.jit
-def open_head(x: Inputs, batch: tl.tensor, head: tl.tensor) -> Head:
-    rows, keys, key_head = reveal(x.end_row), reveal(x.keys) * x.key_unit, head // x.group
+def open_head(x: Inputs, batch: tl.tensor, head: tl.tensor, key_head: tl.tensor, spec: tl.constexpr) -> Head:
     state = 0
     if x.dropout_seeds is not None:
         state = absorb(seeded(tl.load(x.dropout_seeds + batch)), head)
+    first_head = key_head * x.group if spec.packed else head  # stands for the group in a term that it shares
     return Head(
-        locate(x.query, batch, head, rows),
-        locate(x.key, batch, key_head, keys),
-        locate(x.value, batch, key_head, keys),
-        locate(x.mask, batch, head, rows),
-        locate(x.bias, batch, head, rows),
-        locate(x.map, batch, head, rows),
-        rows,
-        keys,
-        reveal(x.diagonal),
+        locate(x.query, batch, head, x.end_row),
+        locate(x.key, batch, key_head, x.seqlen_k),
+        locate(x.value, batch, key_head, x.seqlen_k),
+        locate(x.mask, batch, first_head if spec.mask == "shared" else head, x.end_row),
+        locate(x.bias, batch, first_head if spec.bias == "shared" else head, x.end_row),
+        locate(x.map, batch, first_head if spec.map == "shared" else head, x.end_row),
+        x.end_row,
+        x.seqlen_k,
+        x.diagonal,
         x.scale,
+        x.mask_threshold,
         includes(x.compose_heads, head),
         state,
-        reveal(x.dropout_threshold),
+        x.dropout_threshold,
         x.dropout_gain,
     )
 
 
 @triton.jit
-def end_of_keys(at: Head, end_row: tl.tensor, plan: tl.constexpr) -> tl.tensor:
-    """No row before `end_row` may see this key or a later one."""
-    return tl.minimum(at.keys, end_row + at.diagonal) if plan.causal else at.keys
+def score(at: Head, held: tl.tensor, block: Block, e: tl.tensor, interior: tl.constexpr, spec: tl.constexpr) -> Scores:
+    """`q·k`, and all that changes it: the scale, the bias, a float mask and the map `e`."""
+    x = products(
+        held, at.query, block.rows, at.key, block.keys, spec.head_dim, spec.key_chunk, interior, spec.precision
+    )
+    if spec.bias != "":
+        x = tl.fma(x, at.scale, _read(at, at.bias, block, spec.bias, interior).to(tl.float32))
+    if spec.float_mask:
+        mask = _read(at, at.mask, block, spec.mask, interior).to(tl.float32)
+        x = tl.fma(x, at.scale, mask) if spec.bias == "" else x + mask
+    if spec.bias == "" and not spec.float_mask and not spec.late_scale:
+        x *= at.scale
+    return Scores(compose(at, x, e, spec) if spec.on == "scores" else x, x)
 
 
 @triton.jit
-def score(at: Head, held: tl.tensor, rows: tl.tensor, keys: tl.tensor, plan: tl.constexpr) -> tl.tensor:
-    scores = products(held, at.query, rows, at.key, keys, plan.width, plan.key_chunk, plan.precision) * at.scale
-    if plan.bias != "":
-        scores += load_term(at.bias, rows, keys, keys < at.keys, plan.bias).to(tl.float32)
-    if plan.mask != "" and at.mask.data.dtype.element_ty.is_floating():
-        scores += load_term(at.mask, rows, keys, keys < at.keys, plan.mask).to(tl.float32)
-    return scores
+def score_backward(
+    at: Head, scores: Scores, e: tl.tensor, grad: tl.tensor, spec: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The gradients of `scale · q·k`, of the bias or mask, and of a map on the scores."""
+    d_map = grad
+    if spec.on == "scores":
+        before_map = scores.before_map * at.scale if spec.late_scale else scores.before_map
+        grad, d_map = compose_backward(at, before_map, e, grad, spec)
+    return grad, grad, d_map
 
 
 @triton.jit
-def forbid(at: Head, rows: tl.tensor, keys: tl.tensor, plan: tl.constexpr) -> tl.tensor:
-    """The keys that stay allowed. The compiler merges these loads with those of `score`."""
-    allowed = keys < at.keys
-    if plan.causal:
-        allowed = allowed & (keys <= rows + at.diagonal)
-    if plan.bias != "":
-        allowed = allowed & _permits(load_term(at.bias, rows, keys, keys < at.keys, plan.bias))
-    if plan.mask != "":
-        allowed = allowed & _permits(load_term(at.mask, rows, keys, keys < at.keys, plan.mask))
+def forbid(at: Head, block: Block, interior: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
+    """The keys that stay allowed. The compiler merges these loads with those of `score`.
+
+    On an interior tile, `_ranges` has seen to the lengths, the causal rule and a mask that the rows share.
+    """
+    if interior:
+        allowed = tl.full(block.keys.shape, 1, tl.int1)
+    else:
+        allowed = block.keys < at.seqlen_k
+        if spec.causal:
+            allowed = allowed & (block.keys <= block.rows + at.diagonal)
+    if spec.bias != "":
+        allowed = allowed & permits(at, _read(at, at.bias, block, spec.bias, interior))
+    if spec.mask != "" and not (interior and spec.mask == "shared"):
+        allowed = allowed & permits(at, _read(at, at.mask, block, spec.mask, interior))
     return allowed
 
 
 @triton.jit
-def _permits(term: tl.tensor) -> tl.tensor:
+def permits(at: Head, term: tl.tensor) -> tl.tensor:
     if not term.dtype.is_floating():
         permitted = term != 0
     elif term.dtype.is_fp64():
-        permitted = ~(term <= _FORBIDDEN)
+        permitted = ~(term <= at.mask_threshold)
     else:
-        permitted = ~(term.to(tl.float32) <= _FORBIDDEN)
+        permitted = ~(term.to(tl.float32) <= at.mask_threshold)
     return permitted
 
 
 @triton.jit
-def read_map(at: Head, rows: tl.tensor, keys: tl.tensor, plan: tl.constexpr) -> tl.tensor:
-    """At a forbidden key it may hold anything, NaN included."""
-    return load_term(at.map, rows, keys, (keys < at.keys) & at.composed, plan.map).to(tl.float32)
+def _read(at: Head, x: Matrix, block: Block, reach: tl.constexpr, interior: tl.constexpr) -> tl.tensor:
+    return load_term(x, block, at.seqlen_k, tl.full([], 1, tl.int1), reach, interior)
 
 
 @triton.jit
-def compose(at: Head, x: tl.tensor, e: tl.tensor, plan: tl.constexpr) -> tl.tensor:
+def read_map(at: Head, block: Block, interior: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
+    """At a forbidden key it may hold anything, NaN included. Without a map this gives a placeholder."""
+    if spec.map == "":
+        e = tl.zeros([1, 1], tl.float32)
+    else:
+        e = load_term(at.map, block, at.seqlen_k, at.composed, spec.map, interior).to(tl.float32)
+    return e
+
+
+@triton.jit
+def compose(at: Head, x: tl.tensor, e: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     """Combine the map `e` with `x`, the scores or the weights."""
-    if plan.op == "add":
+    if spec.op == "add":
         composed = x + e
-    elif plan.op == "multiply":
+    elif spec.op == "multiply":
         composed = x * e
-    elif plan.op == "average":
+    elif spec.op == "average":
         composed = (x + e) * 0.5
     else:
         composed = e
@@ -132,14 +160,14 @@ def compose(at: Head, x: tl.tensor, e: tl.tensor, plan: tl.constexpr) -> tl.tens
 
 @triton.jit
 def compose_backward(
-    at: Head, x: tl.tensor, e: tl.tensor, grad: tl.tensor, plan: tl.constexpr
+    at: Head, x: tl.tensor, e: tl.tensor, grad: tl.tensor, spec: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The gradients of `x` and `e`."""
-    if plan.op == "add":
+    if spec.op == "add":
         d_x, d_e = grad, grad
-    elif plan.op == "multiply":
+    elif spec.op == "multiply":
         d_x, d_e = grad * e, grad * x
-    elif plan.op == "average":
+    elif spec.op == "average":
         d_x, d_e = grad * 0.5, grad * 0.5
     else:
         d_x, d_e = tl.zeros_like(grad), grad
@@ -147,61 +175,63 @@ def compose_backward(
 
 
 @triton.jit
-def exp(x: tl.tensor) -> tl.tensor:
-    return tl.exp2(x * _LOG2_E)
+def _to_base_2(at: Head, spec: tl.constexpr) -> tl.tensor:
+    return at.scale * _LOG2_E if spec.late_scale else tl.full([], _LOG2_E, tl.float32)
 
 
 @triton.jit
-def softmax(scores: tl.tensor, allowed: tl.tensor, stats: Stats) -> tl.tensor:
-    return exp(tl.where(allowed, scores, NEG_INF) - stats.peak) * stats.unit
+def exp(at: Head, difference: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """Of a difference of two scores. Subtracting first costs an instruction, and is exact however large they are."""
+    return tl.exp2(difference * _to_base_2(at, spec))
+
+
+@triton.jit
+def softmax(at: Head, scores: tl.tensor, allowed: tl.tensor, stats: Stats, spec: tl.constexpr) -> tl.tensor:
+    difference = scores - stats.row_max
+    if at.query.data.dtype.element_ty == tl.float32:
+        p = exp(at, difference, spec) * stats.inverse_sum
+    else:  # one instruction fewer, for a rounding error that only float32 would show
+        p = tl.exp2(tl.fma(difference, _to_base_2(at, spec), stats.log_inverse))
+    return tl.where(allowed, p, 0.0)
 
 
 @triton.jit
 def counterfactual(
-    scores: tl.tensor, allowed: tl.tensor, keys: tl.tensor, stats: Stats, chosen: tl.tensor, plan: tl.constexpr
+    at: Head,
+    scores: tl.tensor,
+    allowed: tl.tensor,
+    block: Block,
+    stats: Stats,
+    chosen: tl.tensor,
+    spec: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The weights, then the softmax through which they depend on the scores. `random_permute` is left to `move`."""
-    kind: tl.constexpr = plan.kinds[0]
-    if not plan.softmax:
+    """The weights, then the softmax through which they depend on the scores. A derangement is left to `move`."""
+    if not spec.softmax:
         p = tl.zeros_like(scores)
-    elif kind == "zero_out_max":
-        p = softmax(scores, allowed & (keys != stats.key), stats)
-    elif kind == "plain" or kind == "random_permute" or kind == "keep_max_uniform":
-        p = softmax(scores, allowed, stats)
+    elif not spec.kind_gradient:
+        p = softmax(at, scores, allowed & ~chosen, stats, spec)
+    elif spec.drops_top:
+        p = softmax(at, scores, allowed & ~is_key(block, stats.key), stats, spec)
     else:
-        p = softmax(scores, allowed & ~chosen, stats)
+        p = softmax(at, scores, allowed, stats, spec)
     weights = p
-    if kind != "plain" and kind != "random_permute" and kind != "zero_out_max":
-        weights = tl.where(allowed & chosen, tl.where(keys == stats.key, stats.unit, stats.flat), p)
+    if spec.levels:
+        weights = tl.where(allowed & chosen, tl.where(is_key(block, stats.key), stats.inverse_sum, stats.level), p)
     return weights, p
 
 
 @triton.jit
-def move(at: Head, table: Matrix, chosen: tl.tensor, rows: tl.tensor, keys: tl.tensor, plan: tl.constexpr) -> tl.tensor:
+def move(at: Head, table: Matrix, chosen: tl.tensor, rows: tl.tensor, keys: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     """Where a derangement sends `keys`. Its table holds distances, so what is not read stays in place."""
-    if plan.moves != "":
-        keys = keys + load_term(table, rows, keys, (keys < at.keys) & chosen, plan.moves)
+    if spec.moves != "":
+        keys = keys + load_term(table, Block(rows, keys, None), at.seqlen_k, chosen, spec.moves, False)
     return keys
 
 
 @triton.jit
-def dropout(at: Head, weights: tl.tensor, rows: tl.tensor, keys: tl.tensor, plan: tl.constexpr) -> tl.tensor:
+def dropout(at: Head, weights: tl.tensor, rows: tl.tensor, keys: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     """Without the gain, which callers apply to their sums."""
-    if plan.dropout:
+    if spec.dropout:
         bits = absorb(absorb(at.dropout_state, rows), keys)
         weights = tl.where((bits >> 8).to(tl.int32) >= at.dropout_threshold, weights, 0.0)
     return weights
-
-
-@triton.jit
-def store_stats(x: Matrix, rows: tl.tensor, stats: Stats) -> None:
-    store_field(x, rows, 0, stats.peak)
-    store_field(x, rows, 1, stats.unit)
-    store_field(x, rows, 2, (stats.key + 1).to(tl.float32, bitcast=True))  # the bits of -1 would be a NaN
-    store_field(x, rows, 3, stats.flat)
-
-
-@triton.jit
-def load_stats(x: Matrix, rows: tl.tensor) -> Stats:
-    key = load_field(x, rows, 2).to(tl.int32, bitcast=True) - 1
-    return Stats(load_field(x, rows, 0), load_field(x, rows, 1), key, load_field(x, rows, 3))

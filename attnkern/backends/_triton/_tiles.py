@@ -1,4 +1,4 @@
-"""Tile sizes. They stand in for autotuning, which would run again whenever the lengths change.
+"""Tile sizes: those that `attnkern tune` has found on this card, or else those of the table here.
 
 A program owns one side of its tile, and steps along the other. The step is the longest whose registers and shared
 memory fit, by the estimates here; `python -m tools.gpu_compile` holds those to what the compiler really uses.
@@ -7,63 +7,94 @@ memory fit, by the estimates here; `python -m tools.gpu_compile` holds those to 
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
+
+from attnkern.backends import _tuned
+from attnkern.backends._triton import _device
+
 # Bytes that one program may use. Other cards get the least of these.
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
+FEW, SHORT = 16, 128  # query rows; powers of two, so that one signature lies in one class
 
 _REGISTERS = 205  # of a thread's 255; the rest hold addresses and each row's statistics
 # Registers for each score that a thread holds.
 _PER_SCORE = {"forward": 2.0, "weights": 2.0, "queries": 3.5, "keys": 4.5, "term": 5.0}
-_TOP = ("zero_out_max", "only_max", "keep_max_uniform")
 
 
 class Work(NamedTuple):
-    """What decides how many registers and how much shared memory a tile takes."""
+    """The class of a call: what decides how many registers and how much shared memory a tile takes."""
 
-    arithmetic: str  # "half", "tf32" or "ieee"
+    arithmetic: str  # "half", "tf32", "tf32x3" or "ieee"
     width: int  # the larger of the keys' and the values'
     aligned: bool  # whether queries, keys and values can be loaded 16 bytes at a time
+    fixed_rows: bool  # whether their strides between rows are constants, on sentences long enough for that to count
     length: str
-    terms: tuple[int, ...]  # bytes an element, for each of mask, bias and map that differs by row
-    loose_terms: int  # how many of those must be loaded one element at a time
+    terms: tuple[tuple[str, int], ...]  # the reach and the bytes an entry, of each term that differs by row
+    causal: bool
+    padded: bool  # whether there is a mask that the rows share
     dropout: bool
+    compose: str
     kinds: tuple[str, ...]
+    top: bool
     moves: str
     grouped: bool
+    packed: bool
 
 
 class Tiles(NamedTuple):
-    rows: int
-    keys: int
+    block_m: int
+    block_n: int
     chunk: int  # the most columns that a program holds
     warps: int
     stages: int
     apart: bool = False  # whether the gradients of keys and values take a launch each
+    loops: int = 1  # 2 if interior tiles have a loop of their own
 
 
-def length_class(rows: int) -> str:
-    return "few" if rows <= 16 else "short" if rows <= 128 else "long"
+def length_class(seqlen_q: int, packing: int) -> str:
+    rows = packing << (seqlen_q - 1).bit_length()
+    return "few" if rows <= FEW else "short" if seqlen_q <= SHORT else "long"
 
 
-def choose(kernel: str, capability: int, work: Work) -> Tiles:
-    """`kernel` is "forward", "weights", "queries", "keys" or "term"."""
-    if work.moves == "by_row":
+def chunks(width: int, chunk: int) -> int:
+    return max(1, -(-width // chunk))
+
+
+def choose(kernel: str, device: torch.device, work: Work) -> Tiles:
+    if kernel == "merge":
+        return Tiles(1, 16, 64, 4, 1)
+    tuned = _tuned.tiles(device, kernel, work)
+    return Tiles(*tuned) if tuned else from_table(kernel, _device.capability(device), work)
+
+
+def from_table(kernel: str, capability: int, work: Work) -> Tiles:
+    if work.moves == "strided":
         return Tiles(16, 16, 64, 8, 1, apart=True)  # its gathers are rows by keys by chunk
     if work.arithmetic == "ieee":  # without tensor cores, a thread holds whole rows of both factors
         return Tiles(32, 32, 64, 8, 1, apart=work.moves != "")
+    decodes = kernel == "forward" and work.length == "few"
     if work.width > 128:
-        rows = 16 if kernel == "forward" and work.length == "few" else 32
-        return Tiles(rows, 32, 256 if work.arithmetic == "half" else 128, 8, 1, apart=work.moves != "")
+        return Tiles(16 if decodes else 32, 32, 256 if work.arithmetic == "half" else 128, 8, 1, apart=work.moves != "")
+    if decodes and work.arithmetic == "half" and work.aligned:  # limited by memory, and not by its products
+        return Tiles(16, 64, 128, 4, 2 if work.moves or capability == 86 else 3)
 
-    limit = SHARED_MEMORY.get(capability, min(SHARED_MEMORY.values()))
-    for shape in _candidates(kernel, capability, work):
-        fits = _registers(kernel, capability, work, shape) <= _REGISTERS
-        if fits and _shared_memory(kernel, capability, work, shape) <= limit:
-            warps = shape.own // 16
-            break
-    else:
-        warps = 8  # too many for the products, but they share out the addresses of the loads
-    rows, keys = (shape.step, shape.own) if kernel == "keys" else (shape.own, shape.step)
-    return Tiles(rows, keys, shape.chunk, warps, shape.stages, shape.apart)
+    shape = next(_fitting(kernel, capability, work), None)
+    if shape is None:  # too many warps for the products, but they share out the addresses of the loads
+        *_, smallest = _candidates(kernel, capability, work)
+        return _tiles_of(kernel, work, smallest)._replace(warps=8)
+    return shape
+
+
+def neighbours(tiles: Tiles) -> list[Tiles]:
+    """What `attnkern tune` tries beside the table's tiles: one side halved or doubled, other warps, other stages."""
+    near = [
+        tiles._replace(**{side: size}) for side in ("block_m", "block_n") for size in _halved_and_doubled(tiles, side)
+    ]
+    return [*near, tiles._replace(warps=12 - tiles.warps), tiles._replace(stages=3 if tiles.stages == 2 else 2)]
+
+
+def _halved_and_doubled(tiles: Tiles, side: str) -> list[int]:
+    return [size for size in (getattr(tiles, side) // 2, getattr(tiles, side) * 2) if 16 <= size <= 128]
 
 
 class _Shape(NamedTuple):
@@ -74,14 +105,29 @@ class _Shape(NamedTuple):
     apart: bool
 
 
+def _fitting(kernel: str, capability: int, work: Work) -> Iterator[Tiles]:
+    """The tiles that should fit, with those that should be fastest first."""
+    limit = SHARED_MEMORY.get(capability, min(SHARED_MEMORY.values()))
+    for shape in _candidates(kernel, capability, work):
+        fits = _registers(kernel, capability, work, shape) <= _REGISTERS
+        if fits and _shared_memory(kernel, capability, work, shape) <= limit:
+            yield _tiles_of(kernel, work, shape)
+
+
+def _tiles_of(kernel: str, work: Work, shape: _Shape) -> Tiles:
+    block_m, block_n = (shape.step, shape.own) if kernel == "keys" else (shape.own, shape.step)
+    loops = 2 if work.length == "long" and kernel in ("forward", "queries", "keys") else 1
+    return Tiles(block_m, block_n, shape.chunk, shape.own // 16, shape.stages, shape.apart, loops)
+
+
 def _candidates(kernel: str, capability: int, work: Work) -> Iterator[_Shape]:
     """From the fastest to the smallest."""
     width = 64 if work.width <= 64 else 128
-    loops = kernel not in ("weights", "term")
-    # Twice the rows halve the traffic in keys and values, which is what limits a long sentence.
-    owns = (128, 64) if work.length == "long" and kernel in ("forward", "queries") else (64,)
-    stages = (1,) if not loops else (3, 2) if work.length == "long" else (2,)
-    ladder = [(128, True)] if kernel == "forward" and work.length == "long" and capability == 90 else []
+    loops, long = kernel not in ("weights", "term"), work.length == "long"
+    # Twice the rows halve the traffic in what a program steps along, which is what limits a long sentence.
+    owns = (128, 64) if long and loops else (64,)
+    stages = (1,) if not loops else (3, 2) if long else (2,)
+    ladder = [(128, True)] if kernel == "forward" and long and capability == 90 and width == 64 else []
     if kernel == "keys" and not work.moves:
         ladder += [(64, False), (32, False)]
     ladder += [(64, True), (32, True), (16, True)]
@@ -93,7 +139,7 @@ def _candidates(kernel: str, capability: int, work: Work) -> Iterator[_Shape]:
 def _registers(kernel: str, capability: int, work: Work, shape: _Shape) -> float:
     """For one thread."""
     sums = {
-        "forward": 1 + 1.25 * (work.moves != "" and len(work.kinds) > 1) + ("zero_out_max" in work.kinds) / 2,
+        "forward": 1 + 1.25 * (work.moves != "" and len(work.kinds) > 1),
         "weights": 0,
         "queries": 1,
         "keys": 1 if shape.apart else 2,
@@ -101,32 +147,36 @@ def _registers(kernel: str, capability: int, work: Work, shape: _Shape) -> float
     }[kernel]
     registers = sums * shape.chunk / 2
     # Hopper reads its factors from shared memory, unless they are to be rounded.
-    in_registers = capability != 90 or work.arithmetic == "tf32"
+    in_registers = capability != 90 or work.arithmetic != "half"
     if in_registers and shape.chunk >= work.width:
         registers += _factors(kernel) * shape.chunk * _element_size(work) / 8
     if kernel == "keys" and work.grouped:
         registers += 24
+    registers += 0 if work.fixed_rows else shape.chunk / 8
 
-    per_score = _PER_SCORE[kernel] + sum(max(size, 2) / 4 for size in work.terms) + 4 * work.loose_terms
-    per_score += work.dropout + any(kind in _TOP for kind in work.kinds) + (work.moves != "")
+    strided = sum(reach == "strided" for reach, _ in work.terms)
+    per_score = _PER_SCORE[kernel] + sum(max(size, 2) / 4 for _, size in work.terms) + 4 * strided
+    if kernel == "keys" and work.length == "long" and not in_registers:  # whose edges take smaller steps
+        per_score -= 2.1 if shape.step > 32 else 1
+    per_score += work.dropout + work.top * (1 if kernel == "keys" else 0.1) + (work.moves != "")
     per_score += 0 if work.aligned else shape.chunk / 8
     if in_registers:  # the keys and values pass through them too
-        per_score += {"forward": 1.5 if shape.chunk == 128 else work.loose_terms, "queries": 1.25}.get(kernel, 0)
+        per_score += {"forward": 1.5 if shape.chunk == 128 else strided, "queries": 1.25}.get(kernel, 0)
     return registers + per_score * shape.step / 2
 
 
 def _shared_memory(kernel: str, capability: int, work: Work, shape: _Shape) -> int:
     row, scores = shape.chunk * _element_size(work), shape.own * shape.step
     streams = 2 + (work.moves != "")
-    if capability != 90 or work.arithmetic == "tf32":  # a tile and its transpose are loaded apart
+    if capability != 90 or work.arithmetic != "half":  # a tile and its transpose are loaded apart
         streams += {"queries": 1, "keys": 2}.get(kernel, 0)
     fixed = _factors(kernel) * shape.own * row
     ahead = max(1, shape.stages - 1)  # Hopper's products run on while the next tile arrives, so they keep one more
     in_flight = (shape.stages if capability == 90 else ahead) * shape.step * streams * row
-    in_flight += ahead * scores * sum(work.terms)
+    in_flight += ahead * scores * sum(size * (2 if reach == "unaligned" else 1) for reach, size in work.terms)
     # A tile that changes its layout passes through shared memory too.
-    passing = 4 * scores * bool(work.loose_terms or work.arithmetic == "tf32" or kernel == "term")
-    return fixed + in_flight + passing + 16 * shape.own * shape.stages
+    changes = any(reach != "aligned" for reach, _ in work.terms) or work.arithmetic != "half" or kernel == "term"
+    return fixed + in_flight + 4 * scores * changes + 16 * shape.own * shape.stages
 
 
 def _factors(kernel: str) -> int:

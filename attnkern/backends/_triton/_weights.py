@@ -5,51 +5,50 @@ import triton.language as tl
 from torch import Tensor
 
 from attnkern.backends._call import Call
-from attnkern.backends._triton._arguments import (
-    HeadSet,
-    Inputs,
-    View,
-    constants,
-    head_set,
-    includes,
-    inputs,
-    matrix,
-    reveal,
-    term,
-)
-from attnkern.backends._triton._derangement import bands, locate_table
-from attnkern.backends._triton._device import ceil_div, launch
-from attnkern.backends._triton._memory import hold, locate, split, store
-from attnkern.backends._triton._plan import plan, traits
+from attnkern.backends._triton._arguments import HeadSet, Inputs, View, constants, head_set, includes, matrix
+from attnkern.backends._triton._derangement import bands_of, locate_table
+from attnkern.backends._triton._launcher import Launcher
+from attnkern.backends._triton._memory import hold, locate, locate_fields, peel, round_down, store
 from attnkern.backends._triton._recompute import recompute
-from attnkern.backends._triton._steps import dropout, load_stats, move, open_head
+from attnkern.backends._triton._spec import specify
+from attnkern.backends._triton._stats import load_stats
+from attnkern.backends._triton._steps import dropout, move, open_head
+from attnkern.backends._triton._terms import Block
 
 
-def write_weights(call: Call, output: Tensor, stats: Tensor) -> None:
-    """For a call with one kind."""
-    x = inputs(call)
-    p = plan(traits(call, x), "weights")
-    batch, heads, _, keys = output.shape
-    seeds = call.permute_seeds[0] if p.moves and call.permute_seeds is not None else None
-    for band in bands(call, x, seeds):
-        programs = batch * heads * ceil_div(len(band.rows), p.rows) * ceil_div(keys, p.keys)
-        arguments = (band.inputs, term(output), matrix(stats), head_set(tuple(call.kind_heads)), band.targets)
-        launch(weights_kernel, output.device, programs, *arguments, constants(p), warps=p.warps, stages=p.stages)
+class WriteWeights:
+    """For calls with one kind and one signature."""
+
+    def __init__(self, call: Call, output: Tensor) -> None:
+        self._spec = specify(call, "weights")
+        self._output, self._heads, self._bands = matrix(output, step=8), head_set(call.kind_heads), bands_of(call)
+        self._launch = Launcher(weights_kernel, output.device, self._spec.warps, self._spec.stages)
+
+    def __call__(self, call: Call, x: Inputs, output: Tensor, stats: View) -> None:
+        spec, (batch, heads, _, seqlen_k) = self._spec, output.shape
+        for inputs, targets, _ in self._bands(call, x):
+            tiles = -(-(inputs.end_row - inputs.first_row) // spec.block_m) * -(-seqlen_k // spec.block_n)
+            self._launch(
+                batch * heads * tiles, inputs, self._output(output), stats, self._heads, targets, constants(spec)
+            )
 
 
 @triton.jit
 def weights_kernel(
-    x: Inputs, output: View, stats: View, heads: "HeadSet", targets: View | None, plan: tl.constexpr
+    x: Inputs, output: View, stats: View, heads: "HeadSet", targets: View | None, spec: tl.constexpr
 ) -> None:
-    program, key_tile = split(tl.program_id(0), tl.cdiv(reveal(x.keys) * x.key_unit, plan.keys))
-    program, head = split(program, reveal(x.heads))
-    batch, row_tile = split(program, tl.cdiv(reveal(x.end_row) - reveal(x.first_row), plan.rows))
-    rows = reveal(x.first_row) + row_tile * plan.rows + tl.arange(0, plan.rows)[:, None]
-    keys = key_tile * plan.keys + tl.arange(0, plan.keys)[None, :]
-    at, chosen = open_head(x, batch, head), includes(heads, head)
+    program, key_tile = peel(tl.program_id(0), tl.cdiv(x.seqlen_k, spec.block_n))
+    program, head = peel(program, x.heads)
+    batch, row_tile = peel(program, tl.cdiv(x.end_row - x.first_row, spec.block_m))
+    rows = x.first_row + row_tile * spec.block_m + tl.arange(0, spec.block_m)[:, None]
+    start = key_tile * spec.block_n
+    block = Block(rows, start + tl.arange(0, spec.block_n)[None, :], start)
+    at, chosen = open_head(x, batch, head, head // x.group, spec), includes(heads, head)
 
-    query = hold(at.query, rows, plan.width, plan.key_chunk)
-    tile = recompute(at, query, load_stats(locate(stats, batch, head, at.rows), rows), chosen, rows, keys, plan)
-    keys = move(at, locate_table(targets, x, batch, head), chosen, rows, keys, plan)
-    weights = dropout(at, tile.weights, rows, keys, plan) * at.dropout_gain
-    store(locate(output, batch, head, at.rows), rows, keys, at.keys, weights)
+    query = hold(at.query, rows, spec.head_dim, spec.key_chunk)
+    tile = recompute(
+        at, query, load_stats(locate_fields(stats, batch, head, x.end_row), rows), chosen, block, False, spec
+    )
+    keys = move(at, locate_table(targets, x, batch, head), chosen, rows, block.keys, spec)
+    weights = dropout(at, tile.weights, rows, keys, spec) * at.dropout_gain
+    store(locate(output, batch, head, x.end_row), rows, keys, round_down(x.seqlen_k, output.unit), weights)

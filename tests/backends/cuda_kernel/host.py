@@ -14,7 +14,7 @@ import pybind11
 from filelock import FileLock
 
 from attnkern import backends
-from attnkern.backends import _select
+from attnkern.backends import _plan, _select
 
 ROOT = Path(__file__).resolve().parents[3]
 SOURCES = ROOT / "csrc" / "cuda"
@@ -70,7 +70,7 @@ def serve_cuda_backend(patch):
     patch.setattr(backends, "_cuda_kernels", kernels(), raising=False)
     backend = import_file("on_host._cuda", ROOT / "attnkern" / "backends" / "_cuda.py")
     backend.refusal = lambda device, dtype: None
-    backend.forward = lambda call, outputs, stats: backend.launch(call, outputs, 0)
+    backend._launch = lambda kernel, index, call, outputs, stats: kernel.launch(call, outputs, 0)
     # `load` and `refusal` remember their answers, and other modules have imported them by name.
     patch.setitem(sys.modules, "attnkern.backends._cuda", backend)
     forget_backends()
@@ -78,5 +78,6 @@ def serve_cuda_backend(patch):
 
 
 def forget_backends():
+    _plan.forget()
     _select.load.cache_clear()
     _select.refusal.cache_clear()

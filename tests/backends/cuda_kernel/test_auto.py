@@ -1,16 +1,14 @@
 """When `auto` prefers the cuda backend to triton."""
 
-import json
-
 import pytest
 import torch
 
 import attnkern
 from attnkern import Compose
-from attnkern.backends import _cuda_wins, _dispatch, _select
+from attnkern.backends import _dispatch, _select, _tuned
 
-WIN = {"card": "Card", "dtype": "float32", "width": 8, "batch_heads": 4, "rows": 2, "keys": 16}
-TABLE = _cuda_wins.parse({"format": 1, "wins": [WIN | {"modes": ["plain", "compose", "uniform"]}]})
+WINS = {_tuned.cuda_key(torch.float32, 8, 1, mode): [_tuned.Size(4, 2, 16)] for mode in ("plain", "compose", "uniform")}
+TUNED = _tuned.Tuned({}, WINS)
 
 
 @pytest.fixture
@@ -24,8 +22,7 @@ def picked(monkeypatch):
 
     monkeypatch.setattr(_select, "resolve", lambda name, *args: "triton" if name == "auto" else name)
     monkeypatch.setattr(_select, "refusal", lambda *args: None)
-    monkeypatch.setattr(_cuda_wins, "table", lambda: TABLE)
-    monkeypatch.setattr(_cuda_wins, "card", lambda device: "Card")
+    monkeypatch.setattr(_tuned, "load", lambda device: TUNED)
     monkeypatch.setattr(_dispatch, "select", select)
     return names
 
@@ -40,7 +37,7 @@ def test_calls_within_a_measured_win_go_to_cuda(picked):
     attnkern.attention(*inputs(batch=1, heads=4, rows=1, keys=3), counterfactual="uniform")
     attnkern.attention(*inputs(), compose=Compose(torch.rand(2, 2, 16)))
     with torch.no_grad():
-        attnkern.attention(*(x.requires_grad_() for x in inputs()))
+        attnkern.attention(*(x.requires_grad_() for x in inputs(keys=7)))
     assert picked == ["cuda"] * 4
 
 
@@ -51,6 +48,7 @@ def test_calls_within_a_measured_win_go_to_cuda(picked):
         lambda: attnkern.attention(*inputs(rows=3)),
         lambda: attnkern.attention(*inputs(keys=17)),
         lambda: attnkern.attention(*inputs(width=4)),
+        lambda: attnkern.attention(inputs()[0], *inputs(heads=1)[1:], enable_gqa=True),
         lambda: attnkern.attention(*inputs(value_width=4)),
         lambda: attnkern.attention(*inputs(dtype=torch.float16)),
         lambda: attnkern.attention(*(x.mT.contiguous().mT for x in inputs())),
@@ -71,7 +69,7 @@ def test_any_other_call_stays_on_triton(call, picked):
 
 @pytest.mark.parametrize(
     ("module", "name", "answer"),
-    [(_cuda_wins, "card", "Another card"), (_cuda_wins, "table", {}), (_select, "refusal", "it was not built")],
+    [(_tuned, "load", _tuned.Tuned({}, {})), (_select, "refusal", "it was not built")],
 )
 def test_so_does_a_machine_without_the_win(module, name, answer, picked, monkeypatch):
     monkeypatch.setattr(module, name, lambda *args: answer)
@@ -91,10 +89,3 @@ def test_the_table_neither_breaks_a_graph_nor_recompiles_it(picked):
         compiled(*inputs(keys=keys))
         assert picked.pop() == "triton"
     assert len(graphs) == 1
-
-
-def test_the_table_that_ships_can_be_read():
-    stored = json.loads(_cuda_wins.PATH.read_text())
-    assert bool(_cuda_wins.table()) == bool(stored["wins"])
-    with pytest.raises(ValueError, match="has format 2"):
-        _cuda_wins.parse(stored | {"format": 2})

@@ -37,8 +37,12 @@ def backend(on_host, monkeypatch):
 @pytest.mark.parametrize("index", [0, 1])
 def test_it_launches_on_the_tensors_card_and_that_cards_stream(index, backend):
     launches = []
-    backend.launch = lambda call, outputs, stream: launches.append((torch.cuda.current_device(), stream))
-    backend.forward(SimpleNamespace(query=SimpleNamespace(get_device=lambda: index)), [], None)
+    kernel = SimpleNamespace(
+        launch=lambda call, outputs, stream: launches.append((torch.cuda.current_device(), stream))
+    )
+    backend._kernels = SimpleNamespace(Forward=lambda *args: kernel)
+    call = SimpleNamespace(query=SimpleNamespace(get_device=lambda: index))
+    backend.prepare_forward(call, [], None)(call, [], None)
     assert launches == [(index, 700 + index)]
     assert torch.cuda.current_device() == 0
 

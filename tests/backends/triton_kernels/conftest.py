@@ -18,15 +18,31 @@ def device():
 @pytest.fixture
 def launches(monkeypatch):
     """The names of the kernels that were launched."""
-    from attnkern.backends._triton import _forward
+    from attnkern.backends._triton._launcher import Launcher
 
-    names = []
-    kernel_type = type(_forward.forward_kernel)
-    run = kernel_type.run
+    names, launch = [], Launcher.__call__
 
-    def recorded(self, *args, **kwargs):
-        names.append(self.__name__)
-        return run(self, *args, **kwargs)
+    def recorded(self, *args):
+        names.append(self.kernel.__name__)
+        launch(self, *args)
 
-    monkeypatch.setattr(kernel_type, "run", recorded)
+    monkeypatch.setattr(Launcher, "__call__", recorded)
     return names
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    """Short sentences take the paths of long ones: loops over interior tiles, and keys that are split."""
+    from attnkern.backends._triton import _forward, _tiles
+
+    choose = _tiles.choose
+
+    def small(kernel, device, work):
+        tiles = choose(kernel, device, work)
+        if kernel == "merge" or work.moves == "strided":
+            return tiles
+        return tiles._replace(block_m=16, block_n=16, warps=4, loops=1 if kernel in ("weights", "term") else 2)
+
+    monkeypatch.setattr(_tiles, "choose", small)
+    monkeypatch.setattr(_forward, "SPLITS_ABOVE", 32)
+    monkeypatch.setattr(_forward, "LEAST_SPLIT", 32)

@@ -8,10 +8,11 @@ import torch
 import attnkern
 from tests.cases import DIFFERENTIABLE, MODES, Case, check, random_case
 
-HALVES = (torch.float16, torch.bfloat16) if torch.cuda.is_available() else (torch.float16,)
+HALVES = (torch.float16, torch.bfloat16)
 
 
 @pytest.mark.parametrize("seed", range(2 * len(MODES)))
+@pytest.mark.usefixtures("small_tiles")
 def test_random_calls(seed, device):
     dtypes = HALVES if seed < len(MODES) else (torch.float32,)
     case = random_case(seed, longest=40, widths=(1, 8, 16, 31, 64, 80), dtypes=dtypes)
@@ -74,7 +75,7 @@ def test_a_derangement_for_each_row(mask, device):
 
 
 def test_more_heads_than_one_word_of_flags(device):
-    case = Case("zero_out", batch=1, heads=33, rows=1, keys=2, chosen=(0, 28, 29, 32))
+    case = Case("zero_out", batch=1, heads=33, rows=1, keys=2, chosen=(0, 30, 31, 32))
     check(case, "triton", device, backward=False)
 
 

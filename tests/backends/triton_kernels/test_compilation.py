@@ -1,6 +1,10 @@
 """The real compiler and launch path, which need a process of their own, without TRITON_INTERPRET."""
 
+import contextlib
+import ctypes
 import multiprocessing
+import re
+import struct
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
@@ -10,13 +14,19 @@ import torch
 from tools.gpu_compile_jobs import Job, call, covering
 
 
-@pytest.fixture(scope="module")
-def compiling():
-    """Run a function of this module in that process."""
+@contextlib.contextmanager
+def apart():
+    """Runs functions of this module in such a process."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         with mock.patch.dict("os.environ", TRITON_INTERPRET="0"):
             pool.submit(int).result()
         yield lambda function, *args: pool.submit(function, *args).result()
+
+
+@pytest.fixture(scope="module")
+def compiling():
+    with apart() as run:
+        yield run
 
 
 def count_variants(jobs):
@@ -50,7 +60,7 @@ def precision_after(setting):
     torch.set_float32_matmul_precision(setting)
     with pretend_card(90) as launches, counting_variants():
         attnkern.attention(x, x, x, backend="triton")
-    return launches[0].plan.precision.value
+    return launches[0].spec.precision.value
 
 
 @pytest.mark.parametrize(("setting", "precision"), [("high", "tf32"), ("highest", "ieee")])
@@ -73,13 +83,11 @@ def test_it_refuses_old_cards_and_cpu_tensors(compiling):
 
 
 def inspect_with(job, tiles):
-    from attnkern.backends._triton import _plan, _tiles
+    from attnkern.backends._triton import _tiles
     from tools.gpu_compile import inspect
 
-    _plan.plan.cache_clear()
     with mock.patch.object(_tiles, "choose", return_value=_tiles.Tiles(*tiles)):
         lines, failures = inspect(job)
-    _plan.plan.cache_clear()
     return "\n".join(lines), failures
 
 
@@ -101,3 +109,44 @@ def test_gpu_compile_finds_planted_faults(card, tiles, complaint, compiling):
 
 def test_gpu_compile_covers_every_mode_on_every_card():
     assert len({(job.card, job.mode) for job in covering() if job.backward}) == 3 * 16
+
+
+def parameters_that_reach_the_driver():
+    """For each launch: its programs and parameters as the driver gets them, and as Python gave them."""
+    import triton.language as tl
+
+    import attnkern
+    from attnkern.backends._triton._launcher import Launcher
+    from tools.stub_driver import StubDriver
+
+    def flat(x):
+        if isinstance(x, tuple):
+            return [leaf for part in x for leaf in flat(part)]
+        return [] if x is None or isinstance(x, tl.constexpr | str) else [x]
+
+    def spy(self, programs, *args):
+        ptx = self.compile(args).asm["ptx"]
+        sizes[:] = [int(bits) // 8 for bits in re.findall(r"\.param \.\w(\d+)", ptx.split(".entry")[1].split(")")[0])]
+        numbers = [x.data_ptr() if isinstance(x, torch.Tensor) else x for x in flat(args)] + [0, 0]  # Triton's scratch
+        codes = ["f" if isinstance(x, float) else {4: "i", 8: "q"}[n] for x, n in zip(numbers, sizes, strict=True)]
+        given.append((programs, list(map(struct.pack, codes, numbers))))
+        launch(self, programs, *args)
+
+    given, received, sizes, launch = [], [], [], Launcher.__call__
+    StubDriver().observe(
+        lambda count, at: received.append((count, [ctypes.string_at(at[i], n) for i, n in enumerate(sizes)]))
+    )
+    with mock.patch.object(Launcher, "__call__", spy):
+        for batch, keys in ((3, 17), (4, 29)):  # the second is a repeat
+            x = [torch.empty(batch, 2, n, 16, dtype=torch.float16, requires_grad=True) for n in (1, keys, keys)]
+            compose = attnkern.Compose(torch.empty(batch, 1, keys), "multiply", heads=[1])
+            output = attnkern.attention(*x, torch.ones(keys, dtype=torch.bool), 0.1, compose=compose, backend="triton")
+            torch.autograd.grad(output, x, output.detach())
+    return given, received
+
+
+def test_the_real_launcher_passes_every_argument_on():
+    with apart() as run:  # the stub driver takes a process over
+        given, received = run(parameters_that_reach_the_driver)
+    assert len(given) == 6
+    assert received == given

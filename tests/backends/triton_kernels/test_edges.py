@@ -2,10 +2,9 @@
 
 import pytest
 import torch
-import triton
 
 import attnkern
-from attnkern.backends import _buffers, _hashing, reference
+from attnkern.backends import _buffers, _hashing, _select, reference
 from attnkern.backends._accuracy import violation
 from attnkern.backends._triton import _derangement, _device
 from tests.cases import NEED_TOP, Case, check, evaluate, tensors_of
@@ -123,23 +122,10 @@ def test_a_nan_in_a_score_reaches_the_output(device):
     assert all(x.isnan().all() for x in attnkern.counterfactuals(query, key, value, kinds=kinds, backend="triton"))
 
 
-def test_a_kernel_that_outgrows_shared_memory_runs_without_pipelining(device, monkeypatch):
-    kernel_type = type(_derangement.derangement_kernel)
-    run, refused = kernel_type.run, []
-
-    def cramped(self, *args, num_stages, **options):
-        if num_stages > 1:
-            refused.append(self)
-            raise triton.OutOfResources(2, 1, "shared memory")
-        return run(self, *args, num_stages=num_stages, **options)
-
-    monkeypatch.setattr(kernel_type, "run", cramped)
-    check(Case(batch=1, heads=1, dtype=torch.float16), "triton", device)
-    assert len(refused) == 3
-
-
 @pytest.mark.skipif(not _device.INTERPRETED, reason="a card computes bfloat16")
-def test_the_interpreter_refuses_bfloat16():
+def test_an_interpreter_without_the_tests_mends_is_refused_bfloat16(monkeypatch):
+    monkeypatch.delattr("triton.runtime.interpreter.computes_bfloat16")
+    monkeypatch.setattr(_select, "refusal", _select.refusal.__wrapped__)
     x = torch.randn(1, 1, 2, 4, dtype=torch.bfloat16)
     with pytest.raises(RuntimeError, match="interpreter computes bfloat16 wrongly"):
         attnkern.attention(x, x, x, backend="triton")

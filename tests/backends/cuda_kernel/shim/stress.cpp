@@ -26,7 +26,10 @@ View tensor(Dtype dtype, int64_t batch, int64_t heads, int64_t rows, int64_t col
 void run(int round) {
   const Dtype dtype = static_cast<Dtype>(round % 3);
   const int64_t seeds[] = {round, -round};
-  cuda::Problem p{};
+  Call p{};
+  for (unsigned& needs : p.needs) needs = kScores;
+  p.needs[static_cast<int>(Kind::random_permute)] |= kDerangement;
+  p.mask_threshold = -9000;
   p.batch = p.key_heads = 1;
   p.heads = 2;
   p.rows = pick({1, 2});
@@ -44,7 +47,7 @@ void run(int round) {
   p.on_weights = round % 2;
   p.permute_seeds = p.dropout_seeds = seeds;
 
-  const cuda::Selection selection{{1, 0}, {round % 8, pick({1, 3, 4})}, {!p.on_weights, 1, 0, 1}};
+  const Selection selection{{1, 0}, {round % 8, pick({1, 3, 4})}, {!p.on_weights, 1, 0, 1}};
   const int64_t columns = p.value_width > 0 ? p.value_width : p.keys;
   setenv("LANES_TILE", round % 3 == 1 ? "32" : "4096", 1);
   setenv("LANES_BLOCKS", "1", 1);

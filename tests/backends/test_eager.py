@@ -1,4 +1,4 @@
-"""The CPU's own autograd functions skip the dispatcher, so they have to notice whatever needs one."""
+"""A plan's own autograd function skips the dispatcher, so it has to notice whatever needs one."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from attnkern import attention
 from attnkern.backends import _operators
 
 
-@pytest.fixture(params=[5, 1], ids=["direct", "replayed"])
+@pytest.fixture(params=[5, 1], ids=["five queries", "one query"])
 def x(request):
     """Query, key and value of a call that has been made before."""
     leaves = [torch.randn(2, 3, length, 8, requires_grad=True) for length in (request.param, 5, 5)]
@@ -51,6 +51,7 @@ def test_a_dispatch_mode_sees_a_backward_pass_that_began_without_it(x):
 
 
 def test_compiled_autograd_traces_a_backward_pass_that_began_without_it(x):
+    torch.compiler.reset()
     graphs = []
     expected = torch.autograd.grad(attention(*x, backend="reference").sum(), x)
     loss = attention(*x, backend="cpu").sum()

@@ -1,14 +1,14 @@
 """`attnkern doctor`: what is installed, which backends can run, and whether they agree with the reference."""
 
+import functools
 import platform
 from importlib import metadata
 
 import torch
-from torch import Tensor
 
 import attnkern
-from attnkern.backends import _accuracy, _select
-from attnkern.backends._call import KINDS
+from attnkern._machine.trials import DTYPES, MODES, Trial, in_parallel
+from attnkern.backends import _select
 
 _LIBRARIES = ("torch", "triton", "transformers", "numpy")
 
@@ -21,7 +21,7 @@ def doctor() -> bool:
     cpu = torch.device("cpu")
     gpu = torch.device("cuda", torch.cuda.current_device()) if has_card else cpu
 
-    print("\nbackends")
+    print("\nbackends" + " (the first time, compiling their kernels takes minutes)" * has_card, flush=True)
     healthy = True
     for name, device, needed in (("cpu", cpu, True), ("triton", gpu, has_card), ("cuda", gpu, False)):
         passed, text = _examine(name, device, needed)
@@ -61,40 +61,19 @@ def _cards() -> str:
 
 def _examine(backend: str, device: torch.device, needed: bool) -> tuple[bool, str]:
     try:
-        reason = _select.refusal(backend, device, torch.float32)
-        if reason is not None:
-            return not needed, f"{'PROBLEM: ' * needed}not usable: {reason}"
-        return _compare(backend, device)
+        refusals = {name: _select.refusal(backend, device, dtype) for name, dtype in DTYPES.items()}
+        if refusals["float32"] is not None:
+            return not needed, f"{'PROBLEM: ' * needed}not usable: {refusals['float32']}"
+        dtypes = [name for name, reason in refusals.items() if reason is None]
+        trials = [Trial(mode, dtype, 32, 5, 19, learns_map=True) for dtype in dtypes for mode in MODES]
+        with in_parallel(device) as mapper:
+            faults = list(mapper(functools.partial(Trial.fault, backend=backend, device=device), trials))
     except Exception as error:  # one broken backend must not end the report
         return False, f"PROBLEM: {type(error).__name__}: {error}"
-
-
-def _compare(backend: str, device: torch.device) -> tuple[bool, str]:
-    got = _results(backend, device, torch.float32)
-    ref, ref64 = (_results("reference", device, dtype) for dtype in (torch.float32, torch.float64))
-    for name, x in got.items():
-        # The inputs are of order 1, and so are the terms of each result.
-        fault = _accuracy.violation(x, ref[name], ref64[name], gradient=name.startswith("gradient"), terms=2.0)
-        if fault is not None:
-            return False, f"PROBLEM: differs from the reference in {name}: {fault}"
-    error = max(_accuracy.largest(x - ref64[name]) for name, x in got.items())
-    return True, f"usable on {device}; outputs and gradients match the reference (largest error {error:.1e})"
-
-
-def _results(backend: str, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
-    """Every counterfactual on a padded batch, then a composed map with its gradients."""
-    generator = torch.Generator().manual_seed(0)  # the caller's own seed is left alone
-    shapes = {"query": (2, 2, 5, 32), "key": (2, 2, 19, 32), "value": (2, 2, 19, 32), "map": (2, 5, 19)}
-    mask = (torch.arange(19) < torch.tensor([19, 11]).view(2, 1, 1, 1)).to(device)
-    inputs = [torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes.values()]
-    query, key, value, map_ = inputs
-    outputs = attnkern.counterfactuals(query, key, value, mask, kinds=[None, *KINDS[1:]], backend=backend)
-    results = dict(zip(KINDS, outputs, strict=True))
-
-    with torch.enable_grad():
-        for x in inputs:
-            x.requires_grad_()
-        output = attnkern.attention(query, key, value, mask, compose=attnkern.Compose(map_), backend=backend)
-        gradients = torch.autograd.grad(output, inputs, query.detach())
-    results["the composed output"] = output.detach()
-    return results | {f"gradient of {name}": x for name, x in zip(shapes, gradients, strict=True)}
+    wrong = [f"{trial.mode} in {trial.dtype} {fault}" for trial, fault in zip(trials, faults, strict=True) if fault]
+    if wrong:
+        return False, f"\n  {'':<14} ".join(f"PROBLEM: {line}" for line in wrong)
+    return (
+        True,
+        f"usable on {device}; {len(MODES)} modes and their gradients match the reference in {', '.join(dtypes)}",
+    )

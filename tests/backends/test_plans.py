@@ -1,13 +1,14 @@
-"""A repeated one-query call skips its checks, so it must never be mistaken for another."""
+"""A repeated call skips its checks and reuses a launch plan, so it must never be mistaken for another."""
 
 from dataclasses import replace
 
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from attnkern import Compose, Counterfactual, attention, counterfactuals, functional
-from attnkern.backends import _replay
+from attnkern.backends import _plan
 from tests.cases import DIFFERENTIABLE, LAYOUTS, MODES, Case, check, evaluate, random_case, tensors_of
 
 
@@ -15,38 +16,88 @@ def inputs():
     return {"query": torch.randn(2, 4, 1, 8), "key": torch.randn(2, 4, 6, 8), "value": torch.randn(2, 4, 6, 8)}
 
 
+@pytest.fixture
+def checked(monkeypatch):
+    """The backend of each call that went through the checks."""
+    backends, check = [], functional.check
+    monkeypatch.setattr(functional, "check", lambda *args: backends.append(args[-1]) or check(*args))
+    return backends
+
+
 @pytest.mark.parametrize("mode", range(len(MODES)), ids=map(str, MODES))
-def test_a_replay_on_new_tensors_equals_the_usual_route(mode, monkeypatch):
-    for draw in range(4):
-        case = random_case(mode + 3 * draw * len(MODES), rows=1, dropout_p=0.0)
+def test_a_repeat_at_other_lengths_equals_a_first_call(mode, checked):
+    for draw, (rows, other_rows) in enumerate([(1, 1), (9, 11), (1, 1), (21, 23)]):
+        dtypes = (torch.float32, torch.bfloat16)
+        case = random_case(mode + 3 * draw * len(MODES), rows=rows, keys=35, widths=(8, 16, 64), dtypes=dtypes)
         case = replace(case, seed=3 * case.seed)  # which makes the counterfactual's seed an int
-        first, second = tensors_of(case), tensors_of(replace(case, seed=case.seed + 6))
-        expected = evaluate(case, second, "cpu")
-        _replay.plans.clear()
+        case = replace(case, layout=case.layout.replace("column_major", "contiguous"))
+        other = replace(case, rows=other_rows, keys=51, seed=case.seed + 6)
+        first, second = tensors_of(case), tensors_of(other)
+        expected = evaluate(other, second, "cpu")
+        _plan.forget()
         evaluate(case, first, "cpu")
-        with monkeypatch.context() as patched:
-            patched.setattr(functional, "run", None)
-            assert torch.equal(evaluate(case, second, "cpu"), expected)
+        checked.clear()
+        assert torch.equal(evaluate(other, second, "cpu"), expected)
+        assert not checked
 
 
 @pytest.mark.parametrize("mode", range(len(MODES)), ids=map(str, MODES))
-def test_a_replay_that_trains_meets_the_accuracy_rule(mode, monkeypatch):
-    run = functional.run
-    for draw, needs in enumerate([("query", "key", "value"), ("value",), ("query", "value")]):
-        layout = ("contiguous", "sliced", "contiguous")[draw]
-        case = random_case(mode + draw * len(MODES), rows=1, dropout_p=0.0, weights=False, needs=needs, layout=layout)
+def test_a_repeat_that_trains_meets_the_accuracy_rule(mode, checked):
+    for draw, needs in enumerate([DIFFERENTIABLE, ("value",), ("query", "value")]):
+        layout = ("transposed", "sliced", "contiguous")[draw]
+        case = random_case(mode + draw * len(MODES), keys=131, weights=False, needs=needs, layout=layout)
         case = replace(case, seed=3 * case.seed)
-        for _ in range(2):  # the first call leaves a plan, and the second a plan for its backward pass
-            check(case, "cpu")
-        with monkeypatch.context() as patched:
-            patched.setattr(functional, "run", lambda call, name: run(call, name) if name == "reference" else None)
-            patched.setattr(_replay, "differentiate", None)
-            check(replace(case, seed=case.seed + 6), "cpu")
+        check(case, "cpu")
+        checked.clear()
+        check(replace(case, keys=147, seed=case.seed + 6), "cpu")
+        assert "cpu" not in checked
+
+
+def test_a_growing_cache_is_checked_a_few_times_for_each_doubling(checked):
+    query, cache = torch.randn(1, 4, 1, 8), torch.randn(1, 2, 1024, 8)
+    for keys in range(513, 1025):
+        key, mask = cache[:, :, :keys].contiguous(), torch.ones(keys, dtype=torch.bool)
+        output = attention(query, key, key, mask, enable_gqa=True)
+    assert len(checked) == 2
+    assert_close(output, attention(query, key, key, enable_gqa=True, backend="reference"))
+
+
+def test_lengths_that_do_not_fit_raise_although_a_call_like_it_came_first():
+    x = {"query": torch.randn(3, 4, 5, 8), "key": torch.randn(3, 4, 13, 8), "value": torch.randn(3, 4, 13, 8)}
+    terms = {"attn_mask": torch.randn(5, 13), "compose": Compose(torch.rand(3, 5, 13))}
+    attention(**x, **terms)
+    for change, words in [
+        ({"value": torch.randn(3, 4, 15, 8)}, "one length"),
+        ({"attn_mask": torch.randn(5, 15)}, "does not broadcast"),
+        ({"attn_mask": torch.randn(7, 13)}, "does not broadcast"),
+        ({"compose": Compose(torch.rand(4, 5, 13))}, "does not broadcast"),
+        ({"query": torch.randn(3, 4, 5, 7)}, "one width"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            attention(**x | terms | change)
+
+
+@pytest.mark.parametrize("mask", [None, torch.tensor([True] * 5 + [False])], ids=["map", "map and mask"])
+def test_checkpointing_may_repeat_a_first_call(mask, fused):
+    """The second pass must save tensors of the same shapes as the first, which was checked and given more axes."""
+    x = {name: tensor.requires_grad_() for name, tensor in inputs().items()}
+    compose, mask = Compose(torch.rand(2, 1, 6)), mask if mask is None else mask.to(torch.get_default_device())
+    output = checkpoint(attention, *x.values(), mask, compose=compose, backend=fused, use_reentrant=False)
+    expected = attention(*x.values(), mask, compose=compose, backend="reference")
+    assert_close(*(torch.autograd.grad(y.sum(), list(x.values())) for y in (output, expected)))
+
+
+def test_autocast_repeats_what_it_does_not_cast(checked):
+    x = {name: tensor.bfloat16() for name, tensor in inputs().items()}
+    for dtype in (torch.bfloat16, torch.float16) * 2:
+        with torch.autocast("cpu", dtype):
+            assert attention(**x).dtype == dtype
+    assert len(checked) == 3
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("needs", [DIFFERENTIABLE, ("query", "key", "value"), ("key",)])
-def test_training_stays_right_where_it_cannot_be_replayed(layout, needs):
+def test_repeated_training_in_every_layout(layout, needs):
     for mode, dtype in (("add-scores", torch.float32), ("uniform", torch.float32), (None, torch.bfloat16)):
         for seed in (0, 6, 12):
             check(Case(mode, rows=1, mask="float", layout=layout, needs=needs, dtype=dtype, seed=seed), "cpu")
@@ -59,7 +110,7 @@ def test_backward_passes_that_differ_are_kept_apart():
         grads = [grad] if second is None else [grad, second]
         outputs = (counterfactuals(**x, **terms, backend=name)[: len(grads)] for name in ("cpu", "reference"))
         assert_close(*(torch.autograd.grad(each, list(x.values()), grads) for each in outputs))
-    assert len(_replay.plans) == 1
+    assert len(_plan.repeats) == 1
 
 
 def test_inference_and_training_are_kept_apart():
@@ -108,6 +159,7 @@ def test_calls_that_differ_in_one_thing_are_kept_apart():
         *({"is_causal": True, "causal_align": align} for align in ("top_left", "bottom_right")),
         *({"attn_mask": mask} for mask in (term, term > 0.5, term.half(), term[:1])),
         {"bias": term},
+        *({"bias": -term, "mask_threshold": threshold} for threshold in (None, -0.5)),
         {"key": x["key"].mT.contiguous().mT},
         {"key": x["key"][:, :, :5], "value": x["value"][:, :, :5]},
         {"value": torch.randn(2, 4, 6, 16)[..., 1::2]},
@@ -127,7 +179,7 @@ def test_calls_that_differ_in_one_thing_are_kept_apart():
 def test_what_surrounds_a_call_still_counts():
     x, scale = inputs(), torch.tensor(1.0)
     plain = attention(**x)
-    assert len(_replay.plans) == 1
+    assert len(_plan.repeats) == 1
     with torch.autocast("cpu", torch.bfloat16):
         assert attention(**x).dtype == torch.bfloat16
     assert not torch.equal(attention(**x, dropout_p=0.5), attention(**x, dropout_p=0.5))

@@ -1,0 +1,1 @@
+"""The commands that examine this machine: `attnkern doctor` and `attnkern tune`."""

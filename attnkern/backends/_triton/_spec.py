@@ -1,0 +1,202 @@
+"""The compile-time half of a launch: which steps a kernel holds, and on what tiles."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnkern._tf32 import allows_tf32
+from attnkern.backends._call import OPS, Call
+from attnkern.backends._kinds import TABLE, Kind
+from attnkern.backends._triton import _device, _tiles
+from attnkern.backends._triton._arguments import WORD, alignment, fixed_row, is_far, reach, varies
+
+
+class Spec(NamedTuple):
+    """Fields only: Triton's disk cache would not notice a change in the code of a property."""
+
+    head_dim: int
+    value_dim: int  # 0 when the outputs are the weights
+    mask: str  # these three are "" when absent, and else a reach of `_terms.py`
+    bias: str
+    map: str
+    grad: str  # the same for the gradient of the weights, when those are the outputs
+    float_mask: bool
+    late_scale: bool  # whether the scale commutes with all that changes the scores, and with their maximum
+    causal: bool
+    dropout: bool
+    op: str
+    on: str  # "scores", "weights", or "" without a map
+    softmax: bool  # whether any head's weights have a derivative in the scores
+    moves: str  # the reach of the derangement's table: "", "shared" or "strided"
+    kind_gradient: bool  # these three describe the weights of a call with one kind
+    drops_top: bool
+    levels: bool  # they are `Stats.level`, but for one key
+    packed: bool  # whether a tile holds all the query heads of a key head
+    precision: str
+    loops: int  # 2 if interior tiles have a loop of their own
+    block_m: int  # a tile is `block_m` queries by `block_n` keys
+    block_n: int
+    key_chunk: int  # the columns of a query or key that one program holds
+    value_chunk: int
+    warps: int
+    stages: int
+    apart: bool
+    merges: bool  # whether one load serves a tile and its transpose. Before Hopper, that load would be waited for.
+
+
+class Needs(NamedTuple):
+    """What the outputs of a forward launch need between them. The compiler leaves out the rest."""
+
+    kinds: tuple[str, ...]
+    scores_of: tuple[bool, ...]  # for each output, from the table of kinds
+    count_of: tuple[bool, ...]
+    derangement_of: tuple[bool, ...]
+    softmax: bool
+    top: bool
+    count: bool
+    mixed: int  # these four are sums of the values, and are 0 or 1
+    moved: int
+    mapped: int
+    summed: int
+
+
+def classify(call: Call, kernel: str, grad: Tensor | None = None) -> _tiles.Work:
+    """`kernel` is "forward", "weights", "queries", "keys" or "term"; or "merge", for the second half of a split."""
+    query, kinds = call.query, [TABLE[code] for code in call.kinds]
+    moves = "" if not any(kind.derangement for kind in kinds) else "strided" if differs_by_row(call) else "shared"
+    packed = kernel == "forward" and _packs(call, moves)
+    matrices = [x for x in (query, call.key, call.value, None if call.value is None else grad) if x is not None]
+    terms = [(_reach(x, packed), x.element_size()) for x in _terms(call, grad) if x is not None]
+    group = query.shape[1] // call.key.shape[1]
+    return _tiles.Work(
+        arithmetic=_arithmetic(query.dtype),
+        width=max(x.shape[3] for x in matrices),
+        aligned=all(map(_loads_whole, matrices)),
+        fixed_rows=query.shape[2] <= _tiles.SHORT or all(map(fixed_row, matrices)),
+        length=_tiles.length_class(query.shape[2], group if packed else 1),
+        terms=tuple(term for term in terms if term[0] != "shared"),
+        causal=is_causal(call),
+        padded=_reach(call.mask, packed) == "shared",
+        dropout=call.dropout_seeds is not None,
+        compose="" if call.map is None else f"{OPS[call.op]}-{'weights' if call.on_weights else 'scores'}",
+        kinds=tuple(kind.name for kind in kinds),
+        top=any(kind.top for kind in kinds),
+        moves=moves,
+        grouped=group > 1,
+        packed=packed,
+    )
+
+
+def specify(call: Call, kernel: str, grad: Tensor | None = None) -> Spec:
+    work, device = classify(call, kernel, grad), call.query.device
+    tiles = _tiles.choose(kernel, device, work)
+    head_dim, value_dim = call.query.shape[3], 0 if call.value is None else call.value.shape[3]
+    op, _, on = work.compose.partition("-")
+    mask, bias, map_, grad_reach = (_reach(x, work.packed) for x in _terms(call, grad))
+    float_mask = call.mask is not None and call.mask.is_floating_point()
+    adds = float_mask or call.bias is not None or (on == "scores" and op != "multiply")
+    kind = TABLE[call.kinds[0]]
+    return Spec(
+        head_dim=head_dim,
+        value_dim=value_dim,
+        mask=mask,
+        bias=bias,
+        map=map_,
+        grad=grad_reach,
+        float_mask=float_mask,
+        late_scale=not adds and 1e-30 < call.scale < 1e30,
+        causal=work.causal,
+        dropout=work.dropout,
+        op=op,
+        on=on,
+        softmax=not (call.is_flat or (call.is_replaced and call.on_weights)),
+        moves=work.moves,
+        kind_gradient=kind.score_gradient,
+        drops_top=kind.top and kind.softmax_output,
+        levels=not (kind.softmax_output or kind.derangement),
+        packed=work.packed,
+        precision="tf32" if work.arithmetic == "half" else work.arithmetic,  # it applies to float32 factors only
+        loops=tiles.loops,
+        block_m=tiles.block_m,
+        block_n=tiles.block_n,
+        key_chunk=_chunk(head_dim, tiles.chunk),
+        value_chunk=_chunk(value_dim, tiles.chunk),
+        warps=tiles.warps,
+        stages=tiles.stages,
+        apart=tiles.apart,
+        merges=_device.capability(device) == 90,
+    )
+
+
+@functools.cache
+def needs(spec: Spec, kinds: tuple[Kind, ...], on_some_heads: tuple[bool, ...]) -> Needs:
+    values, top = spec.value_dim > 0, any(kind.top for kind in kinds)
+    # The heads that a kind leaves alone need the plain output. A derangement gives that itself: their keys stay put.
+    plain = TABLE[0] in kinds or any(
+        some and (not kind.derangement or spec.on == "weights") for kind, some in zip(kinds, on_some_heads, strict=True)
+    )
+    return Needs(
+        kinds=tuple(kind.name for kind in kinds),
+        scores_of=tuple(kind.scores for kind in kinds),
+        count_of=tuple(kind.count for kind in kinds),
+        derangement_of=tuple(kind.derangement for kind in kinds),
+        softmax=spec.softmax or top,
+        top=top,
+        count=any(kind.count for kind in kinds),
+        mixed=int(values and (plain or any(kind.softmax_output for kind in kinds))),
+        moved=int(values and any(kind.derangement for kind in kinds)),
+        mapped=int(values and plain and spec.on == "weights" and spec.op != "multiply"),
+        summed=int(values and any(kind.value_sum for kind in kinds)),
+    )
+
+
+def is_causal(call: Call) -> bool:
+    """Whether the causal rule forbids anything. In cached decoding it does not."""
+    return call.causal != 0 and call.diagonal < call.key.shape[2] - 1
+
+
+def differs_by_row(call: Call) -> bool:
+    """Whether two rows may have different allowed keys."""
+    return (is_causal(call) and call.query.shape[2] > 1) or varies(call.mask, 2) or varies(call.bias, 2)
+
+
+def differs_by_head(call: Call) -> bool:
+    return varies(call.mask, 1) or varies(call.bias, 1)
+
+
+def _packs(call: Call, moves: str) -> bool:
+    """Few queries of grouped heads share a tile, unless a derangement would give them different values to load."""
+    if call.query.shape[1] == call.key.shape[1] or call.query.shape[2] > _tiles.FEW:
+        return False
+    permuted: Sequence[int] = [
+        flag for i, code in enumerate(call.kinds) if TABLE[code].derangement for flag in call.heads_of(i)
+    ]
+    return not moves or (moves == "shared" and all(permuted) and not differs_by_head(call))
+
+
+def _terms(call: Call, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+    """Where the outputs are the weights, their gradient has the shape of the scores too."""
+    return call.mask, call.bias, call.map, grad if call.value is None else None
+
+
+def _reach(term: Tensor | None, packed: bool) -> str:
+    return "strided" if packed and (varies(term, 1) or varies(term, 2)) else reach(term)
+
+
+def _loads_whole(x: Tensor) -> bool:
+    """Whether one instruction loads a word of it, and needs few registers for the addresses."""
+    return alignment(x) * x.element_size() == WORD and x.shape[3] * x.element_size() % WORD == 0 and not is_far(x)
+
+
+def _arithmetic(dtype: torch.dtype) -> str:
+    if dtype != torch.float32:
+        return "half"
+    return "tf32" if allows_tf32() else "ieee"
+
+
+def _chunk(width: int, most: int) -> int:
+    """A power of two, and at least the 16 that a matrix product needs."""
+    return min(most, 1 << max(4, (width - 1).bit_length()))

@@ -1,0 +1,64 @@
+// Reads attnkern.backends._call.Call, by the names of its fields, for the CPU and the CUDA kernels alike.
+#pragma once
+
+#include <pybind11/stl.h>
+
+#include "tensor_from_python.h"
+
+namespace attnkern {
+
+// Keeps the settings of one call, and joins them with the tensors of any call that has the same settings.
+class CallReader {
+ public:
+  // `kinds` is the table of attnkern/backends/_kinds.py.
+  CallReader(pybind11::handle call, const pybind11::tuple& kinds)
+      : selection{call.attr("compose_heads").cast<std::vector<int>>(), call.attr("kinds").cast<std::vector<int>>(),
+                  call.attr("kind_heads").cast<std::vector<int>>()},
+        alignment_(static_cast<Alignment>(call.attr("causal").cast<int>())) {
+    settings_.scale = call.attr("scale").cast<float>();
+    settings_.mask_threshold = call.attr("mask_threshold").cast<float>();
+    settings_.dropout_threshold = call.attr("dropout_threshold").cast<uint32_t>();
+    settings_.dropout_gain = call.attr("dropout_gain").cast<float>();
+    settings_.op = static_cast<Op>(call.attr("op").cast<int>());
+    settings_.on_weights = call.attr("on_weights").cast<bool>();
+    if (kinds.size() != kKinds) throw pybind11::value_error("the kernels were built for other kinds; build them again");
+    for (size_t i = 0; i < kKinds; ++i) {
+      const auto bit = [&](const char* name, Needs need) { return kinds[i].attr(name).cast<bool>() ? need : 0u; };
+      settings_.needs[i] = bit("scores", kScores) | bit("top", kTop) | bit("softmax_output", kSoftmaxOutput) |
+                           bit("value_sum", kValueSum) | bit("score_gradient", kScoreGradient) |
+                           bit("derangement", kDerangement);
+    }
+  }
+
+  Call read(pybind11::handle call) const {
+    static const Name query("query"), key("key"), value("value"), mask("mask"), bias("bias"), map("map"),
+        permute_seeds("permute_seeds"), dropout_seeds("dropout_seeds");
+    Call c = settings_;
+    const TensorInfo q = tensor_from_python(query.read(call)), k = tensor_from_python(key.read(call));
+    c.query = view_of(q), c.key = view_of(k);
+    c.batch = q.shape[0], c.heads = q.shape[1], c.rows = q.shape[2], c.width = q.shape[3];
+    c.key_heads = k.shape[1], c.keys = k.shape[2];
+    if (const pybind11::object given = value.read(call); !given.is_none()) {
+      const TensorInfo v = tensor_from_python(given);
+      c.value = view_of(v), c.value_width = v.shape[3];
+    }
+    c.mask = view_from_python(mask.read(call));
+    c.bias = view_from_python(bias.read(call));
+    c.map = view_from_python(map.read(call));
+    c.permute_seeds = seeds(permute_seeds.read(call)), c.dropout_seeds = seeds(dropout_seeds.read(call));
+    c.diagonal = alignment_ == Alignment::none ? c.keys : alignment_ == Alignment::top_left ? 0 : c.keys - c.rows;
+    return c;
+  }
+
+  const Selection selection;
+
+ private:
+  static const int64_t* seeds(pybind11::handle x) {
+    return x.is_none() ? nullptr : static_cast<const int64_t*>(tensor_from_python(x).address());
+  }
+
+  const Alignment alignment_;
+  Call settings_{};
+};
+
+}  // namespace attnkern

@@ -1,0 +1,165 @@
+"""Measure what can be known of the GPU path's speed without a card, and hold each figure to its limit.
+
+    python -m tools.gpu_static --out DIR
+
+writes DIR/gpu-static.csv. These are proxies, not speeds: docs/triton.md says what each one counts.
+"""
+
+import argparse
+import csv
+import functools
+import multiprocessing
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tools.gpu_compile_jobs import Job, call
+
+COLUMNS = ("measure", "case", "ours", "yardstick")
+_WIDTHS = (64, 128)
+_MULTIPROCESSORS = 132  # of an H100
+_HOST_LIMITS = {"host_forward": 2.5, "host_backward": 10.0}
+
+
+class Row(NamedTuple):
+    measure: str
+    case: str
+    ours: float
+    yardstick: float
+    most: float | None = None  # times the yardstick; `None` where ours must reach the yardstick instead
+
+    @property
+    def holds(self) -> bool:
+        return self.ours >= self.yardstick if self.most is None else self.ours <= self.most * self.yardstick
+
+
+class Loops(NamedTuple):
+    """Instructions that one score takes, in all the loops that it passes through."""
+
+    forward: float
+    backward: float
+    spills: int = 0
+    hazards: int = 0
+
+
+def _per_score(kernel: Any, loops: Sequence[Sequence[object]], scores: int) -> float:
+    if not loops:
+        raise RuntimeError(f"no loop with a matrix product was found in {kernel.name}")
+    return sum(map(len, loops)) * 32 * kernel.metadata.num_warps / scores
+
+
+def our_loops(job: Job) -> Loops:
+    """Each pass over the tiles is a loop over the edges and then one over the interior. This counts the second."""
+    from tools.offline_triton import pretend_card, product_loops, resources
+
+    with pretend_card(job.card) as launches:
+        call(job)
+    counts = []
+    for _, _, kernel, spec in launches:
+        loops = product_loops(kernel)
+        if spec.loops.value != 2 or len(loops) % 2:
+            raise RuntimeError(f"{kernel.name} of {job} has no interior loop for each pass")
+        counts.append(_per_score(kernel, loops[1::2], spec.block_m.value * spec.block_n.value))
+    used = [resources(launch.kernel) for launch in launches]
+    return Loops(counts[0], sum(counts[1:]), sum(x.spills for x in used), sum(len(x.hazards) for x in used))
+
+
+def yardstick_loops(width: int, has_map: bool) -> Loops:
+    from tools import yardstick
+    from tools.offline_triton import pretend_card, product_loops
+
+    with pretend_card(90):
+        kernels = list(yardstick.compiled(width, has_map))
+    forward, *backward = (_per_score(kernel, product_loops(kernel), scores) for kernel, scores in kernels)
+    return Loops(forward, sum(backward))
+
+
+def loop_rows(width: int) -> list[Row]:
+    job = functools.partial(Job, 90, dtype="bf16", width=width, rows=4096, keys=4096)
+    bare, bare_with_map = yardstick_loops(width, False), yardstick_loops(width, True)
+    plain, multiply = our_loops(job("plain")), our_loops(job("multiply-scores"))
+    cases = [
+        ("plain", plain, bare, 1.3),
+        ("causal", our_loops(job("plain", causal=True)), bare, 1.3),
+        ("multiply", multiply, bare_with_map, 1.3),
+        ("multiply with 4095 keys against aligned", our_loops(job("multiply-scores", keys=4095)), multiply, 1.5),
+        ("zero_out_max against plain", our_loops(job("zero_out_max")), plain, 1.5),
+    ]
+    rows = []
+    for name, ours, other, most in cases:
+        case = f"bf16 width {width} {name}"
+        rows.append(Row("loop_forward", case, ours.forward, other.forward, most))
+        rows.append(Row("loop_backward", case, ours.backward, other.backward, most))
+    for count in ("spills", "hazards"):
+        rows.append(Row(count, f"bf16 width {width}", sum(getattr(ours, count) for _, ours, _, _ in cases), 0, 1))
+    return rows
+
+
+def decoding_rows() -> list[Row]:
+    import torch
+
+    import attnkern
+    from tools.offline_triton import counting_variants, pretend_card
+
+    rows = []
+    for key_heads, kind in ((32, None), (8, None), (1, None), (8, "zero_out_max")):
+        query, key = (torch.empty(1, *sizes, 128, dtype=torch.bfloat16) for sizes in ((32, 1), (key_heads, 32768)))
+        with pretend_card(90) as launches, counting_variants():
+            attnkern.attention(query, key, key, enable_gqa=True, counterfactual=kind, backend="triton")
+        case = f"{kind or 'plain'} with 32 heads on {key_heads} and 32768 keys"
+        rows.append(Row("decode_programs", case, launches[0].programs, _MULTIPROCESSORS))
+    return rows
+
+
+def host_rows() -> list[Row]:
+    from tools.host_time import measure
+
+    return [Row(*found, _HOST_LIMITS[found[0]]) for found in measure()]
+
+
+def measure_all(jobs: int, timed: bool) -> Iterator[Row]:
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(jobs, spawn) as pool:
+        for rows in [*(pool.submit(loop_rows, width) for width in _WIDTHS), pool.submit(decoding_rows)]:
+            yield from rows.result()
+    if timed:  # alone, and in a process of its own, which the stub driver takes over
+        with ProcessPoolExecutor(1, spawn) as pool:
+            yield from pool.submit(host_rows).result()
+
+
+def write(path: Path, rows: Sequence[Row], suffix: str) -> None:
+    """The rows of other versions of Triton stay."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    earlier = list(csv.reader(path.read_text().splitlines()))[1:] if path.exists() else []
+    lines = [(row.measure, row.case + suffix, round(row.ours, 2), round(row.yardstick, 2)) for row in rows]
+    with path.open("w", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows(
+            [COLUMNS, *(x for x in earlier if not x[1].endswith(suffix)), *lines]
+        )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the folder for the results")
+    parser.add_argument("--untimed", action="store_true", help="leave out the host's time, as CI does")
+    options = parser.parse_args()
+    os.environ.pop("TRITON_INTERPRET", None)
+    os.environ |= {"OMP_NUM_THREADS": "1", "TRITON_DEFAULT_FP_FUSION": "1"}
+    import triton
+
+    print(f"triton {triton.__version__}")
+    rows = []
+    for row in measure_all(min(3, os.cpu_count() or 1), not options.untimed):
+        rows.append(row)
+        ratio = f"{row.ours / row.yardstick:5.2f}x" if row.yardstick else ""
+        verdict = "" if row.holds else "MISSED"
+        print(f"{row.measure:<16}{row.case:<58}{row.ours:7.1f}{row.yardstick:7.1f} {ratio} {verdict}", flush=True)
+    write(options.out / "gpu-static.csv", rows, f" on triton {triton.__version__}")
+    return 0 if all(row.holds for row in rows) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
