@@ -71,6 +71,8 @@ class _Blocks:
         self.thread = threading.current_thread()  # whose nodes a rerun is taken to come from
         self.borrowed: _Block | None = None  # another thread's block, in which that thread ran
         self.doubtful: tuple[int, ...] = ()  # the last rerun that was given a block from inside a checkpoint
+        self.reached_by: set[int] = set()  # the threads on which the module's present call has reached the kernels
+        self.calls = 0
         _everywhere.add(self)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -129,9 +131,31 @@ class _Blocks:
 _everywhere: weakref.WeakSet[_Blocks] = weakref.WeakSet()
 
 
+@dataclass
+class _Tally:
+    """The calls of all attention modules, chosen or not."""
+
+    calls: int = 0
+    misses_some: bool = False  # compiled code does not count
+
+
+tally = _Tally()
+
+
+def blocks_of(module: nn.Module) -> _Blocks:
+    if "_attnkern_blocks" not in module.__dict__:
+        module.__dict__["_attnkern_blocks"] = _Blocks()
+    return module.__dict__["_attnkern_blocks"]
+
+
+def is_in_block(module: nn.Module) -> bool:
+    blocks: _Blocks | None = getattr(module, "_attnkern_blocks", None)
+    return blocks is not None and blocks.innermost() is not None
+
+
 @contextlib.contextmanager
 def applying(module: nn.Module, counterfactual: Counterfactual) -> Iterator[None]:
-    blocks = module.__dict__.setdefault("_attnkern_blocks", _Blocks())
+    blocks = blocks_of(module)
     blocks.enter(block := _Block(counterfactual))
     try:
         yield
@@ -139,19 +163,36 @@ def applying(module: nn.Module, counterfactual: Counterfactual) -> Iterator[None
         blocks.leave(block)
 
 
-def counterfactual_of(module: nn.Module, query: Tensor) -> tuple[Counterfactual | None, Tensor]:
-    """The counterfactual that `intervene` wants of this call of `module`, and the query to go on with."""
+def counterfactual_of(
+    module: nn.Module, query: Tensor, given: str | Counterfactual | None = None
+) -> tuple[Any, Tensor]:
+    """The counterfactual for this call of `module`, and the query to go on with. A `given` one beats a block's."""
     # Not `__dict__.get`: torch.compile would not notice when the entry appears.
     blocks: _Blocks | None = getattr(module, "_attnkern_blocks", None)
-    if blocks is None:
-        return None, query
-    if not torch.compiler.is_compiling():
+    if compiling := torch.compiler.is_compiling():
+        if blocks is not None and blocks.open:
+            _note_compiling()
+    else:
+        tally.calls += 1
+        if blocks is not None and blocks.open:
+            blocks.calls += 1
+            blocks.reached_by.add(threading.get_ident())
+    if blocks is None or given is not None:
+        return given, query
+    if not compiling:
         block = blocks.of_call()
     else:
         block = blocks.innermost()
         if torch.is_grad_enabled() and not torch.compiler.is_exporting():
             query = query + _zero_unless_misplayed()  # a training graph drops what no output depends on
     return None if block is None else block.counterfactual, query
+
+
+@torch.compiler.assume_constant_result
+def _note_compiling() -> bool:
+    """torch.compile runs this as it traces, and leaves it out of the graph."""
+    tally.misses_some = True
+    return True
 
 
 @torch.library.custom_op("attnkern::zero_unless_misplayed", mutates_args=())

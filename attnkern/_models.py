@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from attnkern import _blocks, _layers
+from attnkern import _blocks, _guards, _layers
 from attnkern._interventions import Counterfactual, Heads, head_flags
 from attnkern.nn import _patch as plain
 
@@ -45,26 +45,28 @@ def intervene(
         model: a Hugging Face model, or a module that holds torch's Transformer layers.
         counterfactual: a name, or a `Counterfactual` with its heads and seed.
         site: `"encoder"` or `"decoder"` for self-attention there, or `"cross"`.
-        layers: layer indices, negative ones too, or a slice; `None` is all of them.
+        layers: the model's own layer indices, negative ones too, or a slice; `None` is all of them.
 
-    Where nested blocks choose the same layer, the inner one holds.
+    Where nested blocks choose the same layer, the inner one holds, and warns if it leaves out heads of the outer one.
     """
     _check_module(model)
     if not isinstance(counterfactual, Counterfactual):
         counterfactual = Counterfactual(counterfactual)
-    found = plain.sites(model)
-    heads = plain.head_count
+    places = plain.places(model)
+    head_count = plain.head_count
     if _holds_hf_model(model):
         from attnkern.hf import _sites
 
-        order = {module: index for index, module in enumerate(model.modules())}
-        found, heads = sorted(_sites.sites(model) + found, key=lambda x: order[x[1]]), _sites.head_count
-    modules = _layers.select(found, site, layers, type(model).__name__).values()
-    for module in modules:
-        if (count := heads(module)) is not None:
+        order = {path: index for index, (path, _) in enumerate(model.named_modules(remove_duplicate=False))}
+        places, head_count = sorted(_sites.places(model) + places, key=lambda x: order[x.path]), _sites.head_count
+    modules = _layers.select(places, site, layers, type(model).__name__)
+    counts = {module: head_count(module) for module in modules}
+    for count in counts.values():
+        if count is not None:
             head_flags(counterfactual.heads, count)
     patch(model)
-    with contextlib.ExitStack() as stack:
+    _guards.warn_of_dropped_heads(counts, counterfactual)
+    with _guards.guarding(modules), contextlib.ExitStack() as stack:
         for module in modules:
             stack.enter_context(_blocks.applying(module, counterfactual))
         yield model
@@ -86,7 +88,7 @@ def inject(
     injection, and `attnkern.hf.load` restores it.
 
     Args:
-        model: the whole model, before anything wraps it.
+        model: the whole model, before anything but PEFT wraps it.
         op: `"add"`, `"multiply"`, `"average"` or `"replace"`.
         site: `"encoder"` or `"cross"`. Each can be injected once, and both then read the same maps.
         heads: head indices or a slice; `None` is all of them.
@@ -95,15 +97,29 @@ def inject(
         rows: in the encoder, query `i` and key `j` read `map[j, i]` under `"source"`, and `map[i, j]` under `"target"`.
     """
     _check_module(model)
-    if not _is_hf_model(model):
+    base = _without_adapters(model)
+    if not _is_hf_model(base):
         raise TypeError(
-            f"inject takes a Hugging Face model, before anything wraps it, not a {type(model).__name__}; "
+            f"inject takes a Hugging Face model, before anything but PEFT wraps it, not a {type(model).__name__}; "
             "attnkern.nn's modules take compose= directly"
         )
     from attnkern.hf import _inject
 
-    _inject.inject(model, op, site, heads, layers, on, rows)
+    _inject.inject(base, op, site, heads, layers, on, rows)
     return model
+
+
+def _without_adapters(model: nn.Module) -> nn.Module:
+    """The model within a `PeftModel`, which hands it every keyword."""
+    peft = sys.modules.get("peft")
+    if peft is None or not isinstance(model, peft.PeftModel):
+        return model
+    if any(config.is_prompt_learning for config in model.peft_config.values()):
+        raise NotImplementedError(
+            "prompt and prefix tuning add virtual tokens, which would shift the maps' rows and columns; "
+            "inject works with adapters that change weights, such as LoRA"
+        )
+    return model.get_base_model()
 
 
 def _check_module(model: object) -> None:

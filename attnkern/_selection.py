@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from attnkern._errors import InputError
 
@@ -15,9 +15,11 @@ def select_indices(what: str, selection: Selection, count: int) -> tuple[int, ..
         chosen = list(range(count)[selection or slice(None)])
     elif isinstance(selection, str):
         chosen = [index for part in selection.split(",") for index in _parse(what, part.strip().lower(), count)]
+    elif isinstance(selection, Mapping):
+        raise TypeError(f"{what} must hold indices, as in {what}=[6, 9], and not be a dict: {selection!r}")
     else:
         given = [selection] if isinstance(selection, int) else list(selection)
-        if any(isinstance(index, bool) for index in given):
+        if any(isinstance(index.item() if hasattr(index, "item") else index, bool) for index in given):
             raise TypeError(f"{what} must hold indices, not flags")
         chosen = [operator.index(index) for index in given]
     if not chosen or not all(-count <= index < count for index in chosen):

@@ -4,14 +4,13 @@ import contextlib
 import dataclasses
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from transformers.utils import output_capturing
 
 from attnkern import _blocks
 from attnkern._interventions import Counterfactual
+from attnkern._weight_gradients import on_the_path
 from attnkern.functional import attention, attention_weights
-from attnkern.hf import _families, _injection, _masks
+from attnkern.hf import _families, _injection, _keywords, _masks, _weights
 
 
 def attend(
@@ -29,13 +28,13 @@ def attend(
     """The entry in `AttentionInterface`: the output `[B, T, H, Dv]`, and the weights if they were asked for."""
     config = getattr(module, "config", None)
     _families.check_config(config)
-    for name, need in _families.UNSERVED.items():
-        if kwargs.get(name) is not None:
-            raise NotImplementedError(f"attnkern cannot serve {type(module).__name__}: it needs {need} ({name}=)")
+    _keywords.check(module, kwargs)
 
     if is_causal is None:
         is_causal = getattr(module, "is_causal", False)
     mask, causal = _masks.read(attention_mask, bool(is_causal), query.shape[2])
+    if _keywords.says_packed(kwargs) and hasattr(config, "vocab_size"):  # a vision tower is handed them too
+        mask = _masks.keep_apart(mask, query, key, kwargs)
     if position_bias is not None and position_bias.dim() == 3:
         position_bias = position_bias.unsqueeze(0)
     counterfactual, query = _blocks.counterfactual_of(module, query)
@@ -49,14 +48,14 @@ def attend(
         "compose": _injection.composition(module, kwargs),
         "counterfactual": _for_beams(counterfactual, query.shape[0]),
     }
-    output = attention(query, key, value, dropout_p=dropout, **options).transpose(1, 2).contiguous()
+    output = attention(query, key, value, dropout_p=dropout, **options)
 
-    if kwargs.get("output_attentions"):
-        return output, attention_weights(query, key, **options)
-    if _weights_are_being_collected(module):
-        with _outside_checkpoints(module):
-            return output, attention_weights(query, key, **options)
-    return output, None
+    weights = None
+    asked = kwargs.get("output_attentions")
+    if asked or _weights.are_being_collected(module):
+        with contextlib.nullcontext() if asked else _weights.outside_checkpoints(module):
+            output, weights = on_the_path(output, attention_weights(query, key, **options), value)
+    return output.transpose(1, 2).contiguous(), weights
 
 
 def _for_beams(counterfactual: Counterfactual | None, batch: int) -> Counterfactual | None:
@@ -67,20 +66,3 @@ def _for_beams(counterfactual: Counterfactual | None, batch: int) -> Counterfact
     if not 0 < seeds.shape[0] < batch or batch % seeds.shape[0]:
         return counterfactual
     return dataclasses.replace(counterfactual, seed=seeds.repeat_interleave(batch // seeds.shape[0]))
-
-
-def _weights_are_being_collected(module: nn.Module) -> bool:
-    """GPT-2 keeps `output_attentions` from its attention function, and a config can ask for the weights too."""
-    collector = output_capturing._active_collector
-    # In a layer that is compiled alone, `get` breaks the graph. Weights are collected by a hook, so then wait for one.
-    if torch.compiler.is_compiling() and not collector.compiling and not module._forward_hooks:
-        return False
-    collected = collector.get()
-    return collected is not None and ("attentions" in collected or "cross_attentions" in collected)
-
-
-def _outside_checkpoints(module: nn.Module) -> contextlib.AbstractContextManager[Any]:
-    """Nothing collects weights while a checkpoint recomputes, so it must not count on their being computed again."""
-    if not module.training or torch.compiler.is_compiling():
-        return contextlib.nullcontext()
-    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)

@@ -1,13 +1,18 @@
 """Which Hugging Face models the kernels can serve."""
 
+import functools
 import re
 import sys
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import PreTrainedModel
 
-IMPLEMENTATION = "attnkern"
+from attnkern._guards import IMPLEMENTATION as IMPLEMENTATION
+from attnkern.hf import _source
+
+INTERFACE = "ALL_ATTENTION_FUNCTIONS"  # what transformers' modeling files call their `AttentionInterface`
 
 # Model types whose layers are tested to hand the mask to the attention function untouched.
 TESTED = frozenset({"bart", "bert", "gpt2", "llama", "m2m_100", "marian", "mbart", "mt5", "t5"})
@@ -24,6 +29,8 @@ UNSERVED = {
     "block_indices": "block-sparse attention",
     "head_mask": "a head mask",
 }
+# A module that can do without one of those has this attribute set to None.
+_SWITCHES = {"softcap": "attn_logit_softcapping", "s_aux": "sinks", "indices": "indexer", "block_indices": "indexer"}
 
 
 def is_tested(config: Any) -> bool:
@@ -39,6 +46,18 @@ def check_config(config: Any) -> None:
         reason = f"it needs {UNSERVED['softcap']}"
     if reason is not None:
         raise NotImplementedError(f"attnkern cannot serve a {config.model_type} model: {reason}")
+
+
+def check_module(module: nn.Module, path: str) -> None:
+    """Raise if an attention module is going to pass its attention function one of `UNSERVED`."""
+    for keyword, source in _source.keywords(module, INTERFACE).items():
+        if keyword not in UNSERVED or source == "None" or source in _source.parameters(module):
+            continue  # what only a caller can ask for is refused at that call
+        switch = source.removeprefix("self.") if source.startswith("self.") else _SWITCHES.get(keyword, keyword)
+        if functools.reduce(lambda x, name: getattr(x, name, True), switch.split("."), module) is not None:
+            raise NotImplementedError(
+                f"attnkern cannot serve {path}, a {type(module).__name__}: it needs {UNSERVED[keyword]}"
+            )
 
 
 @torch.compiler.assume_constant_result
@@ -57,7 +76,7 @@ def _inspect(name: str) -> str | None:
     models: list[Any] = [x for x in classes if issubclass(x, PreTrainedModel)]
     if not models or not any(x.__name__.endswith("Attention") for x in classes):
         return None  # a composite, whose parts are checked by their own configs
-    if "ALL_ATTENTION_FUNCTIONS" not in names:
+    if INTERFACE not in names:
         return "it computes attention itself, without transformers' AttentionInterface"
     if not any(model._supports_sdpa for model in models):
         return "transformers marks its attention as more than scaled dot-product attention"

@@ -10,7 +10,7 @@ import transformers
 from torch import nn
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
-from attnkern import _layers, _models
+from attnkern import _models
 from attnkern._interventions import Heads, check_name, freeze_heads, head_flags
 from attnkern.backends._call import OPS
 from attnkern.hf import _families, _patch, _sites, _subclasses
@@ -22,13 +22,19 @@ _LOCATION = ("cache_dir", "force_download", "local_files_only", "proxies", "revi
 _LOADING = ("dtype", "torch_dtype", "quantization_config", "generation_config")  # its own, though a config has them too
 
 
-def inject(model: Any, op: str, site: str, heads: Heads, layers: _layers.Layers, on: str, rows: str) -> None:
-    """Every check comes before the first change."""
+def inject(
+    model: Any, op: str, site: str, heads: Heads, layers: Any, on: str, rows: str, by_rank: bool = False
+) -> None:
+    """Every check comes before the first change. `by_rank` reads `layers` as an `Injection` holds them."""
     check_name("op", op, OPS)
     check_name("site for maps", site, ("encoder", "cross"))
     check_name("value of on", on, ("scores", "weights"))
     check_name("value of rows", rows, ("source", "target"))
-    chosen = _sites.attention_modules(model, site, layers)
+    chosen = _sites.attention_modules(model, site, None if by_rank else layers)
+    if by_rank:
+        if not layers or not set(layers) <= set(chosen):
+            raise ValueError(f"the saved injection is in modules {layers}, and the model has {len(chosen)} at {site=}")
+        chosen = {rank: module for rank, module in chosen.items() if rank in layers}
     injection = Injection(op, site, _resolve(freeze_heads(heads), chosen), tuple(chosen), on, rows)
     stack = _stack_of(model, list(chosen.values()))
     for owner in (model, stack):
@@ -70,7 +76,7 @@ def load(path: str | os.PathLike[str], **options: Any) -> Any:
     _forget(config)
     model = _models.patch(_architecture(config, path).from_pretrained(path, config=config, **options))
     for injection in injections:
-        inject(model, **dataclasses.asdict(injection))
+        inject(model, **dataclasses.asdict(injection), by_rank=True)
     return model
 
 

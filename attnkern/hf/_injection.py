@@ -25,7 +25,7 @@ class Injection:
     op: str
     site: str
     heads: tuple[int, ...] | None
-    layers: tuple[int, ...]
+    layers: tuple[int, ...]  # ranks among the site's modules: the layers' numbers, unless some layers have none
     on: str
     rows: str
 

@@ -12,7 +12,7 @@ from attnkern.hf import _families, _sites
 def patch(model: nn.Module) -> None:
     """`model` is a Hugging Face model, or holds some."""
     _check(model)
-    if all(_sites.is_patched(module) for _, module in _sites.sites(model)):
+    if all(_sites.is_patched(module) for module in model.modules() if _sites.uses_interface(module)):
         return
     # `set_attn_implementation` misses T5's stacks in some versions, and only logs a refusal.
     for config in own_configs(model):
@@ -41,7 +41,10 @@ def _check(model: nn.Module) -> None:
 
 def _count_served(module: nn.Module, path: str, in_hf_model: bool) -> int:
     """The attention modules under `module` that will reach the kernels. Raises at one that will not."""
-    if _sites.uses_interface(module) or isinstance(module, nn.MultiheadAttention):
+    if _sites.uses_interface(module):
+        _families.check_module(module, path[:-1])
+        return 1
+    if isinstance(module, nn.MultiheadAttention):
         return 1
     in_hf_model = in_hf_model or isinstance(module, PreTrainedModel)
     count = sum(_count_served(child, f"{path}{name}.", in_hf_model) for name, child in module.named_children())

@@ -1,7 +1,7 @@
 """Find the attention modules of a Hugging Face model, and say where each one sits."""
 
 import functools
-import inspect
+import itertools
 import re
 from typing import Any
 
@@ -9,33 +9,104 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from attnkern import _layers
-from attnkern.hf._families import IMPLEMENTATION
+from attnkern._layers import LISTS, MERGED, Place
+from attnkern.hf import _source
+from attnkern.hf._families import IMPLEMENTATION, INTERFACE
 
-_CROSS = re.compile(r"(^|\.)(encoder_attn|EncDecAttention|cross_?att(n|ention))(\.|$)")
-_DECODER = re.compile(r"(^|\.)decoder\.")
+# The arguments by which an attention module, or a layer, can be handed a sequence other than its queries'.
+_OTHER_SEQUENCE = re.compile(
+    r"keys?|encoder_outputs?|(key_value|kv|encoder|cross|cross_attention|context|memory|source)((_hidden)?_states)?"
+)
 
 
 def attention_modules(model: nn.Module, site: str, layers: _layers.Layers = None) -> dict[int, nn.Module]:
-    """The attention modules at `site`, by layer, in order. Negative `layers` count from the last; keys never do."""
-    return _layers.select(sites(model), site, layers, type(model).__name__)
+    """The attention modules at `site` in `layers`, by their rank among all those of the site."""
+    found, owner = places(model), type(model).__name__
+    chosen = _layers.select(found, site, layers, owner)
+    return {rank: x for rank, x in enumerate(_layers.select(found, site, None, owner)) if x in chosen}
 
 
 def sites(model: nn.Module) -> list[tuple[str, nn.Module]]:
-    """(site, module) for each attention module, in order. `layer_idx` is no guide: most encoders leave it unset."""
-    # Only names within a Hugging Face model count: a user may call a whole BART their "decoder".
-    names: dict[nn.Module, str] = {}
-    for owner in model.modules():
-        if owner not in names and isinstance(owner, PreTrainedModel):
-            names = {module: name for name, module in owner.named_modules()} | names
-    return [(_site(names.get(x, name), x), x) for name, x in model.named_modules() if uses_interface(x)]
+    """(site, module) for each attention module, in order."""
+    return list(dict.fromkeys((place.site, place.module) for place in places(model)))
 
 
-def _site(name: str, module: nn.Module) -> str:
-    if _CROSS.search(name) or getattr(module, "is_cross_attention", False):
+def places(model: nn.Module) -> list[Place]:
+    """In order. `layer_idx` is no guide: most encoders leave it unset."""
+    found = []
+    for path, module in model.named_modules(remove_duplicate=False):
+        if uses_interface(module):
+            # Only what is within a Hugging Face model counts: a user may call a whole BART their "decoder".
+            line = list(_layers.lineage(model, path).items())
+            first = next((index for index, (_, x) in enumerate(line) if isinstance(x, PreTrainedModel)), 0)
+            found.append(_place(line[first:]))
+    # Whatever its arguments are called, a layer's other attention is cross-attention if one is causal.
+    causal = {place.layer for place in found if place.layer and place.site == "decoder" and _is_causal(place.module)}
+    return [
+        place._replace(site="cross") if place.layer in causal and not _is_causal(place.module) else place
+        for place in found
+    ]
+
+
+def _place(line: list[tuple[str, nn.Module]]) -> Place:
+    """`line` holds (path, module) from a model down to one of its attention modules."""
+    path, module = line[-1]
+    lists = [index for index, (_, x) in enumerate(line) if isinstance(x, LISTS)]
+    if not lists:
+        return Place(_site(line), module, path, None, None)
+    (stack, entries), (_, owner) = line[lists[0]], line[lists[0] - 1]
+    assert isinstance(entries, LISTS)
+    number = list(entries._modules).index(_name(line[lists[0] + 1][0]))
+    # ALBERT has one entry, which it picks for each of its layers in turn.
+    depth = getattr(getattr(module, "config", None), "num_hidden_layers", None)
+    if not (isinstance(depth, int) and depth > len(entries) and _source.is_indexed_only(owner, _name(stack))):
+        depth = len(entries)
+    return Place(_site(line), module, path, line[lists[-1] + 1][0], stack, number, depth, depth > len(entries))
+
+
+def _site(line: list[tuple[str, nn.Module]]) -> str:
+    module = line[-1][1]
+    if getattr(module, "is_cross_attention", False):
         return "cross"
-    if getattr(module, "is_causal", False) or getattr(module, "is_decoder", False) or _DECODER.search(name):
-        return "decoder"
-    return "encoder"
+    if _is_handed_another_sequence(line):
+        own = _source.parameters(module)[0]
+        return MERGED if any(_source.concatenates(module, own, x) for x in _other_sequences(module)) else "cross"
+    # Some decoders are not causal, as DETR's, and only their model says what they are.
+    in_decoder = any(_name(path) == "decoder" for path, _ in line[1:-1])
+    return "decoder" if _is_causal(module) or getattr(module, "is_decoder", False) or in_decoder else "encoder"
+
+
+def _is_handed_another_sequence(line: list[tuple[str, nn.Module]]) -> bool:
+    """Follows the argument up to the layer: one class often serves both sites, and only its caller knows which."""
+    callee = line[-1][1]
+    slots = _other_sequences(callee)
+    for (path, _), (_, parent) in itertools.pairwise(reversed(line)):
+        if not slots or isinstance(parent, LISTS):
+            break
+        names = _source.parameters(callee)
+        if calls := _source.calls(parent, _name(path), names):
+            passed = {x[slot] for x in calls for slot in slots if x.get(slot) not in (None, "None", x.get(names[0]))}
+            slots = [name for name in _source.parameters(parent) if name in passed]
+            if passed and not slots:
+                return True  # the parent makes that sequence itself
+            callee = parent
+        elif _is_causal(line[-1][1]):
+            return False
+        elif len(_source.parameters(parent)) > 1:  # a layer without source, and no wrapper that passes all on
+            callee, slots = parent, _other_sequences(parent)
+    return bool(slots)
+
+
+def _other_sequences(module: nn.Module) -> list[str]:
+    return [name for name in _source.parameters(module)[1:] if _OTHER_SEQUENCE.fullmatch(name)]
+
+
+def _is_causal(module: nn.Module) -> bool:
+    return bool(getattr(module, "is_causal", False))
+
+
+def _name(path: str) -> str:
+    return path.rpartition(".")[2]
 
 
 def uses_interface(module: nn.Module) -> bool:
@@ -46,14 +117,7 @@ def uses_interface(module: nn.Module) -> bool:
 
 @functools.cache
 def _uses_interface(kind: type) -> bool:
-    for base in kind.__mro__:
-        if base is nn.Module:
-            break
-        for method in vars(base).values():
-            code = getattr(inspect.unwrap(method), "__code__", None) if inspect.isfunction(method) else None
-            if code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names:
-                return not hasattr(kind, "from_pretrained")
-    return False
+    return any(_source.methods(kind, INTERFACE)) and not hasattr(kind, "from_pretrained")
 
 
 def is_patched(module: nn.Module) -> bool:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from attnkern._interventions import Compose, Counterfactual, check_name
+from attnkern._weight_gradients import on_the_path
 from attnkern.functional import attention, attention_weights, counterfactuals
 from attnkern.nn._masks import allowed_keys, check_mask
 
@@ -73,7 +74,7 @@ class LuongAttention(nn.Module):
         if not need_weights:
             return _like(query, context), None
         weights = attention_weights(q, h, mask, scale=1.0, compose=compose, counterfactual=counterfactual)
-        return _like(query, context), _like(query, weights)
+        return on_the_path(_like(query, context), _like(query, weights), memory)
 
     def counterfactuals(
         self,

@@ -81,8 +81,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         causal = is_causal and (attn_mask is None or (key_padding_mask is None and not need_weights))
         mask, bias = self._masks(key_padding_mask, attn_mask, causal, q, k, batched)
         k, v, mask, bias = self._append_keys(k, v, mask, bias)
-        if counterfactual is None:
-            counterfactual, q = _blocks.counterfactual_of(self, q)
+        counterfactual, q = _blocks.counterfactual_of(self, q, counterfactual)
         options: dict[str, Any] = {
             "is_causal": causal, "bias": bias, "compose": compose, "counterfactual": counterfactual,
         }  # fmt: skip

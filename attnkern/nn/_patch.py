@@ -1,7 +1,12 @@
 """Find `torch.nn.MultiheadAttention` in a model, and turn it into ours."""
 
-from torch import nn
+from types import MethodType
 
+from torch import nn
+from torch.nn.utils import parametrize
+
+from attnkern import _layers
+from attnkern._layers import LISTS, Place
 from attnkern.nn._multihead import MultiheadAttention, block_fast_path
 
 
@@ -11,7 +16,7 @@ def check(model: nn.Module) -> bool:
     for name, module in model.named_modules():
         if isinstance(module, nn.MultiheadAttention):
             found = True
-            if type(module) is not nn.MultiheadAttention and not isinstance(module, MultiheadAttention):
+            if not _is_torchs(module) and not isinstance(module, MultiheadAttention):
                 raise ValueError(
                     f"{name or 'the model'} is a {type(module).__name__}, a subclass of torch.nn.MultiheadAttention "
                     "that patching would discard; derive it from attnkern.nn.MultiheadAttention instead"
@@ -21,28 +26,58 @@ def check(model: nn.Module) -> bool:
 
 def patch(model: nn.Module) -> None:
     for module in model.modules():
-        if type(module) is nn.MultiheadAttention:
-            # The object stays, so optimisers, hooks and other references to it remain valid.
-            module.__class__ = MultiheadAttention
-            block_fast_path(module)
+        if _is_torchs(module):
+            _convert(module)
         elif isinstance(module, nn.TransformerEncoder):
             module.use_nested_tensor = False  # the kernels skip padding themselves
 
 
-def sites(model: nn.Module) -> list[tuple[str, nn.Module]]:
-    """(site, module) for each attention of torch's Transformer layers, in order."""
-    found: list[tuple[str, nn.Module]] = []
-    for name, layer in model.named_modules():
+def _is_torchs(module: nn.Module) -> bool:
+    return parametrize.type_before_parametrizations(module) is nn.MultiheadAttention
+
+
+def _convert(module: nn.Module) -> None:
+    """The object stays, so optimisers, hooks and other references to it remain valid."""
+    kind: type = MultiheadAttention
+    if parametrize.is_parametrized(module):
+        # Weight norm and the like live in a subclass that torch generates, and that copies of the module share.
+        kind = type(type(module).__name__, (kind,), dict(vars(type(module))))
+    module.__class__ = kind
+    for name, value in vars(module).items():  # Accelerate's hooks keep the old `forward`, and call it
+        if getattr(value, "__func__", None) is nn.MultiheadAttention.forward and value.__self__ is module:
+            vars(module)[name] = MethodType(MultiheadAttention.forward, module)
+    block_fast_path(module)
+
+
+def places(model: nn.Module) -> list[Place]:
+    """One for each attention of torch's Transformer layers, in order."""
+    found = []
+    for path, layer in model.named_modules(remove_duplicate=False):
         if isinstance(layer, nn.TransformerEncoderLayer):
             parts = {"encoder": layer.self_attn}
         elif isinstance(layer, nn.TransformerDecoderLayer):
             parts = {"decoder": layer.self_attn, "cross": layer.multihead_attn}
         else:
             continue
-        for site, module in parts.items():
-            if not isinstance(module, nn.MultiheadAttention):
-                raise ValueError(f"the {site} attention of {name or 'the model'} is not a MultiheadAttention")
-            found.append((site, module))
+        for site, part in parts.items():
+            # An adapter such as LoRA wraps the module.
+            modules = [x for x in part.modules() if isinstance(x, nn.MultiheadAttention)]
+            if not modules:
+                raise ValueError(f"the {site} attention of {path or 'the model'} is not a MultiheadAttention")
+            found += [Place(site, module, path, path, _stack(model, path)) for module in modules]
+    return found
+
+
+def _stack(model: nn.Module, path: str) -> str | None:
+    """The list within which the layer at `path` is numbered. A `Sequential` joins the stacks that it runs in turn."""
+    found = None
+    for where, module in _layers.lineage(model, path).items():
+        if isinstance(module, nn.Sequential):
+            return found or where
+        if isinstance(module, nn.TransformerEncoder | nn.TransformerDecoder):
+            return f"{where}.layers".lstrip(".")
+        if isinstance(module, LISTS) and found is None:
+            found = where
     return found
 
 

@@ -1,0 +1,107 @@
+"""Read from a module's source what it does. A model's inputs are unknown here, so it cannot be run to find out.
+
+A class without source, such as one typed at Python's prompt, seems to make no calls.
+"""
+
+import ast
+import functools
+import inspect
+import textwrap
+from collections.abc import Iterator
+from types import FunctionType
+
+from torch import nn
+
+
+def methods(kind: type, mentioning: str) -> Iterator[FunctionType]:
+    """The methods of a module class, inherited ones too, that use the global or the attribute `mentioning`."""
+    for base in kind.__mro__:
+        if base is nn.Module:
+            break
+        for name, method in vars(base).items():
+            if name != "__init__" and inspect.isfunction(method):
+                method = inspect.unwrap(method)
+                if inspect.isfunction(method) and mentioning in method.__code__.co_names:
+                    yield method
+
+
+def parameters(module: nn.Module) -> list[str]:
+    """The names of `forward`'s arguments, without `self`, `*args` and `**kwargs`."""
+    kind: type = type(module)
+    return _parameters(kind)
+
+
+@functools.cache
+def _parameters(kind: type[nn.Module]) -> list[str]:
+    _, *found = inspect.signature(kind.forward).parameters.values()
+    return [x.name for x in found if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]
+
+
+def calls(parent: nn.Module, child: str, names: list[str]) -> list[dict[str, str]]:
+    """The source of the arguments of each `self.<child>(...)` in `parent`. Positional ones are called `names`."""
+    return [
+        {name: ast.unparse(x) for name, x in zip(names, node.args, strict=False)} | _keywords(node)
+        for node in _nodes(parent, child)
+        if isinstance(node, ast.Call) and _is_own(node.func, child)
+    ]
+
+
+def keywords(module: nn.Module, mentioning: str) -> dict[str, str]:
+    """The source of each keyword argument in those calls of `module` that pass `self` first, as attention's do."""
+    found: dict[str, str] = {}
+    for node in _nodes(module, mentioning):
+        if isinstance(node, ast.Call) and node.args and ast.unparse(node.args[0]) == "self":
+            found |= _keywords(node)
+    return found
+
+
+def is_indexed_only(parent: nn.Module, child: str) -> bool:
+    """Whether `parent` picks entries from its list `child`, and never loops over it."""
+    nodes = _nodes(parent, child)
+    loops = [node.iter for node in nodes if isinstance(node, ast.For)]
+    indexed = any(isinstance(node, ast.Subscript) and _is_own(node.value, child) for node in nodes)
+    return indexed and not any(_is_own(node, child) for loop in loops for node in ast.walk(loop))
+
+
+def concatenates(module: nn.Module, first: str, second: str) -> bool:
+    """Whether `module` hands `torch.cat` one tensor made from its argument `first` alone, and one from `second`."""
+    origins = {first: {first}, second: {second}}
+
+    def origin(expression: ast.AST) -> set[str]:
+        return {x for node in ast.walk(expression) if isinstance(node, ast.Name) for x in origins.get(node.id, ())}
+
+    assignments = [node for node in _nodes(module, "cat") if isinstance(node, ast.Assign)]
+    for assignment in sorted(assignments, key=lambda node: node.lineno):
+        match assignment.value:
+            case ast.Call(ast.Attribute(attr="cat"), [ast.List(parts) | ast.Tuple(parts), *_]):
+                found = [origin(part) for part in parts]
+                if {first} in found and any(second in x for x in found):
+                    return True
+        made_from = origin(assignment.value)
+        for target in assignment.targets:
+            origins |= {node.id: made_from for node in ast.walk(target) if isinstance(node, ast.Name)}
+    return False
+
+
+def _keywords(call: ast.Call) -> dict[str, str]:
+    return {keyword.arg: ast.unparse(keyword.value) for keyword in call.keywords if keyword.arg}
+
+
+def _is_own(node: ast.AST, name: str) -> bool:
+    return isinstance(node, ast.Attribute) and node.attr == name and ast.unparse(node.value) == "self"
+
+
+def _nodes(module: nn.Module, mentioning: str) -> list[ast.AST]:
+    kind: type = type(module)
+    return _class_nodes(kind, mentioning)
+
+
+@functools.cache
+def _class_nodes(kind: type, mentioning: str) -> list[ast.AST]:
+    found: list[ast.AST] = []
+    for method in methods(kind, mentioning):
+        try:
+            found += ast.walk(ast.parse(textwrap.dedent(inspect.getsource(method))))
+        except (OSError, SyntaxError):
+            continue
+    return [node for node in found if isinstance(node, ast.Call | ast.Assign | ast.For | ast.Subscript)]
