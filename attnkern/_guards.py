@@ -63,11 +63,16 @@ def warn_of_dropped_heads(counts: dict[nn.Module, int | None], inner: Counterfac
             return
 
 
+def implementation(module: nn.Module) -> str | None:
+    """The name of the attention function that a Hugging Face module uses."""
+    return getattr(getattr(module, "config", None), "_attn_implementation", None)
+
+
 def _calls(modules: Sequence[nn.Module]) -> int:
     return sum(_blocks.blocks_of(module).calls for module in modules)
 
 
-def _before(module: nn.Module, args: tuple[Any, ...]) -> None:
+def _before(module: Any, args: tuple[Any, ...]) -> None:
     """A Hugging Face module looks its attention function up at each call, by a name that anyone can change."""
     if not _blocks.is_in_block(module):  # a copy that was made in a block keeps the hooks
         return
@@ -76,12 +81,11 @@ def _before(module: nn.Module, args: tuple[Any, ...]) -> None:
         _blocks.blocks_of(module).reached_by.discard(threading.get_ident())
     if isinstance(module, nn.MultiheadAttention):
         return
-    config: Any = getattr(module, "config", None)
-    name = getattr(config, "_attn_implementation", IMPLEMENTATION)
+    name = implementation(module)
     if name == "eager" and not compiling:
         # Whisper switches to it for the weights, which ours gives too. Ours also reads the masks made for it.
-        config._attn_implementation = IMPLEMENTATION
-    elif name != IMPLEMENTATION:
+        module.config._attn_implementation = IMPLEMENTATION
+    elif name not in (IMPLEMENTATION, None):
         raise RuntimeError(
             f"the model was switched to {name!r} attention inside attnkern.intervene, which would then change "
             "nothing; call attnkern.patch(model), or switch it after the block"

@@ -85,7 +85,7 @@ def _check_one_stack(places: Sequence[Place], site: str, owner: str) -> None:
     if len(stacks) > 1:
         raise ValueError(
             f"{owner} has {len(stacks)} stacks of layers at site={site!r}, in {' and '.join(stacks)}, so a layer's "
-            "number is ambiguous; pass the part of the model that holds the one you mean, or layers=None for all"
+            "number is ambiguous; patch the model and pass the part that holds the one you mean, or pass layers=None"
         )
 
 
@@ -110,7 +110,8 @@ def _indices(layers: Iterable[int] | slice | int, count: int, site: str) -> list
         outside = any(end is not None and not -count <= end <= count for end in (layers.start, layers.stop))
         chosen = list(range(count)[layers])
     else:
-        several = isinstance(layers, Iterable) and not isinstance(layers, str | bytes) and getattr(layers, "ndim", 1)
+        scalar = isinstance(layers, str | bytes) or getattr(layers, "ndim", None) == 0
+        several = isinstance(layers, Iterable) and not scalar
         chosen = [as_index("layer", layer) for layer in (layers if several else [layers])]  # type: ignore[union-attr]
         outside = any(not -count <= layer < count for layer in chosen)
         check_not_flags("layers", chosen, count)

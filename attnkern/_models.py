@@ -128,7 +128,8 @@ def _check_module(model: object) -> None:
 
 
 def _holds_hf_model(model: nn.Module) -> bool:
-    return any(_is_hf_model(module) for module in model.modules())
+    """Or any part of a patched one, such as one of its stacks of layers."""
+    return any(_is_hf_model(x) or _guards.implementation(x) == _guards.IMPLEMENTATION for x in model.modules())
 
 
 def _is_hf_model(module: nn.Module) -> bool:

@@ -1,6 +1,5 @@
 """Which Hugging Face models the kernels can serve."""
 
-import functools
 import re
 import sys
 from typing import Any
@@ -54,7 +53,10 @@ def check_module(module: nn.Module, path: str) -> None:
         if keyword not in UNSERVED or source == "None" or source in _source.parameters(module):
             continue  # what only a caller can ask for is refused at that call
         switch = source.removeprefix("self.") if source.startswith("self.") else _SWITCHES.get(keyword, keyword)
-        if functools.reduce(lambda x, name: getattr(x, name, True), switch.split("."), module) is not None:
+        value: object = module
+        for name in switch.split("."):
+            value = getattr(value, name, True)  # what cannot be read may be anything
+        if value is not None:
             raise NotImplementedError(
                 f"attnkern cannot serve {path}, a {type(module).__name__}: it needs {UNSERVED[keyword]}"
             )

@@ -68,6 +68,11 @@ def first_given(arguments: dict[str, Any], *names: str) -> Any:
     raise ValueError(f"a model that takes maps needs {' or '.join(names)}")
 
 
+def check_takes_maps(model: nn.Module) -> None:
+    if not any("_attnkern_injection" in vars(module) for module in model.modules()):
+        raise ValueError("this model would ignore attribution=; call attnkern.inject(model) first")
+
+
 def composition(module: nn.Module, keywords: dict[str, Any]) -> Compose | None:
     """What to compose into this call of an attention module. `inject` marks every one, the unchosen with `None`."""
     injection: Any = getattr(module, "_attnkern_injection", False)
@@ -78,7 +83,7 @@ def composition(module: nn.Module, keywords: dict[str, Any]) -> Compose | None:
                 "load it with attnkern.hf.load, or call attnkern.inject"
             )
         if keywords.get("attribution") is not None:
-            raise ValueError("this model would ignore attribution=; call attnkern.inject(model) first")
+            check_takes_maps(module)
         return None
     if injection is None:
         return None

@@ -1,12 +1,17 @@
-"""Keywords that a model's `forward` takes without complaint, and that must not then be ignored."""
+"""Keywords that a model's `forward` takes without complaint, and that must not then be ignored.
+
+Most models hand them down to the attention function, which checks them. The others get a hook, which does.
+"""
 
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
-from attnkern.hf._families import UNSERVED
+from attnkern import _layers
+from attnkern.hf import _families, _injection, _sites, _source, _weights
 
-# Those of `attnkern.attention`, and the call that does the same to a model.
+# Those of `attnkern.attention`, and how to do the same to a model.
 _MISPLACED = {
     "counterfactual": "call it inside `with attnkern.intervene(model, counterfactual, site):`",
     "compose": "call attnkern.inject(model), and pass attribution=",
@@ -15,13 +20,62 @@ _MISPLACED = {
 
 def check(module: nn.Module, keywords: dict[str, Any]) -> None:
     for name in keywords:
-        if name in UNSERVED and keywords[name] is not None:
-            raise NotImplementedError(
-                f"attnkern cannot serve {type(module).__name__}: it needs {UNSERVED[name]} ({name}=)"
-            )
+        if name in _families.UNSERVED and keywords[name] is not None:
+            need = _families.UNSERVED[name]
+            raise NotImplementedError(f"attnkern cannot serve {type(module).__name__}: it needs {need} ({name}=)")
         if name in _MISPLACED and keywords[name] is not None:
             raise TypeError(f"a Hugging Face model would ignore {name}=; {_MISPLACED[name]}")
 
 
 def says_packed(keywords: dict[str, Any]) -> bool:
-    return keywords.get("cu_seq_lens_q") is not None or keywords.get("seq_idx") is not None
+    """Whether they hold what `DataCollatorWithFlattening` adds, and may then stand for more than one sequence."""
+    ends = keywords.get("cu_seq_lens_q")
+    return keywords.get("seq_idx") is not None if ends is None else len(ends) > 2
+
+
+def install_hooks(model: nn.Module) -> None:
+    """On each model within `model` that keeps a keyword from its attention."""
+    for path, module in model.named_modules():
+        if not _sites.uses_interface(module):
+            continue
+        line = [x for x in _layers.lineage(model, path).values() if not isinstance(x, _layers.LISTS)]
+        owners = [index for index, x in enumerate(line) if isinstance(x, PreTrainedModel)]
+        for index in owners:
+            owner: Any = line[index]
+            if _families.is_tested(owner.config):
+                continue
+            # An encoder-decoder may hand them to one of its halves only.
+            if "decoder_input_ids" in _source.parameters(owner) or not all(map(_source.hands_on, line[index:])):
+                _add(owner, _CheckKeywords(owner, line[owners[-1]]))
+            if index == owners[-1] and any("output_attentions" in _source.parameters(x) for x in line[index:]):
+                _weights.watch(owner)
+
+
+def _add(owner: nn.Module, hook: "_CheckKeywords") -> None:
+    if not any(isinstance(x, _CheckKeywords) for x in owner._forward_pre_hooks.values()):
+        owner.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+class _CheckKeywords:
+    """The forward pre-hook of a model whose attention does not see its keywords. `stack` builds the masks."""
+
+    def __init__(self, owner: nn.Module, stack: nn.Module) -> None:
+        self.names = _source.parameters(owner)
+        self.masks_by_position = "decoder_input_ids" not in self.names and _source.passes(
+            stack, "create_causal_mask", "position_ids"
+        )
+
+    def __call__(self, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        extra = {name: x for name, x in kwargs.items() if name not in self.names}
+        check(owner, extra)
+        if extra.get("attribution") is not None:
+            _injection.check_takes_maps(owner)
+        if not says_packed(extra):
+            return args, kwargs
+        # Transformers tells the sequences by their positions, but only where there is no mask and no cache.
+        given = {name: x for name, x in (*zip(self.names, args, strict=False), *kwargs.items()) if x is not None}
+        in_the_way = given.get("use_cache") or {"attention_mask", "cache", "past_key_values"} & given.keys()
+        if not self.masks_by_position or in_the_way or "position_ids" not in given:
+            remedy = "pass position_ids, and no attention_mask or cache" if self.masks_by_position else "pad them"
+            raise ValueError(f"{type(owner).__name__} would let packed sequences attend to each other; {remedy}")
+        return args, kwargs if "use_cache" in self.names[: len(args)] else {**kwargs, "use_cache": False}

@@ -59,9 +59,7 @@ def read(mask: Tensor | None, module_is_causal: bool, rows: int) -> tuple[Tensor
     if mask is not None and causal:
         mask = mask[:, 0]
     elif mask is not None and mask.dtype != torch.bool and not mask.is_floating_point():
-        _require(
-            ((mask == 0) | (mask == 1)).all(), "an integer attention_mask must hold only 0 and 1"
-        )
+        _require(((mask == 0) | (mask == 1)).all(), "an integer attention_mask must hold only 0 and 1")
         mask = mask.bool()
     if causal and rows > 1:  # a lone query is the last one, and sees every key
         return mask, True
@@ -75,8 +73,6 @@ def keep_apart(mask: Tensor | None, query: Tensor, key: Tensor, keywords: dict[s
     """
     batch, rows = query.shape[0], query.shape[2]
     ends, numbers = keywords.get("cu_seq_lens_q"), keywords.get("seq_idx")
-    if ends is not None and len(ends) == 2 and batch == 1:
-        return mask  # one sequence
     if key.shape[2] != rows:
         raise ValueError(
             f"packed sequences need a key for each query, not {key.shape[2]} for {rows}: "

@@ -6,12 +6,13 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from attnkern.hf import _families, _sites
+from attnkern.hf import _families, _keywords, _sites
 
 
 def patch(model: nn.Module) -> None:
     """`model` is a Hugging Face model, or holds some."""
     _check(model)
+    _keywords.install_hooks(model)
     if all(_sites.is_patched(module) for module in model.modules() if _sites.uses_interface(module)):
         return
     # `set_attn_implementation` misses T5's stacks in some versions, and only logs a refusal.

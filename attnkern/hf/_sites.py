@@ -9,6 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from attnkern import _layers
+from attnkern._guards import implementation
 from attnkern._layers import LISTS, MERGED, Place
 from attnkern.hf import _source
 from attnkern.hf._families import IMPLEMENTATION, INTERFACE
@@ -70,10 +71,30 @@ def _site(line: list[tuple[str, nn.Module]]) -> str:
         return "cross"
     if _is_handed_another_sequence(line):
         own = _source.parameters(module)[0]
-        return MERGED if any(_source.concatenates(module, own, x) for x in _other_sequences(module)) else "cross"
+        both = any(_source.concatenates(module, INTERFACE, own, other) for other in _other_sequences(module))
+        return MERGED if both else "cross"
+    # The first half of an encoder-decoder is its encoder, even where that is causal.
+    if any(_name(path) == "encoder" and _has_decoder(x) for (_, x), (path, _) in itertools.pairwise(line)):
+        return "encoder"
+    return "decoder" if _is_causal(module) or _is_in_decoder(line) else "encoder"
+
+
+def _has_decoder(model: nn.Module) -> bool:
+    """One with attention: many models call their output layer so."""
+    decoder = getattr(model, "decoder", None)
+    return isinstance(decoder, nn.Module) and any(map(uses_interface, decoder.modules()))
+
+
+def _is_in_decoder(line: list[tuple[str, nn.Module]]) -> bool:
+    """For a module that does not call itself causal."""
+    module, roles = line[-1][1], {_name(path) for path, _ in line[1:-1]}
     # Some decoders are not causal, as DETR's, and only their model says what they are.
-    in_decoder = any(_name(path) == "decoder" for path, _ in line[1:-1])
-    return "decoder" if _is_causal(module) or getattr(module, "is_decoder", False) or in_decoder else "encoder"
+    if getattr(module, "is_decoder", False) or "decoder" in roles:
+        return True
+    # Doge's modules leave it all to the mask. PaliGemma's is causal after the prompt. CLIP's text tower is an encoder.
+    stack = next((x for _, x in reversed(line) if isinstance(x, PreTrainedModel)), module)
+    causal_mask = _source.uses(stack, "create_causal_mask") and not _source.uses(stack, "create_bidirectional_mask")
+    return causal_mask and (not hasattr(module, "is_causal") or "language_model" in roles)
 
 
 def _is_handed_another_sequence(line: list[tuple[str, nn.Module]]) -> bool:
@@ -87,8 +108,8 @@ def _is_handed_another_sequence(line: list[tuple[str, nn.Module]]) -> bool:
         if calls := _source.calls(parent, _name(path), names):
             passed = {x[slot] for x in calls for slot in slots if x.get(slot) not in (None, "None", x.get(names[0]))}
             slots = [name for name in _source.parameters(parent) if name in passed]
-            if passed and not slots:
-                return True  # the parent makes that sequence itself
+            if passed and not slots and not (slots := _other_sequences(parent)):
+                return True  # the parent makes that sequence, and not from one that it may be handed
             callee = parent
         elif _is_causal(line[-1][1]):
             return False
@@ -121,7 +142,7 @@ def _uses_interface(kind: type) -> bool:
 
 
 def is_patched(module: nn.Module) -> bool:
-    return getattr(getattr(module, "config", None), "_attn_implementation", None) == IMPLEMENTATION
+    return implementation(module) == IMPLEMENTATION
 
 
 def head_count(module: nn.Module) -> int | None:

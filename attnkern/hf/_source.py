@@ -4,11 +4,14 @@ A class without source, such as one typed at Python's prompt, seems to make no c
 """
 
 import ast
+import dis
 import functools
 import inspect
+import re
 import textwrap
 from collections.abc import Iterator
 from types import FunctionType
+from typing import Any
 
 from torch import nn
 
@@ -55,6 +58,31 @@ def keywords(module: nn.Module, mentioning: str) -> dict[str, str]:
     return found
 
 
+def passes(module: nn.Module, function: str, keyword: str) -> bool:
+    """Whether `module` calls the global `function` with `keyword`."""
+    found = (node for node in _nodes(module, function) if isinstance(node, ast.Call))
+    return any(ast.unparse(node.func) == function and keyword in _keywords(node) for node in found)
+
+
+def uses(module: nn.Module, name: str) -> bool:
+    return any(methods(type(module), name))
+
+
+def hands_on(module: nn.Module) -> bool:
+    """Whether `forward` does anything with its `**kwargs`. If not, they end there."""
+    kind: Any = type(module)
+    return _hands_on(kind)
+
+
+@functools.cache
+def _hands_on(kind: type[nn.Module]) -> bool:
+    forward = inspect.unwrap(kind.forward)
+    name = inspect.getfullargspec(forward).varkw
+    # Newer Pythons load two variables with one instruction.
+    loaded = [x.argval for x in dis.get_instructions(forward) if re.search("LOAD_(FAST|DEREF|CLOSURE)", x.opname)]
+    return any(name == x or (isinstance(x, tuple) and name in x) for x in loaded)
+
+
 def is_indexed_only(parent: nn.Module, child: str) -> bool:
     """Whether `parent` picks entries from its list `child`, and never loops over it."""
     nodes = _nodes(parent, child)
@@ -63,23 +91,24 @@ def is_indexed_only(parent: nn.Module, child: str) -> bool:
     return indexed and not any(_is_own(node, child) for loop in loops for node in ast.walk(loop))
 
 
-def concatenates(module: nn.Module, first: str, second: str) -> bool:
+def concatenates(module: nn.Module, mentioning: str, first: str, second: str) -> bool:
     """Whether `module` hands `torch.cat` one tensor made from its argument `first` alone, and one from `second`."""
     origins = {first: {first}, second: {second}}
 
     def origin(expression: ast.AST) -> set[str]:
         return {x for node in ast.walk(expression) if isinstance(node, ast.Name) for x in origins.get(node.id, ())}
 
-    assignments = [node for node in _nodes(module, "cat") if isinstance(node, ast.Assign)]
+    assignments = [node for node in _nodes(module, mentioning) if isinstance(node, ast.Assign)]
     for assignment in sorted(assignments, key=lambda node: node.lineno):
         match assignment.value:
-            case ast.Call(ast.Attribute(attr="cat"), [ast.List(parts) | ast.Tuple(parts), *_]):
+            case ast.Call(ast.Attribute(attr="cat" | "concat"), [ast.List(parts) | ast.Tuple(parts), *_]):
                 found = [origin(part) for part in parts]
                 if {first} in found and any(second in x for x in found):
                     return True
         made_from = origin(assignment.value)
-        for target in assignment.targets:
-            origins |= {node.id: made_from for node in ast.walk(target) if isinstance(node, ast.Name)}
+        for node in (node for target in assignment.targets for node in ast.walk(target)):
+            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                origins[node.id] = origins.get(node.id, set()) | made_from
     return False
 
 

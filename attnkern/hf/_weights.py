@@ -1,6 +1,7 @@
 """When a model wants an attention module's weights, though the attention function is not told so."""
 
 import contextlib
+import threading
 from typing import Any
 
 import torch
@@ -8,10 +9,42 @@ from torch import Tensor, nn
 from transformers.utils import output_capturing
 
 from attnkern._guards import HOOK
+from attnkern.hf import _source
+
+
+class _Pass(threading.local):
+    wants_weights = False
+
+
+_this_pass = _Pass()
+
+
+def watch(model: nn.Module) -> None:
+    """For a model that gathers its layers' weights itself, as Falcon does, without transformers' collector."""
+    if _end not in model._forward_hooks.values():
+        model.register_forward_pre_hook(_Begin(_source.parameters(model)), with_kwargs=True)
+        model.register_forward_hook(_end, always_call=True)
+
+
+class _Begin:
+    def __init__(self, names: list[str]) -> None:
+        self.names = names
+
+    def __call__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        asked = {**dict(zip(self.names, args, strict=False)), **kwargs}.get("output_attentions")
+        if model.config.output_attentions if asked is None else asked:
+            _this_pass.wants_weights = True
+
+
+def _end(model: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+    if _this_pass.wants_weights:
+        _this_pass.wants_weights = False
 
 
 def are_being_collected(module: nn.Module) -> bool:
     """GPT-2 keeps `output_attentions` from its attention function, and a config can ask for the weights too."""
+    if _this_pass.wants_weights:
+        return True
     collector = output_capturing._active_collector
     # In a layer that is compiled alone, `get` breaks the graph. Weights are collected by a hook, so then wait for one.
     if torch.compiler.is_compiling() and not collector.compiling and all(x == HOOK for x in module._forward_hooks):
