@@ -65,7 +65,9 @@ def warn_of_dropped_heads(counts: dict[nn.Module, int | None], inner: Counterfac
 
 def implementation(module: nn.Module) -> str | None:
     """The name of the attention function that a Hugging Face module uses."""
-    return getattr(getattr(module, "config", None), "_attn_implementation", None)
+    config: Any = getattr(module, "config", None)
+    # Any module may have a config, and some raise KeyError for an attribute that they lack.
+    return config._attn_implementation if hasattr(type(config), "_attn_implementation") else None
 
 
 def _calls(modules: Sequence[nn.Module]) -> int:

@@ -4,6 +4,7 @@ The fused kernels store no weights, so those that are returned come from a secon
 depend on. Gradient × attention, head importance and the like need d loss / d weights all the same.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -37,13 +38,14 @@ class _ShowGradient(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         ctx.shape = inputs[1].shape
         ctx.save_for_backward(inputs[3])
-        ctx.save_for_forward(inputs[3])
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         (value,) = ctx.saved_tensors
         # The query heads that share a value head become more rows of it.
-        rows = grad_output.reshape(grad_output.shape[0], *value.shape[1:-2], -1, value.shape[-1])
+        groups = value.shape[1:-2]
+        count = math.prod(grad_output.shape[1:-1]) // math.prod(groups)
+        rows = grad_output.reshape(grad_output.shape[0], *groups, count, value.shape[-1])
         grad_weights = (rows @ value.mT.to(rows.dtype)).reshape(ctx.shape)
         return grad_output, grad_weights, -grad_weights, None
 

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from attnkern._errors import InputError
 from attnkern._selection import select_indices
@@ -17,3 +18,9 @@ def test_selections(selection, expected):
 def test_bad_selections(selection):
     with pytest.raises(InputError, match="--layers"):
         select_indices("layers", selection, 6)
+
+
+@pytest.mark.parametrize("selection", [{1: [2, 3]}, [True, False], torch.tensor([True, False])])
+def test_selections_that_only_look_right(selection):
+    with pytest.raises(TypeError, match="must hold indices"):
+        select_indices("heads", selection, 6)

@@ -5,8 +5,9 @@ What is expected comes from running the model, and never from attnkern's own acc
 
 import contextlib
 import copy
+import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -34,12 +35,24 @@ def check(eager: Any) -> tuple[str, str]:
         return "refused", str(refusal).rpartition(": ")[2].replace(type(model).__name__, "it")
 
     for padded in (True, False):
-        assert_close(_output(model, padded), _output(eager, padded), **CLOSE)
+        _check_same(functools.partial(_output, padded=padded), model, eager)
     _check_weights(model, eager)
     _check_generation(model, eager)
     _check_keywords(model)
     _check_packing(model)
     return "matches", _check_sites(model)
+
+
+def _check_same(run: Callable[[Any], Tensor], model: Any, eager: Any) -> None:
+    """As eager attention, or as SDPA where transformers' own two differ.
+
+    They do where a recurrent layer reads left padding, which has no key to attend to, and where a model builds no mask.
+    """
+    found = run(model)
+    if not torch.allclose(found, run(eager), **CLOSE):
+        sdpa = copy.deepcopy(eager)
+        sdpa.set_attn_implementation("sdpa")
+        assert_close(found, run(sdpa), **CLOSE)
 
 
 def _state(model: nn.Module) -> list[Any]:
@@ -59,7 +72,8 @@ def _check_weights(model: Any, eager: Any) -> None:
     """The returned weights, and the gradient at them."""
     results = []
     for each in (model, eager):
-        output = each(**inputs(each, padded=False), output_attentions=True)
+        unpadded = {name: torch.ones_like(x) if "mask" in name else x for name, x in inputs(each).items()}
+        output = each(**unpadded, output_attentions=True)
         weights = {name: [x for x in output.get(name) or () if x is not None] for name in WEIGHTS}
         tracked = [x for found in weights.values() for x in found if x.requires_grad]
         loss = output[0].float().sin().mean()
@@ -77,17 +91,15 @@ def _check_generation(model: Any, eager: Any) -> None:
     if not getattr(eager.config, "is_encoder_decoder", False):
         prompts["attention_mask"] = prompts["attention_mask"].flip(1)
     options = {"max_new_tokens": 3, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
+
+    def logits(each: Any) -> Tensor:
+        return torch.stack(each.generate(**prompts, **options).logits)
+
     try:
-        expected = eager.generate(**prompts, **options).logits
+        logits(eager)
     except Exception:
         return
-    found = model.generate(**prompts, **options).logits
-    if not all(torch.allclose(x, y, **CLOSE) for x, y in zip(found, expected, strict=True)):
-        # Left padding has no key to attend to. Eager attention then takes all, and SDPA none, as the kernels do.
-        # That shows only where a recurrent layer carries it on to the tokens.
-        sdpa = copy.deepcopy(eager)
-        sdpa.set_attn_implementation("sdpa")
-        assert_close(found, sdpa.generate(**prompts, **options).logits, **CLOSE)
+    _check_same(logits, model, eager)
 
 
 @torch.no_grad()

@@ -33,7 +33,7 @@ def attend(
     if is_causal is None:
         is_causal = getattr(module, "is_causal", False)
     mask, causal = _masks.read(attention_mask, bool(is_causal), query.shape[2])
-    if _keywords.says_packed(kwargs) and hasattr(config, "vocab_size"):  # a vision tower is handed them too
+    if _keywords.says_packed(kwargs) and _keywords.reads_text(config):
         mask = _masks.keep_apart(mask, query, key, kwargs)
     if position_bias is not None and position_bias.dim() == 3:
         position_bias = position_bias.unsqueeze(0)

@@ -33,44 +33,53 @@ def says_packed(keywords: dict[str, Any]) -> bool:
     return keywords.get("seq_idx") is not None if ends is None else len(ends) > 2
 
 
+def reads_text(config: Any) -> bool:
+    """A vision or audio tower is handed the keywords that describe the text too."""
+    return hasattr(config, "vocab_size")
+
+
 def install_hooks(model: nn.Module) -> None:
     """On each model within `model` that keeps a keyword from its attention."""
-    for path, module in model.named_modules():
-        if not _sites.uses_interface(module):
+    for owner in model.modules():
+        if not isinstance(owner, PreTrainedModel) or _families.is_tested(owner.config):
             continue
-        line = [x for x in _layers.lineage(model, path).values() if not isinstance(x, _layers.LISTS)]
-        owners = [index for index, x in enumerate(line) if isinstance(x, PreTrainedModel)]
-        for index in owners:
-            owner: Any = line[index]
-            if _families.is_tested(owner.config):
-                continue
-            # An encoder-decoder may hand them to one of its halves only.
-            if "decoder_input_ids" in _source.parameters(owner) or not all(map(_source.hands_on, line[index:])):
-                _add(owner, _CheckKeywords(owner, line[owners[-1]]))
-            if index == owners[-1] and any("output_attentions" in _source.parameters(x) for x in line[index:]):
-                _weights.watch(owner)
+        lines = [
+            [x for x in _layers.lineage(owner, path).values() if not isinstance(x, _layers.LISTS)]
+            for path, module in owner.named_modules()
+            if _sites.uses_interface(module)
+        ]
+        own_layers = [x for line in lines if _stack(line) is owner for x in line]
+        if any("output_attentions" in _source.parameters(x) for x in own_layers):
+            _weights.watch(owner)
+
+        lines = [line for line in lines if reads_text(getattr(line[-1], "config", None))] or lines
+        # An encoder-decoder that is put together from two models hands them to one of the two.
+        composite = "decoder_input_ids" in _source.parameters(owner) and owner.config.sub_configs
+        drops = composite or not all(_source.hands_on(x) for line in lines for x in line)
+        if lines and drops and not any(isinstance(x, _CheckKeywords) for x in owner._forward_pre_hooks.values()):
+            owner.register_forward_pre_hook(_CheckKeywords(owner, _stack(lines[0])), with_kwargs=True)
 
 
-def _add(owner: nn.Module, hook: "_CheckKeywords") -> None:
-    if not any(isinstance(x, _CheckKeywords) for x in owner._forward_pre_hooks.values()):
-        owner.register_forward_pre_hook(hook, with_kwargs=True)
+def _stack(line: list[nn.Module]) -> Any:
+    """The innermost model, which builds the masks and runs the layers."""
+    return next(x for x in reversed(line) if isinstance(x, PreTrainedModel))
 
 
 class _CheckKeywords:
-    """The forward pre-hook of a model whose attention does not see its keywords. `stack` builds the masks."""
+    """The forward pre-hook of a model whose attention does not see its keywords."""
 
-    def __init__(self, owner: nn.Module, stack: nn.Module) -> None:
+    def __init__(self, owner: nn.Module, stack: Any) -> None:
         self.names = _source.parameters(owner)
-        self.masks_by_position = "decoder_input_ids" not in self.names and _source.passes(
-            stack, "create_causal_mask", "position_ids"
-        )
+        self.reads_text = reads_text(stack.config) or "decoder_input_ids" in self.names
+        by_position = _source.passes(stack, "create_causal_mask", "position_ids")
+        self.masks_by_position = by_position and "decoder_input_ids" not in self.names
 
     def __call__(self, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         extra = {name: x for name, x in kwargs.items() if name not in self.names}
         check(owner, extra)
         if extra.get("attribution") is not None:
             _injection.check_takes_maps(owner)
-        if not says_packed(extra):
+        if not (self.reads_text and says_packed(extra)):
             return args, kwargs
         # Transformers tells the sequences by their positions, but only where there is no mask and no cache.
         given = {name: x for name, x in (*zip(self.names, args, strict=False), *kwargs.items()) if x is not None}

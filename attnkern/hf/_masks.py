@@ -82,8 +82,12 @@ def keep_apart(mask: Tensor | None, query: Tensor, key: Tensor, keywords: dict[s
         ends = torch.as_tensor(ends)
         fits = ends[-1] <= rows if batch == 1 else ends[-1] == batch * rows  # one row may end in padding
         _require(fits & (ends[0] == 0), "cu_seq_lens_q must run from 0 to the number of tokens in the batch")
+        if (key_ends := keywords.get("cu_seq_lens_k")) is not None:
+            key_ends = torch.as_tensor(key_ends, device=ends.device)
+            same = (key_ends == ends).all() if key_ends.shape == ends.shape else torch.tensor(False)
+            _require(same, "cu_seq_lens_k must equal cu_seq_lens_q")
         tokens = torch.arange(batch * rows, device=query.device).view(batch, rows)
-        numbers = torch.bucketize(tokens, ends.to(query.device), right=True)
+        numbers = torch.bucketize(tokens, ends.to(query.device, non_blocking=ends.is_cpu), right=True)
     if numbers is None or numbers.shape != (batch, rows):
         raise ValueError(f"seq_idx must number the sequence of each token, as [{batch}, {rows}]")
     together = numbers[:, None, :, None] == numbers[:, None, None, :]

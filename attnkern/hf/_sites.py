@@ -9,7 +9,6 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from attnkern import _layers
-from attnkern._guards import implementation
 from attnkern._layers import LISTS, MERGED, Place
 from attnkern.hf import _source
 from attnkern.hf._families import IMPLEMENTATION, INTERFACE
@@ -18,6 +17,9 @@ from attnkern.hf._families import IMPLEMENTATION, INTERFACE
 _OTHER_SEQUENCE = re.compile(
     r"keys?|encoder_outputs?|(key_value|kv|encoder|cross|cross_attention|context|memory|source)((_hidden)?_states)?"
 )
+# In a class with other conventions, a module's name says that any argument but these may be such a sequence.
+_NAMED_CROSS = re.compile(r"encoder_attn|EncDecAttention|cross_?att(n|ention)")
+_NO_SEQUENCE = re.compile(r"mask|cache|past|pos|bias|output_")
 
 
 def attention_modules(model: nn.Module, site: str, layers: _layers.Layers = None) -> dict[int, nn.Module]:
@@ -101,6 +103,8 @@ def _is_handed_another_sequence(line: list[tuple[str, nn.Module]]) -> bool:
     """Follows the argument up to the layer: one class often serves both sites, and only its caller knows which."""
     callee = line[-1][1]
     slots = _other_sequences(callee)
+    if not slots and any(_NAMED_CROSS.fullmatch(_name(path)) for path, _ in line[1:]):
+        slots = [name for name in _source.parameters(callee)[1:] if not _NO_SEQUENCE.search(name)]
     for (path, _), (_, parent) in itertools.pairwise(reversed(line)):
         if not slots or isinstance(parent, LISTS):
             break
@@ -142,7 +146,7 @@ def _uses_interface(kind: type) -> bool:
 
 
 def is_patched(module: nn.Module) -> bool:
-    return implementation(module) == IMPLEMENTATION
+    return getattr(getattr(module, "config", None), "_attn_implementation", None) == IMPLEMENTATION
 
 
 def head_count(module: nn.Module) -> int | None:

@@ -36,16 +36,25 @@ def parameters(module: nn.Module) -> list[str]:
 
 @functools.cache
 def _parameters(kind: type[nn.Module]) -> list[str]:
-    _, *found = inspect.signature(kind.forward).parameters.values()
-    return [x.name for x in found if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]
+    names: list[str] = []
+    for forward in (vars(base)["forward"] for base in kind.__mro__ if "forward" in vars(base)):
+        _, *found = inspect.signature(forward).parameters.values()
+        named = [x.name for x in found if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]
+        names += [name for name in named if name not in names]
+        if len(named) == len(found) or "forward" not in inspect.unwrap(forward).__code__.co_names:
+            break  # otherwise it hands the rest to the `forward` that it overrides
+    return names
 
 
 def calls(parent: nn.Module, child: str, names: list[str]) -> list[dict[str, str]]:
-    """The source of the arguments of each `self.<child>(...)` in `parent`. Positional ones are called `names`."""
+    """The source of the arguments of each `self.<child>(...)` in `parent`. Positional ones are called `names`.
+
+    A call with `*args`, as a wrapper makes, shows nothing and is left out.
+    """
     return [
         {name: ast.unparse(x) for name, x in zip(names, node.args, strict=False)} | _keywords(node)
         for node in _nodes(parent, child)
-        if isinstance(node, ast.Call) and _is_own(node.func, child)
+        if isinstance(node, ast.Call) and _is_own(node.func, child) and ast.Starred not in map(type, node.args)
     ]
 
 

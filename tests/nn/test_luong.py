@@ -68,3 +68,14 @@ def test_state_dict():
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("steps", [(), (3,)])
+def test_returned_weights_have_their_gradient(steps):
+    attention, memory = LuongAttention(8), torch.randn(2, 5, 8)
+    context, weights = attention(torch.randn(2, *steps, 8), memory, need_weights=True)
+    by_hand = torch.einsum("b...s,bsd->b...d", weights, memory)
+    found, expected = (
+        torch.autograd.grad(x.sin().sum(), (weights, attention.weight), retain_graph=True) for x in (context, by_hand)
+    )
+    assert_close(found, expected)

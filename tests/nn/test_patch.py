@@ -150,3 +150,39 @@ assert "transformers" not in sys.modules
 assert all(getattr(attnkern, name) for name in attnkern.__all__) and callable(attnkern.hf.load)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def encoder():
+    return nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 4, 32, 0.0, batch_first=True), 2)
+
+
+def test_shared_layers_and_two_towers_are_refused_by_number():
+    shared = encoder()
+    shared.layers[1] = shared.layers[0]
+    towers = [nn.ModuleDict({"text": encoder(), "image": encoder()}), nn.ModuleList([encoder(), encoder()])]
+    for model, message in ((shared, "shares attention"), *((x, "2 stacks") for x in towers)):
+        with pytest.raises(ValueError, match=message), attnkern.intervene(model, "uniform", "encoder", layers=-1):
+            pass
+
+
+def test_a_sequential_numbers_its_stacks_in_turn():
+    model, x = nn.Sequential(nn.Linear(16, 16), encoder(), encoder()), sequences()[0]
+    silenced = copy.deepcopy(model)
+    nn.init.zeros_(silenced[2].layers[0].self_attn.out_proj.weight)
+    with attnkern.intervene(model, "zero_out", "encoder", layers=[2]):
+        assert_close(model(x), silenced(x))
+
+
+def test_a_modules_own_counterfactual_beats_the_blocks():
+    model, x = encoder(), sequences()[0]
+    with attnkern.intervene(model, "zero_out", "encoder"):
+        assert_close(model.layers[0].self_attn(x, x, x, counterfactual="uniform")[1], torch.full((3, 7, 7), 1 / 7))
+
+
+def test_a_model_with_a_config_of_its_own():
+    class Settings(dict):
+        __getattr__ = dict.__getitem__
+
+    model = encoder()
+    model.config = Settings()
+    assert type(attnkern.patch(model).layers[0].self_attn) is attnkern.nn.MultiheadAttention
