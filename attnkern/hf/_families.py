@@ -19,6 +19,9 @@ TESTED = frozenset({"bart", "bert", "gpt2", "llama", "m2m_100", "marian", "mbart
 # Model types whose layers call their cross-attention without the keywords that they were given.
 CROSS_WITHOUT_KEYWORDS = frozenset({"gpt2"})
 
+# Model types that, in some versions, build no mask unless they are given one, and so cannot find packed sequences.
+NO_MASK_BY_DEFAULT = frozenset({"kyutai_speech_to_text", "moshi"})
+
 # Keywords by which a model asks its attention function for something that the kernels do not compute.
 UNSERVED = {
     "softcap": "soft-capped scores",

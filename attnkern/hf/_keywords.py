@@ -72,6 +72,7 @@ class _CheckKeywords:
         self.names = _source.parameters(owner)
         self.reads_text = reads_text(stack.config) or "decoder_input_ids" in self.names
         by_position = _source.passes(stack, "create_causal_mask", "position_ids")
+        by_position = by_position and stack.config.model_type not in _families.NO_MASK_BY_DEFAULT
         self.masks_by_position = by_position and "decoder_input_ids" not in self.names
 
     def __call__(self, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

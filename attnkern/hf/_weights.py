@@ -11,12 +11,9 @@ from transformers.utils import output_capturing
 from attnkern._guards import HOOK
 from attnkern.hf import _source
 
-
-class _Pass(threading.local):
-    wants_weights = False
-
-
-_this_pass = _Pass()
+# The threads that are in a watched model's pass with `output_attentions`. torch.compile can follow neither a
+# thread-local nor a thread's id, so compiled code enters as 0, and meanwhile every thread computes its weights.
+_asking: dict[int, None] = {}
 
 
 def watch(model: nn.Module) -> None:
@@ -33,17 +30,20 @@ class _Begin:
     def __call__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         asked = {**dict(zip(self.names, args, strict=False)), **kwargs}.get("output_attentions")
         if model.config.output_attentions if asked is None else asked:
-            _this_pass.wants_weights = True
+            _asking[0 if torch.compiler.is_compiling() else threading.get_ident()] = None
 
 
 def _end(model: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-    if _this_pass.wants_weights:
-        _this_pass.wants_weights = False
+    if _asking and torch.compiler.is_compiling():
+        _asking.clear()
+    elif _asking:
+        _asking.pop(threading.get_ident(), None)
+        _asking.pop(0, None)
 
 
 def are_being_collected(module: nn.Module) -> bool:
     """GPT-2 keeps `output_attentions` from its attention function, and a config can ask for the weights too."""
-    if _this_pass.wants_weights:
+    if _asking:
         return True
     collector = output_capturing._active_collector
     # In a layer that is compiled alone, `get` breaks the graph. Weights are collected by a hook, so then wait for one.

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import attnkern
+from attnkern.hf import _weights
 from attnkern.hf._sites import attention_modules
 from tests.models import CLOSE, FAMILIES, batch, build, prompts, sentences
 from tools import toy_models
@@ -133,6 +134,7 @@ def test_a_model_that_gathers_its_weights_itself_compiles():
     with torch.no_grad():
         found = compiled(patches, torch.ones(1, 3), output_attentions=True).attentions
     assert_close(found, (torch.full((1, 4, 3, 3), 1 / 3),))
+    assert not _weights._asking
     torch.compiler.reset()
 
 
