@@ -3,12 +3,9 @@
 import functools
 import re
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import babel
-import babel.core
-import babel.localedata
-
+from attnkern._imports import require
 from attnkern.corpus._text import clean
 
 _ROLES = {
@@ -55,9 +52,14 @@ def meaning(header: str, languages: Collection[str] = ()) -> Meaning:
     return Meaning(next(iter(roles), None), language)
 
 
+def _babel() -> Any:
+    return require("babel", "reading a table's header")
+
+
 @functools.cache
 def _english_names() -> dict[str, str]:
     """From the codes and the English name of each language to its key."""
+    babel = _babel()
     known = {code: name for code, name in babel.Locale("en").languages.items() if "_" not in code}
     aliases = {code: alias.split("_")[0] for code, alias in babel.core.get_global("language_aliases").items()}
     keys = {code: code for code in known} | {code: alias for code, alias in aliases.items() if alias in known}
@@ -66,6 +68,7 @@ def _english_names() -> dict[str, str]:
 
 @functools.cache
 def _names(languages: frozenset[str]) -> dict[str, str]:
+    babel = _babel()
     names = {language: language for language in languages}
     for speaker in filter(babel.localedata.exists, sorted(languages)):
         called = babel.Locale(speaker).languages
@@ -76,5 +79,5 @@ def _names(languages: frozenset[str]) -> dict[str, str]:
 @functools.cache
 def _variants() -> frozenset[str]:
     """What may follow a language: a script or a region. `XX` is mBART's, and `en_id` is not Indonesia's English."""
-    english = babel.Locale("en")
+    english = _babel().Locale("en")
     return frozenset({"xx", *map(str.lower, (*english.scripts, *english.territories))} - {"id"})

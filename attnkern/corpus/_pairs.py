@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rapidfuzz.distance import Levenshtein
-
 from attnkern._errors import InputError, check_counts
+from attnkern._imports import require
 from attnkern.corpus._address import parse
 from attnkern.corpus._corpus import Corpus, Source, copied, name_of, open_corpus
 from attnkern.corpus._read import Languages, read
@@ -114,7 +113,8 @@ class Filters:
             return "max_ratio"
         if self.max_distance is None or pair.target is None:
             return None
-        return "max_distance" if Levenshtein.normalized_distance(pair.source, pair.target) > self.max_distance else None
+        edits = require("rapidfuzz.distance.Levenshtein", "--max-distance")
+        return "max_distance" if edits.normalized_distance(pair.source, pair.target) > self.max_distance else None
 
 
 PAPER = Filters(min_tokens=3, max_tokens=128, max_ratio=1.7)  # the paper gives no limit for the distance
