@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from sacremoses import MosesDetokenizer, MosesTokenizer
+from attnkern._imports import require
 
 SPECIAL = ("<pad>", "<unk>", "<s>", "</s>")
 PAD, UNKNOWN, START, END = range(len(SPECIAL))
@@ -13,7 +13,8 @@ class Moses:
     """Nothing is escaped. `<` is a token of its own, so no text can spell a special token."""
 
     def __init__(self, language: str) -> None:
-        self._tokenizer, self._detokenizer = MosesTokenizer(language), MosesDetokenizer(language)
+        sacremoses = require("sacremoses", "the LSTM's tokeniser")
+        self._tokenizer, self._detokenizer = sacremoses.MosesTokenizer(language), sacremoses.MosesDetokenizer(language)
 
     def split(self, text: str) -> list[str]:
         return self._tokenizer.tokenize(text, escape=False)
