@@ -18,8 +18,11 @@ class Examples(Protocol):
     def lengths(self) -> Sequence[tuple[int, int]]:
         """For each pair, the tokens to predict and the tokens of the source."""
 
-    def batch(self, indices: Sequence[int]) -> dict[str, Tensor]:
-        """The model's keyword arguments. Each has a row for each index, so that ranks can share them out."""
+    def batch(self, indices: Sequence[int]) -> dict[str, Tensor | list[int]]:
+        """The model's keyword arguments. Each has a row for each index, so that ranks can share them out.
+
+        Tensors go to the model's device. Lists stay on the host, where the model can read them without waiting.
+        """
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ from attnkern._fitting._dropout import Draws, Dropout, draws
 from attnkern._fitting._loss import summed_loss
 from attnkern._fitting._team import Team
 from attnkern._runs import Json
+from attnkern._transfer import upload
 
 
 def fit(
@@ -74,7 +76,7 @@ class _Scorer(nn.Module):
         self.model = model
         self._dropouts = [module for module in model.modules() if isinstance(module, Dropout)]
 
-    def forward(self, batch: dict[str, Tensor], smoothing: float, masks: Draws | None) -> Tensor:
+    def forward(self, batch: dict[str, Any], smoothing: float, masks: Draws | None) -> Tensor:
         for module in self._dropouts:
             module.draws = masks
         try:
@@ -97,7 +99,7 @@ class _Trainer:
         state, team = self.state, self.team
         idle = team.rank >= len(batch)  # it must still take part in the backward pass
         mine = slice(1) if idle else team.share(len(batch))
-        inputs = {name: x[mine].to(team.device) for name, x in examples.batch(batch).items()}
+        inputs = self._inputs(examples, batch, mine)
         masks = draws(self.seed, state.step, team.device, len(batch), mine)
         with team.autocast():
             loss = shared(inputs, self.recipe.label_smoothing, masks) * (not idle)
@@ -120,13 +122,17 @@ class _Trainer:
         batches = by_length(everything, valid.lengths, self.recipe.batch_size)
         for batch in batches[team.share(len(batches))]:
             with team.autocast():
-                total += self.scorer({name: x.to(team.device) for name, x in valid.batch(batch).items()}, 0.0, None)
+                total += self.scorer(self._inputs(valid, batch, slice(None)), 0.0, None)
         loss = team.sum(total).item() / _tokens(valid, everything)
         self._check(loss, f"the validation loss after step {state.step:,}")
         state.epochs.append({"step": state.step, "train_loss": state.loss / tokens, "valid_loss": loss})
         state.loss = 0.0
         if not _epochs_since_best(state.epochs):
             state.best = {name: weight.detach().to("cpu", copy=True) for name, weight in state.weights.items()}
+
+    def _inputs(self, examples: Examples, batch: Sequence[int], rows: slice) -> dict[str, Any]:
+        mine = {name: x[rows] for name, x in examples.batch(batch).items()}
+        return {name: upload(x, self.team.device) if isinstance(x, Tensor) else x for name, x in mine.items()}
 
     def _check(self, value: float, what: str) -> None:
         if not math.isfinite(value):

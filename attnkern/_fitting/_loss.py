@@ -1,10 +1,13 @@
 """The output layer and its cross-entropy in one pass, which never holds all the logits."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from attnkern.hf._packing import Packing
 
 _LOGITS = {"cpu": 2**20}  # at a time. On a CPU they stay in cache.
 _MOST_LOGITS = 2**26
@@ -17,6 +20,11 @@ class Prediction(NamedTuple):
     labels: Tensor  # [N]
     weight: Tensor  # [vocabulary, width]
     bias: Tensor | None = None
+
+    def unpadded(self, lengths: Sequence[int]) -> "Prediction":
+        """From states `[B, T, width]` and labels `[B, T]` that are padded on the right."""
+        real = Packing.of_lengths(lengths, self.states.device)
+        return self._replace(states=real.pack(self.states), labels=self.labels[real.rows, real.columns])
 
 
 def summed_loss(prediction: Prediction, smoothing: float) -> Tensor:

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from attnkern._transfer import upload
 from attnkern.attribution._teacher import Teacher
 from attnkern.attribution._tokens import Pair
 from attnkern.functional import attention, attention_weights
 from attnkern.hf._network import Attention, FeedForward
-from attnkern.hf._packing import Packing, by_head, length_mask
+from attnkern.hf._packing import Packing, by_head
 
 _MOST_LOGITS = 2**23
 
@@ -59,8 +59,8 @@ class Batch:
         self.teacher, self.network, self.pairs, self.backend = teacher, teacher.network, pairs, backend
         self.source_lengths = [len(pair.source) for pair in pairs]
         self.target_lengths = [len(pair.target) for pair in pairs]
-        self.sources = Packing(length_mask(self.source_lengths, teacher.device))
-        self.targets = Packing(length_mask(self.target_lengths, teacher.device))
+        self.sources = Packing.of_lengths(self.source_lengths, teacher.device)
+        self.targets = Packing.of_lengths(self.target_lengths, teacher.device)
         self.mask = self.sources.mask[:, None, None]
         self._source_ids = self._flat([pair.source for pair in pairs])
 
@@ -134,7 +134,7 @@ class Batch:
         return parts.after(total)
 
     def _flat(self, sequences: Sequence[Sequence[int]]) -> Tensor:
-        return torch.tensor([token for sequence in sequences for token in sequence], device=self.teacher.device)
+        return upload([token for sequence in sequences for token in sequence], self.teacher.device)
 
 
 def _feed(parts: FeedForward, x: Tensor, blocks: list[Attended | Fed]) -> Tensor:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from attnkern._transfer import upload
 from attnkern.attribution._forward import Batch
 from attnkern.attribution._jacobian import Differentiator, Jacobians
 from attnkern.attribution._methods import Scores
@@ -87,7 +88,7 @@ def along_path(batch: Batch, method: str, points: Sequence[Point], differentiate
     """Each point's term of the sum. The batch holds a pair once for each of its points."""
     words, baseline = batch.words(), batch.baseline()
     each_token = [(point.alpha, point.weight) for point in points for _ in point.pair.source]
-    alphas, weights = words.new_tensor(each_token).split(1, dim=1)
+    alphas, weights = upload(each_token, words.device, words.dtype).split(1, dim=1)
     between = torch.lerp(baseline, words, alphas).requires_grad_()
     found = differentiate(batch, batch.decode(batch.encode(between)), [between])
     # A saturated point adds next to nothing to the sum, so its rounding does not matter.

@@ -1,12 +1,16 @@
 """Reducing scores to a map, and finding the rows of it that say nothing."""
 
+import functools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from attnkern._errors import InputError
+from attnkern._transfer import Readback
 from attnkern.attribution._methods import Scores
+from attnkern.attribution._tokens import Pair
 
 FLAGS = ("noise", "constant", "unconverged", "saturated", "cut", "truncated")  # in the order of their stored bits
 
@@ -20,7 +24,26 @@ class Reduced(NamedTuple):
     flagged: dict[str, int]  # the number of rows under each flag that has any
 
 
+def reduce_all(found: Iterable[Scores], reduction: str, readback: Readback) -> dict[tuple[int, str], Reduced]:
+    """By line and method. Each is reduced on its device as it comes, and all are read from there with one wait."""
+    maps = {}
+
+    def keep(pair: Pair, method: str, names: list[str], whole: Tensor, *rows: Tensor) -> None:
+        maps[pair.line, method] = _finish(pair, method, whole, dict(zip(names, rows, strict=True)))
+
+    for scores in found:
+        whole, rows = _over_width(scores, reduction)
+        readback.request(functools.partial(keep, scores.pair, scores.method, list(rows)), whole, *rows.values())
+    readback.wait()
+    return maps
+
+
 def reduce(scores: Scores, reduction: str) -> Reduced:
+    return reduce_all([scores], reduction, Readback())[scores.pair.line, scores.method]
+
+
+def _over_width(scores: Scores, reduction: str) -> tuple[Tensor, dict[str, Tensor]]:
+    """The float32 map `[T, S]`, and for each flag that needs the hidden axis a bool `[T]`."""
     pair, values = scores.pair, scores.values.detach()
     if values.shape[:2] != (len(pair.target), len(pair.source)):
         raise InputError(
@@ -39,12 +62,16 @@ def reduce(scores: Scores, reduction: str) -> Reduced:
     else:
         whole = values.mean(2)
         rows["noise"] = whole.abs().amax(1) < _NOISE * values.abs().mean(2).amax(1)
-    if not whole.float().isfinite().all():
+    return whole.float(), rows
+
+
+def _finish(pair: Pair, method: str, whole: Tensor, rows: dict[str, Tensor]) -> Reduced:
+    if not whole.isfinite().all():
         raise InputError(
-            f"on line {pair.line}, {scores.method} gave values that are not finite. Check the teacher's weights, "
+            f"on line {pair.line}, {method} gave values that are not finite. Check the teacher's weights, "
             "or blank that line and use another --out."
         )
-    kept = whole[:, pair.columns].float().cpu()
+    kept = whole[:, pair.columns]
     rows["constant"] = kept.amax(1) - kept.amin(1) <= _CONSTANT * kept.abs().amax(1)
     counts = {name: int(found.sum()) for name, found in rows.items()}
     counts |= {"cut": len(kept) * pair.cut, "truncated": len(kept) * pair.truncated}

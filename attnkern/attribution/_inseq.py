@@ -15,6 +15,7 @@ from torch import Tensor
 
 from attnkern._errors import InputError
 from attnkern._runs import Json, versions
+from attnkern._transfer import Readback
 from attnkern.attribution._gradients import pair_hash
 from attnkern.attribution._methods import Scores
 from attnkern.attribution._teacher import Teacher
@@ -56,12 +57,13 @@ class Inseq:
         self.environment: Json = {"device": teacher.device.type, "versions": libraries}
 
     @torch.no_grad()
-    def check(self, pair: Pair) -> None:
+    def check(self, pair: Pair, readback: Readback | None = None) -> None:
         for model in self._models.values():
-            batch = model.formatter.prepare_inputs_for_attribution(model, self._encodings(pair))[: len(pair.target)]
-            logits = model.get_forward_output(batch, model.attribution_method.forward_batch_embeds).logits[0]
+            with _current(self._teacher.device):
+                batch = model.formatter.prepare_inputs_for_attribution(model, self._encodings(pair))[: len(pair.target)]
+                logits = model.get_forward_output(batch, model.attribution_method.forward_batch_embeds).logits[0]
             found = logits.log_softmax(1)[range(len(pair.target)), pair.target]
-            self._teacher.check(pair, found, "Use the native engine, or another version of Inseq.")
+            self._teacher.check(pair, found, "Use the native engine, or another version of Inseq.", readback)
 
     def scores(self, pairs: Sequence[Pair]) -> Iterator[Scores]:
         from inseq.data.attribution import GranularFeatureAttributionSequenceOutput
@@ -108,7 +110,8 @@ def _load(teacher: Teacher, method: str, target_layer: str | None) -> Any:
         layer["target_layer"] = encoder.layers[-1] if norm is None else norm
     elif method.startswith("layer_"):  # Inseq's default is the shared table, which the encoder may never call
         layer["target_layer"] = encoder.embed_tokens
-    model = inseq.load_model(twin, method, tokenizer=teacher.tokenizer, device=str(teacher.device), **layer)
+    with _current(teacher.device):
+        model = inseq.load_model(twin, method, tokenizer=teacher.tokenizer, device=teacher.device.type, **layer)
     if hasattr(twin.config, "scale_decoder_outputs"):  # Inseq turns it off in a T5 whose output layer is not tied
         twin.config.scale_decoder_outputs = teacher.model.config.scale_decoder_outputs
     model.pad_token = None  # one pair has no padding, and Inseq drops every token that looks like it
@@ -136,17 +139,21 @@ def accept_bare_outputs(zeroing: Any) -> None:
     zeroing.get_states_extract_and_patch_hook = make_lenient_hook
 
 
+def _current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Inseq takes `"cuda"` and refuses `"cuda:1"`, so it can only be sent to a card by making that the current one."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
 def _isolated(seed: int, device: torch.device) -> Iterator[None]:
     """Seed the global generators that Captum draws from. Then put them back, and the trace function that Inseq sets."""
     state, trace = np.random.get_state(), sys.gettrace()
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), warnings.catch_warnings():
+    with _current(device), torch.random.fork_rng([device] if device.type == "cuda" else []), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Setting forward, backward hooks")
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
-            with torch.cuda.device(device):
-                torch.cuda.manual_seed(seed)
+            torch.cuda.manual_seed(seed)
         try:
             yield
         finally:

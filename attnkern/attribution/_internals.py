@@ -51,7 +51,7 @@ class Internals:
             # Half the squared distance of unit vectors is 1 − cosine, without the cancellation.
             apart = torch.linalg.vector_norm(F.normalize(final(changed), dim=2).sub_(clean[span]), dim=2)
             distances[span, : len(apart)] = apart.T.square() / 2
-        return distances.masked_fill_(~batch.sources.mask[batch.targets.mask.nonzero()[:, 0]], 0)
+        return distances.masked_fill_(~batch.sources.mask[batch.targets.rows], 0)
 
 
 def _without_values(
@@ -62,7 +62,7 @@ def _without_values(
     A zeroed value takes its share out of the attention's output and changes nothing else. What is left of the layer
     acts on each position alone, so only that is run again, once for each cell of the map.
     """
-    sentences, steps = batch.targets.mask.nonzero(as_tuple=True)
+    sentences, steps = batch.targets.rows, batch.targets.columns
     count = max(1, most_rows // weights.shape[3])
     for first in range(0, len(steps), count):
         span = slice(first, first + count)

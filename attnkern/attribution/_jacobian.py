@@ -60,7 +60,7 @@ def _by_autograd(
     batch: Batch, states: Tensor, directions: Tensor, inputs: Sequence[Tensor], most_rows: int
 ) -> list[list[Tensor]]:
     """Pairs do not affect one another, so one backward pass serves step t of them all, and `vmap` runs many steps."""
-    steps = batch.targets.mask.nonzero()[:, 1]
+    steps = batch.targets.columns
     longest = max(batch.target_lengths)
     count = max(1, most_rows // max(len(states), len(inputs[0])))
 

@@ -5,7 +5,7 @@ only a folder in common, and a run can be resumed with another number of them.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,9 +14,10 @@ from tqdm import tqdm
 from attnkern._errors import InputError
 from attnkern._ranks import joining
 from attnkern._runs import SKIPPED, SUMMARY, Json, open_run, write_bytes
+from attnkern._transfer import Readback
 from attnkern.attribution import _shards
-from attnkern.attribution._guards import reduce
-from attnkern.attribution._methods import Engine
+from attnkern.attribution._guards import reduce_all
+from attnkern.attribution._methods import Engine, Scores
 from attnkern.attribution._result import AttributionResult, finish
 from attnkern.attribution._teacher import Teacher
 from attnkern.attribution._tokens import Pair
@@ -68,11 +69,15 @@ class Job:
         skipped = [(line, reason) for line, reason in tokenised.items() if isinstance(reason, str)]
         pairs = self.retarget([pair for pair in tokenised.values() if isinstance(pair, Pair)])
         advance(len(skipped) * len(self.settings["methods"]))
+
+        def counted() -> Iterator[Scores]:
+            for scores in self.engine.scores(pairs):
+                yield scores
+                advance(1)
+
+        readback = Readback()
         if pairs:
-            self.engine.check(pairs[0])
-        maps = {}
-        for scores in self.engine.scores(pairs):
-            maps[scores.pair.line, scores.method] = reduce(scores, self.settings["reduce"])
-            advance(1)
+            self.engine.check(pairs[0], readback)
+        maps = reduce_all(counted(), self.settings["reduce"], readback)
         notes = {"skipped": skipped, "environment": self.engine.environment}
         return _shards.pack(self.settings, index, pairs, maps, notes)

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from attnkern._runs import Json
+from attnkern._transfer import Readback
 from attnkern.attribution._tokens import Pair
 
 METHODS = (
@@ -35,8 +36,8 @@ class Engine(Protocol):
     settings: Json  # whatever decides its results
     environment: Json
 
-    def check(self, pair: Pair) -> None:
-        """Raise unless the forward pass that is attributed gives the teacher's own probabilities."""
+    def check(self, pair: Pair, readback: Readback | None = None) -> None:
+        """Raise unless the attributed pass gives the teacher's probabilities. `readback` may put that off."""
 
     def scores(self, pairs: Sequence[Pair]) -> Iterator[Scores]:
         """Each method for each pair, in any order."""

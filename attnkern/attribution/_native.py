@@ -7,6 +7,7 @@ from torch import Tensor
 
 from attnkern._errors import InputError
 from attnkern._runs import Json, versions
+from attnkern._transfer import Readback
 from attnkern.attribution import _gradients, _internals
 from attnkern.attribution._forward import Batch
 from attnkern.attribution._jacobian import Differentiator
@@ -57,12 +58,12 @@ class Native:
         self.environment: Json = {"backend": backend_used, "device": teacher.device.type, "versions": versions()}
 
     @torch.no_grad()
-    def check(self, pair: Pair) -> None:
+    def check(self, pair: Pair, readback: Readback | None = None) -> None:
         batch = Batch(self._teacher, [pair], self._backend)
         parts = batch.logits(batch.decode(batch.encode(batch.words())))
         found = torch.cat([logits.log_softmax(1).gather(1, tokens)[:, 0] for logits, tokens in parts])
         remedy = "Remove any hooks, adapters or interventions; if there are none, please report this."
-        self._teacher.check(pair, found, remedy)
+        self._teacher.check(pair, found, remedy, readback)
 
     def scores(self, pairs: Sequence[Pair]) -> Iterator[Scores]:
         if self._internal:

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from attnkern._errors import InputError
 from attnkern._runs import Json, versions
+from attnkern._transfer import Readback
 from attnkern.attribution._inseq import as_rows
 from attnkern.attribution._methods import Scores
 from attnkern.attribution._teacher import Teacher
@@ -65,10 +66,10 @@ class Saved:
                 stacklevel=2,
             )
 
-    def check(self, pair: Pair) -> None:
+    def check(self, pair: Pair, readback: Readback | None = None) -> None:
         if (probabilities := self._entry(pair).probabilities) is not None:
             found = probabilities.log()
-            self._teacher.check(pair, found, "Give the --model that Inseq ran, or compute the maps anew.")
+            self._teacher.check(pair, found, "Give the --model that Inseq ran, or compute the maps anew.", readback)
 
     def scores(self, pairs: Sequence[Pair]) -> Iterator[Scores]:
         for pair in pairs:

@@ -1,6 +1,7 @@
 """A translation model with its tokenizer, made ready for one pair of languages."""
 
 import copy
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from attnkern._errors import InputError
 from attnkern._runs import Json
 from attnkern._tf32 import allows_tf32
+from attnkern._transfer import Readback, upload
 from attnkern.attribution._tokens import Pair, vocabulary_digest
 from attnkern.corpus._pairs import Filters, TextPair
 from attnkern.hf._languages import choose_prefix, set_languages
@@ -117,12 +119,14 @@ class Teacher:
     @torch.no_grad()
     def log_probabilities(self, source: Sequence[int], target: Sequence[int]) -> Tensor:
         """`[T]`, of the target's tokens, from the model's own forward pass."""
-        ids, wanted = (torch.tensor([side], device=self.device) for side in (source, [self.rules.start, *target]))
+        ids, wanted = (upload([side], self.device) for side in (source, [self.rules.start, *target]))
+        # A finished causal mask, and none for the source: transformers would wait for the device to build either.
+        causal = ids.new_full((1, 1, len(target), len(target)), torch.finfo(self.dtype).min, dtype=self.dtype).triu(1)
         with evaluating(self.model):
             logits = self.model(
                 input_ids=ids,
-                attention_mask=torch.ones_like(ids),
                 decoder_input_ids=wanted[:, :-1],
+                decoder_attention_mask=causal,
                 use_cache=False,
                 return_dict=True,
             ).logits
@@ -133,12 +137,18 @@ class Teacher:
         real, blank = (self.log_probabilities(ids, pair.target) for ids in (pair.source, self.baseline(pair.source)))
         return real.exp() - blank.exp()
 
-    def check(self, pair: Pair, found: Tensor, remedy: str) -> None:
-        """Refuse log-probabilities `[T]` of the pair's target that are not the model's own."""
+    def check(self, pair: Pair, found: Tensor, remedy: str, readback: Readback | None = None) -> None:
+        """Refuse log-probabilities `[T]` of the pair's target that are not the model's own: now, or in `readback`."""
         expected = self.log_probabilities(pair.source, pair.target)
+        if readback is None:
+            self._compare(pair, remedy, found, expected)
+        else:
+            readback.request(functools.partial(self._compare, pair, remedy), found, expected)
+
+    def _compare(self, pair: Pair, remedy: str, found: Tensor, expected: Tensor) -> None:
         if not expected.isfinite().all():
             raise InputError(f"on line {pair.line}, the teacher's probabilities are not finite. Check its weights.")
-        exact = expected.is_cpu or not allows_tf32()
+        exact = self.device.type == "cpu" or not allows_tf32()
         errors = (found.to(expected) - expected).abs().nan_to_num(torch.inf)
         if errors.max() > (_MOST_LOG_ERROR if exact else _MOST_LOG_ERROR_TF32):
             step = int(errors.argmax())

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from attnkern._errors import InputError
+from attnkern._transfer import download, upload
 from attnkern.hf._network import Network
 
 _MOST_LOGITS = 2**25
@@ -19,7 +20,7 @@ class Chooser(abc.ABC):
     def __init__(self, vocabulary: int, never: Sequence[int], device: torch.device) -> None:
         self.device = device
         self._vocabulary = vocabulary
-        self._never = torch.tensor(never, dtype=torch.int64, device=device)
+        self._never = upload(never, device, torch.int64)
 
     @abc.abstractmethod
     def logits(self, states: Tensor) -> Tensor:
@@ -31,25 +32,25 @@ class Chooser(abc.ABC):
         """For each row, the best token that is not in its list of `banned`, the lowest on a tie; and the
         log-probability of its entry in `tokens`, or else of that winner, among the tokens that are not banned."""
         size = max(1, _MOST_LOGITS // self._vocabulary)
-        winners: list[int] = []
-        logprobs: list[float] = []
+        results: list[Tensor] = []
         for start in range(0, len(states), size):
             part = slice(start, start + size)
             logits = self.logits(states[part]).index_fill_(1, self._never, -torch.inf)
             if pairs := [(row, token) for row, bans in enumerate(banned[part]) for token in bans]:
-                rows, columns = torch.tensor(pairs, device=self.device).T
-                logits[rows, columns] = -torch.inf
+                rows, columns = upload(pairs, self.device).T
+                logits[rows, columns] = logits.new_full((), -torch.inf)  # a number would be copied, with a wait
             best = argmax(logits)
             top = logits.gather(1, best[:, None])
-            if not top.isfinite().all():  # a NaN counts as the largest
-                raise InputError(
-                    f"the model gave no token a finite score in {str(logits.dtype).removeprefix('torch.')}. "
-                    "Use --dtype float32; if this is float32, its weights or its bans are at fault."
-                )
-            wanted = best if tokens is None else torch.tensor(tokens[part], device=self.device)
-            winners += best.tolist()
-            logprobs += _logprobs(logits, top, wanted).tolist()
-        return winners, logprobs
+            wanted = best if tokens is None else upload(tokens[part], self.device)
+            results += [top, best, _logprobs(logits, top, wanted)]
+        results = download(results)
+        tops, winners, logprobs = (torch.cat(results[column::3]) for column in range(3))
+        if not tops.isfinite().all():  # a NaN counts as the largest
+            raise InputError(
+                f"the model gave no token a finite score in {str(tops.dtype).removeprefix('torch.')}. "
+                "Use --dtype float32; if this is float32, its weights or its bans are at fault."
+            )
+        return winners.tolist(), logprobs.tolist()
 
 
 class OutputLayer(Chooser):

@@ -5,26 +5,35 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from attnkern._transfer import upload
+
+_CPU = torch.device("cpu")
+
 
 class Packing:
     """Between `[P, width]`, one row for each true entry of `mask` `[B, T]`, and `[B, H, T, width / H]`."""
 
-    def __init__(self, mask: Tensor) -> None:
-        self.mask = mask
-        self._rows, self._columns = mask.nonzero(as_tuple=True)
+    def __init__(self, mask: Tensor, device: torch.device) -> None:
+        """`mask` is on the CPU, where finding its true entries does not wait for the device."""
+        self.mask = upload(mask, device)
+        self.rows, self.columns = upload(mask.nonzero().T, device)
+
+    @classmethod
+    def of_lengths(cls, lengths: Sequence[int], device: torch.device) -> "Packing":
+        return cls(length_mask(lengths), device)
 
     def pad(self, x: Tensor, into: Tensor | None = None) -> Tensor:
         """`[B, T, width]`. The padding is zeros, or what `into` held there."""
         if into is None:
             into = x.new_zeros(*self.mask.shape, x.shape[-1])
-        into[self._rows, self._columns] = x
+        into[self.rows, self.columns] = x
         return into
 
     def pack(self, x: Tensor) -> Tensor:
         """From `[B, T, width]`, or from attention's `[B, H, T, width / H]`."""
         if x.dim() == 3:
-            return x[self._rows, self._columns]
-        return x.transpose(1, 2)[self._rows, self._columns].flatten(1)
+            return x[self.rows, self.columns]
+        return x.transpose(1, 2)[self.rows, self.columns].flatten(1)
 
 
 def by_head(x: Tensor, heads: int) -> Tensor:
@@ -32,9 +41,9 @@ def by_head(x: Tensor, heads: int) -> Tensor:
     return x.unflatten(-1, (heads, -1)).transpose(1, 2)
 
 
-def length_mask(lengths: Sequence[int], device: torch.device) -> Tensor:
+def length_mask(lengths: Sequence[int], device: torch.device = _CPU) -> Tensor:
     """Bool `[B, longest]`."""
-    return torch.arange(max(lengths), device=device) < torch.tensor(lengths, device=device)[:, None]
+    return torch.arange(max(lengths), device=device) < upload(lengths, device)[:, None]
 
 
 def batches(lengths: Sequence[int], most_rows: int, most_tokens: int) -> Iterator[list[int]]:

@@ -7,10 +7,11 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from attnkern._transfer import upload
 from attnkern.functional import attention
 from attnkern.hf._network import Attention, Network
 from attnkern.hf._output import Chooser
-from attnkern.hf._packing import Packing, by_head, length_mask
+from attnkern.hf._packing import Packing, by_head
 from attnkern.hf._rules import Rules
 
 _FIRST_CAPACITY = 32
@@ -52,8 +53,8 @@ def encode(network: Network, sources: Sequence[Sequence[int]], backend: str) -> 
     """The encoder's packed output."""
     stack = network.encoder
     device = network.output_weight.device
-    packing = Packing(length_mask([len(source) for source in sources], device))
-    ids = packing.pad(torch.tensor([token for source in sources for token in source], device=device)[:, None])[..., 0]
+    packing = Packing.of_lengths([len(source) for source in sources], device)
+    ids = packing.pad(upload([token for source in sources for token in source], device)[:, None])[..., 0]
     bias = stack.bias(0, ids.shape[1])
     x = packing.pack(stack.embed(ids, 0))
     for layer in stack.layers:
@@ -95,7 +96,7 @@ class Decoder:
         live, now = self.live, self.steps
         if now == self._entry.shape[2]:
             self._own, self._entry = (torch.cat([x[:live], x[:live]], -2) for x in (self._own, self._entry))
-        x = self._stack.embed(torch.tensor(tokens, device=self._mask.device)[:, None], now)[:, 0]
+        x = self._stack.embed(upload(tokens, self._mask.device)[:, None], now)[:, 0]
         bias = self._stack.bias(now, 1)
         for index, layer in enumerate(self._stack.layers):
             assert layer.cross is not None

@@ -62,11 +62,13 @@ class Numbered:
         self._targets = [[*target.ids(tokens), END] for tokens in text.targets]
         self.lengths = [(len(after), len(before)) for before, after in zip(self.sources, self._targets, strict=True)]
 
-    def batch(self, indices: Sequence[int]) -> dict[str, Tensor]:
-        return {
-            name: pad_sequence([torch.tensor(side[index]) for index in indices], batch_first=True, padding_value=PAD)
-            for name, side in (("source", self.sources), ("target", self._targets))
-        }
+    def batch(self, indices: Sequence[int]) -> dict[str, Tensor | list[int]]:
+        batch: dict[str, Tensor | list[int]] = {}
+        for name, side in (("source", self.sources), ("target", self._targets)):
+            rows = [torch.tensor(side[index]) for index in indices]
+            batch[name] = pad_sequence(rows, batch_first=True, padding_value=PAD)
+            batch[f"{name}_lengths"] = [len(row) for row in rows]
+        return batch
 
     def log_shares(self, vocabulary: int) -> Tensor:
         """Of each target token, with one added to every count."""

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from attnkern._interventions import COUNTERFACTUALS, Counterfactual
+from attnkern._transfer import upload
 from attnkern.functional import attention_weights
 from attnkern.hf._output import Chooser
-from attnkern.hf._packing import batches, length_mask
+from attnkern.hf._packing import Packing, batches, length_mask
 from attnkern.hf._rules import Rules
 from attnkern.hf._translate import States, Stepper, Trace, translate
 
@@ -72,9 +73,11 @@ def sentence_seed(seed: int, source: Sequence[int]) -> int:
 class Watcher:
     """Averages the weights that are applied over the changed layers and heads, for the original and for `kinds`."""
 
-    def __init__(self, kinds: Sequence[Counterfactual], experiment: Experiment, backend: str) -> None:
+    def __init__(
+        self, kinds: Sequence[Counterfactual], experiment: Experiment, backend: str, device: torch.device
+    ) -> None:
         self._sums: dict[Counterfactual | None, Tensor | float] = dict.fromkeys([None, *kinds], 0.0)
-        self._heads = slice(None) if experiment.heads is None else list(experiment.heads)
+        self._heads = slice(None) if experiment.heads is None else upload(experiment.heads, device)
         self._layers, self._backend = len(experiment.layers), backend
 
     def see(self, kinds: Sequence[Counterfactual | None], q: Tensor, k: Tensor, mask: Tensor, scale: float) -> None:
@@ -100,12 +103,12 @@ class Engine(abc.ABC, Generic[States]):
     def changed(
         self,
         traces: Sequence[Trace[States]],
-        tested: Tensor,
+        tested: Packing,
         kinds: Sequence[Counterfactual],
         layers: Sequence[int],
         watcher: Watcher | None,
     ) -> list[Tensor]:
-        """For each kind, what the output layer takes, with a row for each true entry of `tested` `[B, T]`, in order."""
+        """For each kind, what the output layer takes, with a row for each `tested` step."""
 
     @torch.no_grad()
     def run(self, sources: Ids, batch_size: int, references: Ids | None = None) -> Iterator[tuple[int, Outcome]]:
@@ -136,14 +139,14 @@ class _Trial(Generic[States]):
         self._engine, self._traces, self._device = engine, traces, engine.output.device
         lengths = [len(trace.tokens) for trace in traces]
         self._forced = [engine.rules.forced(step) is not None for step in range(max(lengths))]
-        self._tested = length_mask(lengths, self._device) & ~torch.tensor(self._forced, device=self._device)
-        self._places = self._tested.nonzero().tolist()
+        tested = length_mask(lengths) & ~torch.tensor(self._forced, device="cpu")
+        self._tested, self._places = Packing(tested, self._device), tested.nonzero().tolist()
 
     def outcomes(self) -> list[Outcome]:
         experiment = self._engine.experiment
         names, count = experiment.kinds, len(experiment.kinds)
         kinds = self._kinds(names, experiment.heads)
-        watcher = Watcher(kinds, experiment, self._engine.backend)
+        watcher = Watcher(kinds, experiment, self._engine.backend, self._device)
         for draw in range(1, experiment.permutations):
             kinds += self._kinds(["random_permute"], experiment.heads, draw)
         effects = self._effects(kinds, experiment.layers, watcher)
@@ -152,7 +155,7 @@ class _Trial(Generic[States]):
             for layer, head in experiment.cells
         ]
         if self._places:
-            attention = (watcher.means() * self._tested[:, None, :, None]).cpu()
+            attention = (watcher.means() * self._tested.mask[:, None, :, None]).cpu()
         else:
             widest = max(len(trace.source) for trace in self._traces)
             attention = torch.zeros(len(self._traces), 1 + count, len(self._forced), widest)
@@ -172,7 +175,7 @@ class _Trial(Generic[States]):
 
     def _kinds(self, names: Sequence[str], heads: tuple[int, ...] | None, draw: int = 0) -> list[Counterfactual]:
         seed = self._engine.experiment.seed + draw
-        seeds = torch.tensor([sentence_seed(seed, trace.source) for trace in self._traces], device=self._device)
+        seeds = upload([sentence_seed(seed, trace.source) for trace in self._traces], self._device)
         return [Counterfactual(name, heads, seeds) for name in names]
 
     def _effects(

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from attnkern._fitting import Dropout, Prediction
+from attnkern._transfer import upload
 from attnkern.nn import LuongAttention
 from attnkern.probing._moses import END, PAD, START, UNKNOWN, Moses, Vocabulary
 from attnkern.probing._translator import Translator
@@ -54,14 +55,15 @@ class LSTMTranslator(Translator):
             if "weight_ih" in name:
                 nn.init.normal_(weight, std=2 * width**-0.5)
 
-    def forward(self, source: Tensor, target: Tensor) -> Prediction:
+    def forward(
+        self, source: Tensor, target: Tensor, source_lengths: Sequence[int], target_lengths: Sequence[int]
+    ) -> Prediction:
         """All steps at once, for training. Both sides are `[B, length]`, padded on the right."""
-        padding, real = source == PAD, target != PAD
-        memory, _, state = self.encode(source, padding)
+        memory, state = self._encode(source, source_lengths)
         hidden, _ = self._decode(torch.cat([torch.full_like(target[:, :1], START), target[:, :-1]], 1), state)
-        context, _ = self.attention(hidden, memory, padding)
+        context, _ = self.attention(hidden, memory, source == PAD)
         states = self.dropout(self._attentional(hidden, context))
-        return Prediction(states[real], target[real], self.output.weight, self.output.bias)
+        return Prediction(states, target, self.output.weight, self.output.bias).unpadded(target_lengths)
 
     def source_ids(self, text: str) -> list[int]:
         return self._source.ids(self._source_moses.split(text))
@@ -73,15 +75,8 @@ class LSTMTranslator(Translator):
         return self._target_moses.join(tokens)
 
     def encode(self, source: Tensor, padding: Tensor) -> tuple[Tensor, Tensor, State]:
-        x, lengths, state = self.source_embedding(source), (~padding).sum(1).cpu(), []
-        for index, layer in enumerate(self.encoder):
-            x = self.dropout(x) if index else x
-            with _without_autocast(x):
-                packed, (hidden, cell) = layer(pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False))
-            x, _ = pad_packed_sequence(packed, batch_first=True, total_length=source.shape[1])
-            # Each decoder layer starts from both directions of its encoder layer.
-            state.append((torch.cat(hidden.split(1), -1), torch.cat(cell.split(1), -1)))
-        return x, x, state
+        memory, state = self._encode(source, (~padding).sum(1).tolist())
+        return memory, memory, state
 
     def advance(self, tokens: Tensor, context: Tensor, state: State) -> tuple[Tensor, Tensor, State]:
         hidden, state = self._decode(tokens[:, None], state)
@@ -90,6 +85,21 @@ class LSTMTranslator(Translator):
 
     def predict(self, hidden: Tensor, context: Tensor) -> Tensor:
         return self.output(self._attentional(hidden, context))
+
+    def _encode(self, source: Tensor, lengths: Sequence[int]) -> tuple[Tensor, State]:
+        # Sorted here, because `enforce_sorted=False` waits for the device twice in each layer.
+        descending, order = torch.tensor(lengths, device="cpu").sort(descending=True)
+        sort, unsort = upload(torch.stack([order, order.argsort()]), source.device)
+        x, state = self.source_embedding(source), []
+        for index, layer in enumerate(self.encoder):
+            x = (self.dropout(x) if index else x).index_select(0, sort)
+            with _without_autocast(x):
+                packed, finals = layer(pack_padded_sequence(x, descending, batch_first=True))
+            x = pad_packed_sequence(packed, batch_first=True, total_length=source.shape[1])[0].index_select(0, unsort)
+            # Each decoder layer starts from both directions of its encoder layer.
+            hidden, cell = (torch.cat(final.index_select(1, unsort).split(1), -1) for final in finals)
+            state.append((hidden, cell))
+        return x, state
 
     def _decode(self, tokens: Tensor, before: State) -> tuple[Tensor, State]:
         x, after = self.target_embedding(tokens), []

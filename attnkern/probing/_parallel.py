@@ -24,13 +24,14 @@ from attnkern.probing._engine import Watcher
 
 
 class Pass:
-    """States are packed: `[P, width]`, for the P true entries of `tested` `[B, T]`, in order."""
+    """States are packed: `[P, width]`, for the P `tested` steps."""
 
-    def __init__(self, stack: Stack, caches: Sequence[Cache], tested: Tensor, backend: str) -> None:
+    def __init__(self, stack: Stack, caches: Sequence[Cache], tested: Packing, backend: str) -> None:
         self._stack, self._caches, self._backend = stack, caches, backend
-        self._packing, self._steps = Packing(tested), tested.shape[1]
-        self._source_mask = length_mask([len(cache.cross) for cache in caches], tested.device)[:, None, None]
-        same = torch.eye(self._steps, dtype=torch.bool, device=tested.device)
+        self._packing, self._steps = tested, tested.mask.shape[1]
+        device = tested.mask.device
+        self._source_mask = length_mask([len(cache.cross) for cache in caches], device)[:, None, None]
+        same = torch.eye(self._steps, dtype=torch.bool, device=device)
         self._own_mask = torch.cat([torch.ones_like(same).tril(-1), same], 1)
         bias = stack.bias(0, self._steps)
         self._own_bias = None if bias is None else torch.cat([bias, bias], -1)

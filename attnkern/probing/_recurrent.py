@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from attnkern._errors import InputError
 from attnkern._interventions import Counterfactual
+from attnkern._transfer import upload
 from attnkern.functional import attention, counterfactuals
 from attnkern.hf._output import Chooser
 from attnkern.hf._packing import Packing, length_mask
@@ -45,19 +46,18 @@ class RecurrentEngine(Engine[Steps]):
     def changed(
         self,
         traces: Sequence[Trace[Steps]],
-        tested: Tensor,
+        tested: Packing,
         kinds: Sequence[Counterfactual],
         layers: Sequence[int],
         watcher: Watcher | None,
     ) -> list[Tensor]:
         parts = zip(*(trace.states for trace in traces), strict=True)
         q, hidden, k, v = (pad_sequence(list(part), batch_first=True)[:, None] for part in parts)
-        mask = length_mask([len(trace.source) for trace in traces], tested.device)[:, None, None]
+        mask = length_mask([len(trace.source) for trace in traces], q.device)[:, None, None]
         if watcher:
             watcher.see([None, *kinds], q, k, mask, 1.0)
-        packing = Packing(tested)
         contexts = counterfactuals(q, k, v, mask, kinds=kinds, scale=1.0, backend=self.backend)
-        return [torch.cat([packing.pack(hidden), packing.pack(context)], 1) for context in contexts]
+        return [torch.cat([tested.pack(hidden), tested.pack(context)], 1) for context in contexts]
 
 
 class _Predictor(Chooser):
@@ -82,7 +82,7 @@ class _Decoder:
     def __init__(self, model: Translator, sources: Ids, device: torch.device, backend: str) -> None:
         self._model, self._backend = model, backend
         self._mask = length_mask([len(source) for source in sources], device)
-        ids = pad_sequence([torch.tensor(source, device=device) for source in sources], batch_first=True)
+        ids = upload(pad_sequence([torch.tensor(source) for source in sources], batch_first=True), device)
         self._keys, self.values, self._state = model.encode(ids, ~self._mask)
         _check(model, "encode", "keys", self._keys, *ids.shape, None)
         _check(model, "encode", "values", self.values, *ids.shape, None)
@@ -94,7 +94,8 @@ class _Decoder:
     def step(self, tokens: Sequence[int]) -> Tensor:
         model, rows = self._model, len(self._mask)
         latest = torch.full((rows,), model.end, device=self._mask.device)
-        latest[self._live] = latest.new_tensor(tokens)
+        live, given = upload([self._live, tokens], latest.device)
+        latest[live] = given
         query, hidden, self._state = model.advance(latest, self._context, self._state)
         _check(model, "advance", "query", query, rows, self._keys.shape[2])
         _check(model, "advance", "hidden state", hidden, rows, None)
@@ -102,7 +103,7 @@ class _Decoder:
         self._hidden.append(hidden.clone())
         q, k, v, mask = query[:, None, None], self._keys[:, None], self.values[:, None], self._mask[:, None, None]
         self._context = attention(q, k, v, mask, scale=1.0, backend=self._backend)[:, 0, 0]
-        return torch.cat([hidden[self._live], self._context[self._live]], 1)
+        return torch.cat([hidden[live], self._context[live]], 1)
 
     def retire(self, row: int, source_length: int) -> Steps:
         index, self._live[row] = self._live[row], self._live[-1]

@@ -11,6 +11,7 @@ from attnkern._interventions import Counterfactual
 from attnkern._tf32 import allows_tf32
 from attnkern.hf._network import Network
 from attnkern.hf._output import OutputLayer
+from attnkern.hf._packing import Packing
 from attnkern.hf._rules import Rules
 from attnkern.hf._translate import Cache, Decoder, Trace
 from attnkern.probing._engine import Engine, Experiment, Watcher
@@ -28,7 +29,7 @@ class TransformerEngine(Engine[Cache]):
     def changed(
         self,
         traces: Sequence[Trace[Cache]],
-        tested: Tensor,
+        tested: Packing,
         kinds: Sequence[Counterfactual],
         layers: Sequence[int],
         watcher: Watcher | None,

@@ -71,10 +71,11 @@ class Lessons:
     pad: int
     lengths: list[tuple[int, int]]
 
-    def batch(self, indices: Sequence[int]) -> dict[str, Tensor]:
+    def batch(self, indices: Sequence[int]) -> dict[str, Tensor | list[int]]:
         maps = None if self.maps is None else [self.maps[index] for index in indices]
         labels = pad_sequence([self.targets[index] for index in indices], batch_first=True, padding_value=_NO_LABEL)
-        return {**encoder_inputs([self.sources[index] for index in indices], maps, self.pad), "labels": labels}
+        inputs = encoder_inputs([self.sources[index] for index in indices], maps, self.pad)
+        return {**inputs, "labels": labels, "target_lengths": [len(self.targets[index]) for index in indices]}
 
 
 class _Learner(nn.Module):
@@ -82,12 +83,11 @@ class _Learner(nn.Module):
         super().__init__()
         self.marian, self.dropout = marian, Dropout(marian.config.dropout)
 
-    def forward(self, labels: Tensor, **inputs: Tensor) -> Prediction:
+    def forward(self, labels: Tensor, target_lengths: Sequence[int], **inputs: Tensor) -> Prediction:
         shifted = self.marian.prepare_decoder_input_ids_from_labels(labels)
         shifted = shifted.masked_fill(shifted == _NO_LABEL, self.marian.config.pad_token_id)
         states = self.marian.model(decoder_input_ids=shifted, use_cache=False, **inputs).last_hidden_state
-        real = labels != _NO_LABEL
-        return Prediction(states[real], labels[real], self.marian.lm_head.weight)
+        return Prediction(states, labels, self.marian.lm_head.weight).unpadded(target_lengths)
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from attnkern._errors import InputError, check_counts
 from attnkern._runs import Json, write_text
+from attnkern._transfer import upload
 from attnkern.corpus._text import clean
 from attnkern.hf import load
 from attnkern.hf._loading import load_tokenizer, loading, pick_device, without_bars
@@ -79,7 +80,7 @@ class Student:
 
     def _generate(self, inputs: dict[str, Tensor], beams: int) -> list[list[int]]:
         """The beam search of transformers 5.17 takes the source vocabulary's size for the target's."""
-        config, inputs = self.model.config, {name: x.to(self.model.device) for name, x in inputs.items()}
+        config, inputs = self.model.config, {name: upload(x, self.model.device) for name, x in inputs.items()}
         config.vocab_size = len(self._target)
         try:
             return self.model.generate(**inputs, num_beams=beams).tolist()

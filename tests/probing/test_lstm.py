@@ -100,7 +100,7 @@ def test_a_reference_and_several_permutations(trained, run):
 def test_training_computes_the_model_that_is_probed(trained):
     model, weights = load_lstm(trained.folder), load_file(trained.folder / "model.safetensors")
     source, target = torch.tensor([[5, 6, 7, 4], [8, 4, 0, 0]]), torch.tensor([[6, 4, END, 0], [5, 7, 4, END]])
-    states, labels, weight, bias = model(source, target)
+    states, labels, weight, bias = model(source, target, *((x != 0).sum(1).tolist() for x in (source, target)))
     logits = (states @ weight.T + bias).index_fill(1, torch.tensor(model.banned), -torch.inf)
     sides = [(s[s > 0].tolist(), t[t > 0].tolist()) for s, t in zip(source, target, strict=True)]
     expected = torch.cat([lstm_steps(weights, s, ONE, 9, t).logprobs[0] for s, t in sides])
