@@ -55,8 +55,8 @@ class Sheet(NamedTuple):
 def figure(value: float | None, form: str = ".1f") -> str:
     if value is None:
         return "-"
-    # Without the z, a small loss would read "-0.0".
-    return format(value, form.replace(".", "z.")).replace("-", "−")
+    # A small loss keeps its sign, as "−0.0". The noise of subtracting equal scores does not.
+    return format(round(value, 9) + 0.0, form).replace("-", "−")
 
 
 def counted(count: int, noun: str) -> str:

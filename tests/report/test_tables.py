@@ -39,5 +39,6 @@ def test_latex_gets_text_as_text_in_every_place(text, typeset):
     assert to_latex(table).count(typeset) == 6
 
 
-def test_a_loss_that_rounds_to_zero_has_no_minus():
-    assert [figure(value, "+.1f") for value in (-0.01, -0.06, None)] == ["+0.0", "−0.1", "-"]
+def test_a_loss_that_rounds_to_zero_keeps_its_sign():
+    assert [figure(value, "+.1f") for value in (-0.02, -0.06, 0.02, None)] == ["−0.0", "−0.1", "+0.0", "-"]
+    assert [figure(value, "+.1f") for value in (-0.0, 0.3 - (0.1 + 0.2))] == ["+0.0", "+0.0"]
