@@ -1,11 +1,11 @@
 """The six gradient methods. Each yields scores `[T, S, width]`."""
 
 import contextlib
+import functools
 import hashlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -70,8 +70,15 @@ def deeplift(batch: Batch, modules: Sequence[nn.Module], differentiate: Differen
 
 def quadrature(pair: Pair, steps: int) -> list[Point]:
     """`integrated_gradients`: Gauss-Legendre's points."""
-    nodes, weights = np.polynomial.legendre.leggauss(steps)
-    return [Point(pair, float(node + 1) / 2, float(weight) / 2) for node, weight in zip(nodes, weights, strict=True)]
+    return [Point(pair, alpha, weight) for alpha, weight in _gauss_legendre(steps)]
+
+
+@functools.lru_cache(maxsize=1)
+def _gauss_legendre(steps: int) -> list[tuple[float, float]]:
+    """On [0, 1]. NumPy's `leggauss` would build a matrix of `steps` by `steps`."""
+    from scipy.special import roots_legendre
+
+    return [(float(node + 1) / 2, float(weight) / 2) for node, weight in zip(*roots_legendre(steps), strict=True)]
 
 
 def draws(pair: Pair, samples: int, seed: int) -> list[Point]:

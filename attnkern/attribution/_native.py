@@ -1,9 +1,10 @@
 """The native engine: it groups pairs into batches, and methods into the passes that they share."""
 
+import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
-from torch import Tensor
 
 from attnkern._errors import InputError
 from attnkern._runs import Json, versions
@@ -16,7 +17,7 @@ from attnkern.attribution._parts import is_plain
 from attnkern.attribution._teacher import Teacher
 from attnkern.attribution._tokens import Pair
 from attnkern.backends._select import resolve
-from attnkern.hf._packing import batches
+from attnkern.hf._packing import batch_rows, batches
 
 # For each unit of the batch size: tokens in a forward pass, tokens in one that is differentiated, and rows that a
 # backward pass or value zeroing multiplies at once.
@@ -67,14 +68,14 @@ class Native:
 
     def scores(self, pairs: Sequence[Pair]) -> Iterator[Scores]:
         if self._internal:
-            for _, batch in self._batches(pairs, _TOKENS):
+            for batch in self._batches(pairs, _TOKENS):
                 yield from self._internals(batch)
         shared = _gradients.ONE_PASS if self._rescaled else (*_gradients.ONE_PASS, "deeplift")
         if methods := [method for method in self._methods if method in shared]:
-            for _, batch in self._batches(pairs, _GRADIENT_TOKENS):
+            for batch in self._batches(pairs, _GRADIENT_TOKENS):
                 yield from _gradients.one_pass(batch, methods, self._differentiate)
         if "deeplift" in self._methods and self._rescaled:
-            for _, batch in self._batches(pairs, _GRADIENT_TOKENS):
+            for batch in self._batches(pairs, _GRADIENT_TOKENS):
                 yield from _gradients.deeplift(batch, self._rescaled, self._differentiate)
         if "gradient_shap" in self._methods:
             yield from self._sums("gradient_shap", pairs, lambda x: _gradients.draws(x, self._samples, self._seed))
@@ -85,20 +86,22 @@ class Native:
     def _sums(
         self, method: str, pairs: Sequence[Pair], path: Callable[[Pair], list[_gradients.Point]]
     ) -> Iterator[Scores]:
-        """Sorting keeps a pair's points together and in order, so that few sums are open at a time."""
-        paths = {pair.line: path(pair) for pair in pairs}
-        left = {line: len(points) for line, points in paths.items()}
-        points = [point for points in paths.values() for point in points]
-        sums: dict[int, Tensor] = {}
-        for group, batch in self._batches([point.pair for point in points], _GRADIENT_TOKENS):
-            for term in _gradients.along_path(batch, method, [points[index] for index in group], self._differentiate):
-                line = term.pair.line
-                sums[line] = sums[line].add_(term.values) if line in sums else term.values
-                left[line] -= 1
-                if not left[line]:
-                    yield term._replace(values=sums.pop(line))
+        """Points are made as their turn comes, and one sum is open at a time, so that memory stays flat."""
+        points = (point for pair in sorted(pairs, key=_length, reverse=True) for point in path(pair))
+        for _, terms in itertools.groupby(self._terms(method, points), lambda term: term.pair.line):
+            yield functools.reduce(lambda total, term: total._replace(values=total.values.add_(term.values)), terms)
 
-    def _batches(self, pairs: Sequence[Pair], tokens: int) -> Iterator[tuple[list[int], Batch]]:
-        lengths = [len(pair.source) + len(pair.target) for pair in pairs]
-        for group in batches(lengths, self._size, tokens * self._size):
-            yield group, Batch(self._teacher, [pairs[index] for index in group], self._backend)
+    def _terms(self, method: str, points: Iterator[_gradients.Point]) -> Iterator[Scores]:
+        for longest in points:
+            size = batch_rows(_length(longest.pair), self._size, _GRADIENT_TOKENS * self._size)
+            group = [longest, *itertools.islice(points, size - 1)]
+            batch = Batch(self._teacher, [point.pair for point in group], self._backend)
+            yield from _gradients.along_path(batch, method, group, self._differentiate)
+
+    def _batches(self, pairs: Sequence[Pair], tokens: int) -> Iterator[Batch]:
+        for group in batches([_length(pair) for pair in pairs], self._size, tokens * self._size):
+            yield Batch(self._teacher, [pairs[index] for index in group], self._backend)
+
+
+def _length(pair: Pair) -> int:
+    return len(pair.source) + len(pair.target)

@@ -54,6 +54,10 @@ def batches(lengths: Sequence[int], most_rows: int, most_tokens: int) -> Iterato
     order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     start = 0
     while start < len(order):
-        size = max(1, min(most_rows, most_tokens // lengths[order[start]]))
+        size = batch_rows(lengths[order[start]], most_rows, most_tokens)
         yield order[start : start + size]
         start += size
+
+
+def batch_rows(longest: int, most_rows: int, most_tokens: int) -> int:
+    return max(1, min(most_rows, most_tokens // longest))

@@ -2,11 +2,13 @@
 
 import subprocess
 import sys
+import tracemalloc
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
-from attnkern.attribution import _gradients
+from attnkern.attribution import _gradients, _native
 from attnkern.attribution._native import Native
 from attnkern.attribution._teacher import Teacher
 from attnkern.attribution._tokens import Pair
@@ -60,3 +62,27 @@ def test_long_pairs_take_their_steps_one_at_a_time(marian, monkeypatch):
     monkeypatch.setattr(_gradients, "along_path", lambda batch, *_: sizes.append(len(batch.pairs)) or ())
     list(Native(Teacher(*marian), ["integrated_gradients"], 32).scores([Pair(1, [5] * 128, [5] * 128, range(0))]))
     assert sizes == [1] * 50
+
+
+def test_the_points_of_many_steps_take_little_memory(marian, monkeypatch):
+    """All of them at once would take 6 MiB, and a matrix of steps by steps 30."""
+    weights = Counter()
+
+    def along_path(batch, method, points, differentiate):
+        for point in points:
+            weights[point.pair.line] += point.weight * 3 * point.alpha**2
+        return ()
+
+    monkeypatch.setattr(_gradients, "along_path", along_path)
+    monkeypatch.setattr(_native, "Batch", lambda *_: None)
+    engine = Native(Teacher(*marian), ["integrated_gradients"], 32, steps=2000)
+    pairs = [Pair(line, [5, 1], [5, 1], range(0)) for line in range(40)]
+    _gradients.quadrature(pairs[0], 2)  # imports what it needs
+    tracemalloc.start()
+    try:
+        list(engine.scores(pairs))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 2**21
+    assert list(weights.values()) == pytest.approx([1] * 40)  # the integral of 3x² from 0 to 1
