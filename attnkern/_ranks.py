@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from attnkern._errors import InputError
-from attnkern._runs import holding, taking_turns
+from attnkern._runs import check_idle, holding, taking_turns
 
 
 def rank_and_world() -> tuple[int, int]:
@@ -44,5 +44,7 @@ def joining(folder: Path, overwrite: bool) -> Iterator[Member]:
     rank, world = rank_and_world()
     if overwrite and world > 1:
         raise InputError(f"with --overwrite, one rank would discard another's work. Delete {folder} first.")
+    if overwrite:
+        check_idle(folder, ".rank.*.lock")  # the first rank of a torchrun may have ended before the others
     with holding(folder, f".rank.{rank}.lock", timeout=0):
         yield Member(folder, rank, world)

@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import math
 import os
 import platform
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
@@ -12,12 +14,14 @@ from typing import Any
 import filelock
 
 import attnkern
+from attnkern._checksums import file_checksum
 from attnkern._errors import InputError
 
 FORMAT_VERSION = 1
 MANIFEST = "run.json"
 SUMMARY = "summary.json"
 SKIPPED = "skipped.jsonl"
+SAMPLE_OUTPUT = "sample_output"  # the one extra setting that rounding may move
 _FIELDS = {"command": str, "inputs": dict, "settings": dict, "environments": list, "progress": dict, "logs": dict}
 
 Json = dict[str, Any]
@@ -67,6 +71,7 @@ def read_manifest(folder: Path, command: str | None = None, remedy: str | None =
         manifest = json.loads(path.read_bytes())
         newer = manifest["format_version"] > FORMAT_VERSION
         sound = all(isinstance(manifest.get(name), kind) for name, kind in _FIELDS.items())
+        sound &= all(isinstance(manifest.get(name, {}), dict) for name in ("extra_settings", "checksums"))
     except (FileNotFoundError, NotADirectoryError):
         raise InputError(f"{folder} holds no {MANIFEST}. Give the folder that a command wrote with --out.") from None
     except (ValueError, KeyError, TypeError):
@@ -100,21 +105,45 @@ def read_summary(folder: Path) -> Json | None:
     return summary
 
 
-def read_log(path: Path) -> Iterator[Json]:
+def read_log(path: Path, size: int | None = None) -> Iterator[Json]:
+    """The records, or those in the first `size` bytes, which must end with one."""
     with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
+        for number, line in enumerate(file if size != 0 else (), 1):
+            if size is not None and file.tell() > size:
+                raise _changed(path)
             try:
                 yield json.loads(line)
             except ValueError:
                 raise InputError(f"{path}, line {number} is damaged. Pass --overwrite to start again.") from None
+            if size is not None and file.tell() == size:
+                return
+
+
+def check_records(folder: Path, manifest: Json, name: str) -> None:
+    """Refuse a finished log whose records are not those that were written. Their spacing may have changed."""
+    path, stored = folder / name, manifest.get("checksums", {}).get(name)
+    if stored is None or stored == file_checksum(path):
+        return
+    checksum = 0
+    for entry in read_log(path):
+        checksum = zlib.crc32(_one_line(entry), checksum)
+    if checksum != stored:
+        raise _changed(path)
+
+
+def extra_differences(first: Json, second: Json) -> list[str]:
+    """The names of the extra settings that both have, and that differ."""
+    shared = [name for name in first if name in second and first[name] != second[name]]
+    return [name for name in shared if name != SAMPLE_OUTPUT or not _are_close(first[name], second[name])]
 
 
 class Run:
     """An open run. Its logs are JSON Lines files that only grow, and the manifest says how much of each is final."""
 
-    def __init__(self, folder: Path, manifest: Json) -> None:
+    def __init__(self, folder: Path, manifest: Json, extra_settings: Json | None = None) -> None:
         self.folder = folder
         self.manifest = manifest
+        self._extra_settings = extra_settings or {}
 
     @property
     def progress(self) -> Json:
@@ -123,17 +152,53 @@ class Run:
 
     def commit(self, records: Mapping[str, Iterable[Json]], progress: Json, environment: Json) -> None:
         """Append to the logs and move the progress on, as one step. `environment` is what computed the records."""
+        checksums = {name: self._committed_checksum(name) for name in records}
         for name, entries in records.items():
-            with (self.folder / name).open("ab") as file:
-                for entry in entries:
-                    file.write(_one_line(entry).encode())
+            with (self.folder / name).open("rb+") as file:
+                file.seek(file.truncate(self.manifest["logs"][name]))  # drops what a killed process left uncommitted
+                for line in map(_one_line, entries):
+                    file.write(line)
+                    checksums[name] = zlib.crc32(line, checksums[name])
                 file.flush()
                 os.fsync(file.fileno())
                 self.manifest["logs"][name] = file.tell()
+        self.manifest.setdefault("checksums", {}).update(checksums)
         self.manifest["progress"] = progress
         if environment not in self.manifest["environments"]:
             self.manifest["environments"].append(environment)
+        self.save()
+
+    def seal(self, names: Iterable[str]) -> None:
+        """Record the checksums of finished files, for `check_outputs`."""
+        self.manifest["checksums"] = {name: file_checksum(self.folder / name) for name in names}
+        self.save()
+
+    def check_outputs(self, needed: Sequence[str], remedy: str) -> None:
+        """Refuse a finished run that lacks a `needed` file, or whose sealed files are not as it left them."""
+        checksums = self.manifest.get("checksums", {})
+        for name in dict.fromkeys([*needed, *checksums]):
+            if not (path := self.folder / name).is_file():
+                raise InputError(f"{path} is missing. {remedy}")
+            if name in checksums and file_checksum(path) != checksums[name]:
+                raise InputError(f"{path} is damaged, or has been changed. {remedy}")
+
+    def save(self) -> None:
+        """A run that was stored without some extra settings takes them on here, and is held to them from now on."""
+        self.manifest["extra_settings"] = {**self._extra_settings, **self.manifest.get("extra_settings", {})}
         write_json(self.folder / MANIFEST, self.manifest)
+
+    def check_log(self, name: str) -> int:
+        """Refuse a log whose committed bytes have changed. Returns their checksum."""
+        found = file_checksum(self.folder / name, self.manifest["logs"][name])
+        if found != self.manifest.get("checksums", {}).get(name, found):
+            raise _changed(self.folder / name)
+        return found
+
+    def _committed_checksum(self, name: str) -> int:
+        """The log is read only if some of it is about to be dropped, or if it has no checksum yet."""
+        stored = self.manifest.get("checksums", {}).get(name)
+        grown = (self.folder / name).stat().st_size > self.manifest["logs"][name]
+        return self.check_log(name) if grown or stored is None else stored
 
 
 @contextlib.contextmanager
@@ -153,6 +218,13 @@ def holding(folder: Path, name: str, timeout: float = -1) -> Iterator[None]:
         lock.release()
 
 
+def check_idle(folder: Path, pattern: str) -> None:
+    """Refuse `folder` if another process holds one of the locks that match."""
+    for path in folder.glob(pattern):
+        with holding(folder, path.name, timeout=0):
+            pass
+
+
 def taking_turns(folder: Path) -> contextlib.AbstractContextManager[None]:
     """Waits until no other process is changing the files in `folder` that all share."""
     return holding(folder, ".ranks.lock")
@@ -167,21 +239,24 @@ def open_run(
     inputs: Json,
     logs: Sequence[str],
     outputs: Sequence[str],
+    extra_settings: Json | None = None,
     overwrite: bool = False,
 ) -> Iterator[Run]:
-    """Start a run in `folder`, or take up the same one where it stopped.
+    """Start a run in `folder`, or take up the same one where it stopped, which changes none of its files.
 
     Args:
         settings: everything that decides the results. A run with other settings is a different run.
         inputs: the names under which the inputs were given. They are recorded and not compared.
         logs: the files that `Run.commit` appends to.
         outputs: the other files that the run will write. No file beside these and the logs is ever touched.
+        extra_settings: more that decides the results, which an older run may lack. They are compared where it has them.
         overwrite: discard whatever run is there.
     """
     with holding(folder, ".lock", timeout=0):
-        settings = json.loads(json.dumps(settings))  # tuples become the lists that they are read back as
+        # Tuples become the lists that they are read back as.
+        settings, extra = json.loads(json.dumps([settings, extra_settings or {}]))
         if (folder / MANIFEST).exists() and not overwrite:
-            manifest = _resume(folder, command, settings, logs)
+            manifest = _resume(folder, command, settings, extra, logs)
         else:
             _clear(folder, [MANIFEST, *logs, *outputs], overwrite)
             manifest = {
@@ -189,21 +264,23 @@ def open_run(
                 "command": command,
                 "inputs": inputs,
                 "settings": settings,
+                "extra_settings": extra,
                 "environments": [],
                 "progress": {},
                 "logs": dict.fromkeys(logs, 0),
             }
             write_json(folder / MANIFEST, manifest)
         for name in logs:
-            _keep_committed(folder / name, manifest["logs"][name])
-        yield Run(folder, manifest)
+            if not (folder / name).exists():
+                (folder / name).touch()
+        yield Run(folder, manifest, extra)
 
 
-def _one_line(entry: Json) -> str:
+def _one_line(entry: Json) -> bytes:
     text = json.dumps(entry, ensure_ascii=False, separators=(",", ":"))
     for mark in "\x85\u2028\u2029":  # legal in JSON, but str.splitlines() would cut the record there
         text = text.replace(mark, f"\\u{ord(mark):04x}")
-    return text + "\n"
+    return f"{text}\n".encode()
 
 
 def _clear(folder: Path, names: Sequence[str], overwrite: bool) -> None:
@@ -214,20 +291,27 @@ def _clear(folder: Path, names: Sequence[str], overwrite: bool) -> None:
         (folder / name).unlink()
 
 
-def _resume(folder: Path, command: str, settings: Json, logs: Sequence[str]) -> Json:
+def _resume(folder: Path, command: str, settings: Json, extra: Json, logs: Sequence[str]) -> Json:
     remedy = "Choose another --out, or pass --overwrite to discard it."
     manifest = read_manifest(folder, command, remedy)
     if not all(isinstance(manifest["logs"].get(name), int) for name in logs):
         raise InputError(f"{folder / MANIFEST} is damaged. {remedy}")
     stored = manifest["settings"]
-    if changed := [name for name in {**settings, **stored} if stored.get(name) != settings.get(name)]:
+    changed = [name for name in {**settings, **stored} if stored.get(name) != settings.get(name)]
+    if changed := changed or extra_differences(extra, manifest.get("extra_settings", {})):
         raise InputError(f"{folder} holds a different run: it differs in {', '.join(changed)}. {remedy}")
+    for name in logs:
+        path = folder / name
+        if (path.stat().st_size if path.exists() else 0) < manifest["logs"][name]:
+            raise InputError(f"{path} has lost results that were written to it. Pass --overwrite to start again.")
     return manifest
 
 
-def _keep_committed(path: Path, size: int) -> None:
-    """Drop what a killed process wrote after its last commit."""
-    if (path.stat().st_size if path.exists() else 0) < size:
-        raise InputError(f"{path} has lost results that were written to it. Pass --overwrite to start again.")
-    with path.open("ab") as file:
-        file.truncate(size)
+def _are_close(first: Sequence[float | None], second: Sequence[float | None]) -> bool:
+    """Of log-probabilities, which float32 rounding moves by about 1e-5. None stands for one that is not finite."""
+    pairs = zip(first, second, strict=False)
+    return all(a == b if a is None or b is None else math.isclose(a, b, rel_tol=1e-3, abs_tol=0.01) for a, b in pairs)
+
+
+def _changed(path: Path) -> InputError:
+    return InputError(f"{path} is damaged, or has been changed. Restore it, or run its command with --overwrite.")

@@ -22,7 +22,7 @@ def upload(values: Tensor | Sequence[Any], device: torch.device, dtype: torch.dt
 
 def download(tensors: Sequence[Tensor]) -> list[Tensor]:
     """The tensors on the CPU, for one wait. They may differ in shape and dtype."""
-    remote = [_as_bytes(x) for x in tensors if not x.is_cpu]
+    remote = [as_bytes(x) for x in tensors if not x.is_cpu]
     if not remote:
         return list(tensors)
     parts = iter(torch.cat(remote).cpu().split([len(x) for x in remote]))
@@ -30,7 +30,7 @@ def download(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [x if x.is_cpu else next(parts).clone().view(x.dtype).view(x.shape) for x in tensors]
 
 
-def _as_bytes(x: Tensor) -> Tensor:
+def as_bytes(x: Tensor) -> Tensor:
     # Not `flatten`, which lets a single element keep any stride.
     return x.detach().contiguous().as_strided([x.numel()], [1]).view(torch.uint8)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from attnkern._errors import InputError
 from attnkern._runs import Json, replacing
+from attnkern._tensor_files import matches_checksum, with_checksum
 
 CHECKPOINT = "checkpoint.safetensors"
 FORMAT = 1
@@ -36,7 +37,7 @@ class State:
         tensors = {name: x.cpu().contiguous() for name, x in tensors.items()}
         try:
             with replacing(path) as draft:
-                save_file(tensors, draft, {"notes": json.dumps(notes)})
+                save_file(tensors, draft, with_checksum(tensors, {"notes": json.dumps(notes)}))
         except SafetensorError as error:
             raise InputError(f"cannot write {path}: {error}. Free some space, and run the same command.") from error
 
@@ -47,6 +48,8 @@ class State:
                 notes, names = json.loads(file.metadata()["notes"]), set(file.keys())
                 if notes["format_version"] > FORMAT:
                     raise InputError(f"{path} was written by a newer attnkern. Upgrade to resume it.")
+                if matches_checksum(file) is False:
+                    raise _damaged(path)
                 self.step, self.loss, self.epochs = notes["step"], notes["loss"], notes["epochs"]
                 for name, weight in self.weights.items():
                     weight.copy_(file.get_tensor(f"weight/{name}"))
@@ -56,4 +59,8 @@ class State:
                         moments = {kind: file.get_tensor(f"{kind}/{name}") for kind in _MOMENTS}
                         self.optimiser.state[weight] = {k: x.to(weight.device, copy=True) for k, x in moments.items()}
         except (SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
-            raise InputError(f"{path} is damaged. Delete it to train from the start.") from error
+            raise _damaged(path) from error
+
+
+def _damaged(path: Path) -> InputError:
+    return InputError(f"{path} is damaged. Delete it to train from the start.")

@@ -1,7 +1,7 @@
 """Steps, validation, early stopping and checkpoints."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,11 +31,13 @@ def fit(
     team: Team,
     checkpoint_steps: int = 500,
     progress: bool = True,
+    on_start: Callable[[], object] = lambda: None,
 ) -> list[Json]:
     """Train `model` in place, from the checkpoint in `folder` if there is one, and leave it with its best weights.
 
     `model(**batch)` returns a `Prediction`, and takes all its randomness from `Dropout` modules. Every rank calls this,
     with the same initial weights. The result has each epoch's `step`, `train_loss` and `valid_loss`, for a token.
+    `on_start` is called once the checkpoint has been accepted.
     """
     model.to(team.device)
     weights: dict[str, Tensor] = {name: x for name, x in model.named_parameters() if x.requires_grad}
@@ -43,6 +45,7 @@ def fit(
     state, path = State(weights, optimiser), folder / CHECKPOINT
     if path.exists():
         state.load(path)
+    on_start()
     trainer = _Trainer(_Scorer(model), state, recipe, team, seed, path)
     shared = team.prepare(trainer.scorer)
     each, steps = recipe.steps(len(train.lengths))

@@ -22,7 +22,7 @@ from attnkern.attribution._teacher import Teacher
 from attnkern.backends._select import NAMES
 from attnkern.corpus._corpus import Source
 from attnkern.corpus._pairs import PAPER, Filters, Pairs, open_pairs
-from attnkern.hf._loading import resolve_model
+from attnkern.hf._loading import check_one_device, resolve_model
 
 _SHARD_SIZE = 128
 
@@ -196,6 +196,7 @@ def _check_methods(methods: Sequence[str], engine: str, inseq_options: Mapping[s
 def _load(model: Any, tokenizer: Any, device: str | torch.device | None, **options: Any) -> tuple[Json, Teacher]:
     device = rank_device(device) if isinstance(model, str | os.PathLike) else device
     name, model, tokenizer = resolve_model(model, tokenizer, device, None)
+    check_one_device(model)
     names = {"model": name, "tokenizer": tokenizer.name_or_path or type(tokenizer).__name__}
     return names, Teacher(model, tokenizer, **options)
 

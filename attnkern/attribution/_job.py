@@ -33,12 +33,16 @@ class Job:
     retarget: Callable[[Sequence[Pair]], list[Pair]] = list  # gives the pairs the targets to explain
 
     def run(self, corpus: Pairs, folder: Path, inputs: Json, overwrite: bool, progress: bool) -> AttributionResult:
+        extra = self.teacher.extra_settings(corpus)
         with joining(folder, overwrite) as member:
             with member.turn():
                 outputs = [SUMMARY, SKIPPED, *sorted(path.name for path in folder.glob(_shards.PATTERN))]
                 with open_run(
-                    folder, "attribute", self.settings, inputs=inputs, logs=[], outputs=outputs, overwrite=overwrite
-                ) as run:
+                    folder, "attribute", self.settings, inputs=inputs, logs=[], outputs=outputs,
+                    extra_settings=extra, overwrite=overwrite,
+                ) as run:  # fmt: skip
+                    if not (folder / SUMMARY).exists():
+                        run.save()
                     manifest = run.manifest
             self._work(corpus, folder, member.rank, member.world, progress)
             with member.turn():
@@ -51,7 +55,7 @@ class Job:
         size, methods = self.settings["shard_size"], len(self.settings["methods"])
         mine = range(rank, _shards.shard_count(self.settings), world)
         lines = {index: min(size, self.settings["lines"] - index * size) for index in mine}
-        wanted = {index for index in mine if _shards.read_notes(folder, self.settings, index) is None}
+        wanted = {index for index in mine if not _shards.is_whole(folder, self.settings, index)}
         done = sum(lines[index] for index in mine if index not in wanted)
         label = ("Resuming" if done else "Attributing") + (f" on rank 0 of {world}" if world > 1 else "")
         with tqdm(

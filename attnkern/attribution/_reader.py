@@ -13,10 +13,13 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
+from attnkern._checksums import digest
 from attnkern._errors import InputError
-from attnkern._runs import FORMAT_VERSION, MANIFEST, SUMMARY, Json
+from attnkern._runs import FORMAT_VERSION, MANIFEST, SKIPPED, SUMMARY, Json, read_log
 from attnkern.attribution import _shards
 from attnkern.attribution._guards import FLAGS
+
+_AGAIN = "Run the same `attnkern attribute` command again."
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +39,7 @@ class Maps(Sequence[AttributionMap]):
     def __init__(self, folder: Path, summary: Json, method: str) -> None:
         self.folder, self.summary, self.method = folder, summary, method
         self._starts = [0, *itertools.accumulate(summary["shards"])]
+        self._verified: set[int] = set()  # shards, so that reading one map does not read all its neighbours again
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -61,8 +65,12 @@ class Maps(Sequence[AttributionMap]):
         return f"<{len(self):,} {self.method} maps in {self.folder}>"
 
     def _read(self, shard: int, rows: Sequence[int]) -> list[AttributionMap]:
-        with _shards.opened(self.folder, self.summary["settings"], shard) as file:
+        verify = len(rows) > 1 or shard not in self._verified
+        with _shards.opened(self.folder, self.summary["settings"], shard, verify) as file:
+            self._verified.add(shard)
             lines, widths, heights = file.get_tensor("index").long().T
+            if len(lines) != self.summary["shards"][shard]:
+                raise InputError(f"{self.folder / SUMMARY} is damaged. {_AGAIN}")
             sizes = torch.stack([widths, heights, widths * heights], 1)
             places = torch.cat([lines[:, None], sizes, sizes.cumsum(0) - sizes], 1)
             return [self._entry(file, shard, row, places[row].tolist()) for row in rows]
@@ -86,6 +94,19 @@ class Maps(Sequence[AttributionMap]):
         )
 
 
+def skipped_lines(maps: Maps) -> set[int]:
+    """The input lines that have no map."""
+    path = maps.folder / SKIPPED
+    try:
+        lines = sorted(entry["line"] for entry in read_log(path))
+        complete = len(lines) + len(maps) == maps.summary["settings"]["lines"]
+        if complete and maps.summary.get("skipped_digest") in (None, digest(lines)):
+            return set(lines)
+    except (FileNotFoundError, InputError, LookupError, TypeError):
+        pass
+    raise InputError(f"{path} is damaged or missing. {_AGAIN}")
+
+
 def open_maps(folder: str | os.PathLike[str], method: str | None = None) -> Maps:
     """The maps that `attribute` stored in `folder`. `method` may be left out if there is only one.
 
@@ -93,7 +114,6 @@ def open_maps(folder: str | os.PathLike[str], method: str | None = None) -> Maps
         ValueError: if the store is missing, unfinished, damaged or of a newer format, or lacks the method.
     """
     folder = Path(folder)
-    again = "Run the same `attnkern attribute` command again."
     try:
         summary = json.loads((folder / SUMMARY).read_bytes())
         if summary["format_version"] > FORMAT_VERSION:
@@ -104,10 +124,10 @@ def open_maps(folder: str | os.PathLike[str], method: str | None = None) -> Maps
         maps = Maps(folder, summary, methods[0] if method is None else method)
     except (FileNotFoundError, NotADirectoryError):
         if (folder / MANIFEST).exists():
-            raise InputError(f"the run in {folder} is not finished. {again}") from None
+            raise InputError(f"the run in {folder} is not finished. {_AGAIN}") from None
         raise InputError(f"{folder} holds no maps. Give the --out folder of `attnkern attribute`.") from None
     except (json.JSONDecodeError, UnicodeError, LookupError, TypeError):
-        raise InputError(f"{folder / SUMMARY} is damaged. {again}") from None
+        raise InputError(f"{folder / SUMMARY} is damaged. {_AGAIN}") from None
     if method is None and len(methods) > 1:
         raise InputError(f"{folder} holds {', '.join(methods)}. Say which method to open.")
     if maps.method not in methods:

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+from attnkern._checksums import digest
 from attnkern._runs import FORMAT_VERSION, SKIPPED, SUMMARY, Json, write_json, write_text
 from attnkern.attribution import _shards
 from attnkern.attribution._guards import FLAGS
@@ -60,16 +61,18 @@ def finish(folder: Path, manifest: Json) -> AttributionResult:
         for method, flags in notes["flagged"].items():
             for name, count in flags.items():
                 flagged[method][name].update(count)
+    write_text(folder / SKIPPED, "".join(json.dumps({"line": line, "reason": why}) + "\n" for line, why in skipped))
     summary = {
         "format_version": FORMAT_VERSION,
         **{name: manifest[name] for name in ("command", "inputs", "settings")},
+        "extra_settings": manifest.get("extra_settings", {}),
         "environments": environments,
         "pairs": sum(shards),
         "rows": rows,
         "skipped": Counter(reason for _, reason in skipped),
         "flagged": flagged,
         "shards": shards,
+        "skipped_digest": digest(sorted(line for line, _ in skipped)),
     }
-    write_text(folder / SKIPPED, "".join(json.dumps({"line": line, "reason": why}) + "\n" for line, why in skipped))
     write_json(folder / SUMMARY, summary)
     return AttributionResult(folder, json.loads(json.dumps(summary)))

@@ -2,18 +2,21 @@
 
 import copy
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from attnkern._checksums import digest
 from attnkern._errors import InputError
 from attnkern._runs import Json
 from attnkern._tf32 import allows_tf32
 from attnkern._transfer import Readback, upload
 from attnkern.attribution._tokens import Pair, vocabulary_digest
 from attnkern.corpus._pairs import Filters, TextPair
+from attnkern.hf._behaviour import SAMPLE_LINES, config_settings, sample_output
 from attnkern.hf._languages import choose_prefix, set_languages
 from attnkern.hf._loading import evaluating, fingerprint, source_limit
 from attnkern.hf._network import take_apart
@@ -76,6 +79,19 @@ class Teacher:
             "max_length": self.limit,
             **({"truncate": True} if truncate else {}),
         }
+
+    def extra_settings(self, texts: Iterable[TextPair]) -> Json:
+        """What else decides the maps of `texts`."""
+        sample = (self.tokenise(text, Filters()) for text in itertools.islice(texts, SAMPLE_LINES))
+        ids = [(x.source, x.target, self.baseline(x.source)) for x in sample if isinstance(x, Pair)]
+        return {**self.behaviour, "token_ids": digest(ids)}
+
+    @functools.cached_property
+    def behaviour(self) -> Json:
+        """The extra settings that do not depend on the text."""
+        shared_ids = min(self.model.get_encoder().embed_tokens.num_embeddings, len(self.network.output_weight))
+        output = sample_output(lambda *ids: self.log_probabilities(*ids).tolist(), shared_ids, self.dtype)
+        return {**config_settings(self.model.config), **output}
 
     def twin(self, differentiable: bool) -> Any:
         """The model in eval mode, with modules of its own and the same storage. Hooks on it never reach the user's."""

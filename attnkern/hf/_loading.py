@@ -32,11 +32,28 @@ def resolve_model(
         raise InputError("a loaded model is used as it is. Call model.to() in place of giving device or dtype.")
     else:
         name = model.name_or_path
+    check_in_memory(model)
     if tokenizer is None and not name:
         raise InputError("this model was not loaded by name, so its tokenizer must be given too.")
     if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
         tokenizer = load_tokenizer(os.fspath(tokenizer or name))
     return name or type(model).__name__, model, tokenizer
+
+
+def check_in_memory(model: torch.nn.Module) -> None:
+    if absent := [name for name, weight in model.named_parameters() if weight.is_meta]:
+        raise InputError(
+            f"this model is offloaded: {absent[0]} is not in memory. Load it whole on one device, without device_map."
+        )
+
+
+def check_one_device(model: torch.nn.Module) -> None:
+    """For a study that runs the model's parts itself, and so goes round the hooks that move tensors between them."""
+    check_in_memory(model)
+    if len(devices := sorted({str(weight.device) for weight in model.parameters()})) > 1:
+        raise InputError(
+            f"this model is spread over {' and '.join(devices)}. Load it on one device, without device_map."
+        )
 
 
 def source_limit(given: int | None, positions: int | None, tokenizer: Any) -> int:

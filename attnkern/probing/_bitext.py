@@ -31,10 +31,10 @@ class Bitext:
         return self[:-count], self[-count:]
 
 
-def read_bitext(corpus: Pairs, languages: Sequence[str], longest: int) -> tuple[Bitext, Counter[str]]:
+def read_bitext(corpus: Pairs, tokenisers: Sequence[Moses], longest: int) -> tuple[Bitext, Counter[str]]:
     """The pairs with up to `longest` tokens a side, and how many others were skipped for each reason."""
     text, skipped = Bitext([], [], [], []), Counter[str]()
-    first, second = (Moses(language) for language in languages)
+    first, second = tokenisers
     for pair in corpus:
         reference = pair.target or ""
         source, target = list(map(sys.intern, first.split(pair.source))), list(map(sys.intern, second.split(reference)))

@@ -14,12 +14,14 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from attnkern._checksums import digest
 from attnkern._errors import InputError
 from attnkern._ranks import Member, joining
 from attnkern._runs import FORMAT_VERSION, SKIPPED, Json, Run, open_run, write_text
 from attnkern.corpus._pairs import Pairs
 from attnkern.probing._result import OUTPUTS, TOKENS, ProbeResult, finish
 from attnkern.probing._study import Study
+from attnkern.report._probe import check_lines
 
 _WINDOW = 8  # batches. Lines are sorted by length, and saved, a window at a time.
 _PARTS = "part-*.json"
@@ -31,12 +33,14 @@ class Job:
     study: Study
     folder: Path
     settings: Json
+    extra_settings: Json
     inputs: Json
     batch_size: int
 
     def run(self, overwrite: bool, progress: bool) -> ProbeResult:
         with joining(self.folder, overwrite) as member:
             with self._opened(member, overwrite) as run:
+                self._check_logs(run)
                 done = self._take_in_parts(run)
             self._work(member, done, progress and member.rank == 0)
             with self._opened(member) as run:
@@ -44,9 +48,9 @@ class Job:
                     if member.world == 1:
                         raise InputError(f"{self.folder} lost results during this run. Run the same command again.")
                     return ProbeResult(self.folder, {})
+                result = finish(self.folder)
                 for path in self.folder.glob(_PARTS):  # from an attempt with another batch size
                     path.unlink()
-                result = finish(self.folder)
         if result.summary["sentences"]["probed"] == 0:
             limit, cap = self.settings["max_source_tokens"], self.settings["decoding"]["max_new_tokens"]
             also = f", with a reference of 1 to {cap}" if "reference" in self.settings else ""
@@ -61,9 +65,16 @@ class Job:
             outputs = [*OUTPUTS, *(path.name for path in self.folder.glob(_PARTS))]
             with open_run(
                 self.folder, "probe", self.settings, inputs=self.inputs, logs=[TOKENS, SKIPPED], outputs=outputs,
-                overwrite=overwrite,
+                extra_settings=self.extra_settings, overwrite=overwrite,
             ) as run:  # fmt: skip
                 yield run
+
+    def _check_logs(self, run: Run) -> None:
+        """Before anything is added to them. Complete ones are checked when they are counted."""
+        if run.progress.get("lines", 0) < self.corpus.source.lines:
+            check_lines(self.folder, run.manifest, run.manifest["logs"])  # which needs no checksum
+            for name in (TOKENS, SKIPPED):
+                run.check_log(name)
 
     def _work(self, member: Member, done: int, progress: bool) -> None:
         """Ranks may start from different values of `done`, but those are whole windows apart."""
@@ -97,7 +108,10 @@ class Job:
                 self._commit(run, start, part)
                 self._take_in_parts(run)
             elif start > done:
-                write_text(self._part_path(start), json.dumps({"format_version": FORMAT_VERSION, **part}))
+                write_text(
+                    self._part_path(start),
+                    json.dumps({"format_version": FORMAT_VERSION, **part, "digest": digest(part)}),
+                )
 
     def _take_in_parts(self, run: Run) -> int:
         """Move the parts that come next into the logs. Returns how many lines those then hold."""
@@ -119,6 +133,8 @@ class Job:
     def _read_part(self, start: int) -> Json | None:
         """None if it has still to be computed."""
         try:
-            return json.loads(self._part_path(start).read_bytes())
-        except (FileNotFoundError, ValueError):
+            stored = json.loads(self._part_path(start).read_bytes())
+            part = {name: stored[name] for name in (TOKENS, SKIPPED, "environment")}
+        except (FileNotFoundError, ValueError, LookupError, TypeError):
             return None
+        return part if stored.get("digest") in (None, digest(part)) else None

@@ -29,14 +29,20 @@ class LSTMTranslator(Translator):
     start, end, unknown, banned = START, END, UNKNOWN, (PAD, START)
 
     def __init__(
-        self, shape: Shape, source: Vocabulary, target: Vocabulary, source_lang: str, target_lang: str
+        self,
+        shape: Shape,
+        source: Vocabulary,
+        target: Vocabulary,
+        source_lang: str,
+        target_lang: str,
+        curly_apostrophes: bool = True,
     ) -> None:
         super().__init__()
-        self.shape = shape
+        self.shape, self.curly_apostrophes = shape, curly_apostrophes
         self.source_lang, self.target_lang = source_lang, target_lang
         self.source_vocabulary, self.target_vocabulary = source.names, target.names
         self._source, self._target = source, target
-        self._source_moses, self._target_moses = Moses(source_lang), Moses(target_lang)
+        self._source_moses, self._target_moses = (Moses(x, curly_apostrophes) for x in (source_lang, target_lang))
 
         width, layers = shape.width, range(shape.layers)
         self.source_embedding = nn.Embedding(len(source.names), width)

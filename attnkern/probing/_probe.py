@@ -1,8 +1,6 @@
 """`probe`: from a user's model, text and options to a job."""
 
 import contextlib
-import hashlib
-import json
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -11,6 +9,7 @@ from typing import Any
 
 import torch
 
+from attnkern._checksums import digest
 from attnkern._errors import InputError, check_counts
 from attnkern._interventions import check_name
 from attnkern._ranks import rank_device
@@ -133,7 +132,9 @@ def probe(
                 settings["reference"], inputs["reference"] = corpus.target.digest, corpus.target.name
             folder = _default_folder(inputs["model"], settings) if out is None else Path(out)
             size = batch_size or (64 if study.environment["device"] == "cpu" else 256)
-            return Job(corpus, study, folder, settings, inputs, size).run(overwrite, progress)
+            return Job(corpus, study, folder, settings, study.extra_settings(corpus), inputs, size).run(
+                overwrite, progress
+            )
 
 
 def _languages(model: object, source: str | None, target: str | None) -> tuple[str, str]:
@@ -161,6 +162,5 @@ def _open_text(source: Source | None, reference: Source | None, options: Options
 
 
 def _default_folder(model: str, settings: Json) -> Path:
-    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
     label = re.sub(r"[^\w.-]", "_", Path(model).name, flags=re.ASCII)[:64]
-    return Path("runs", f"probe-{label}-{digest[:8]}")
+    return Path("runs", f"probe-{label}-{digest(settings)[:8]}")

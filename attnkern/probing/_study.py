@@ -1,14 +1,18 @@
 """A model made ready for one experiment: text goes in, and the stored records come out."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from attnkern._checksums import digest
 from attnkern._errors import InputError
 from attnkern._runs import Json, versions
 from attnkern.backends._select import resolve
 from attnkern.corpus._corpus import Line
 from attnkern.corpus._pairs import TextPair
+from attnkern.hf._behaviour import SAMPLE_LINES, sample_output
+from attnkern.hf._loading import check_one_device
 from attnkern.hf._sides import target_tokenizer
 from attnkern.probing._options import Options
 from attnkern.probing._records import describe
@@ -26,6 +30,7 @@ class _Sentence(NamedTuple):
 
 class Study:
     def __init__(self, model: Any, tokenizer: Any, function_words: FunctionWords, options: Options) -> None:
+        check_one_device(model)
         weight = next(model.parameters())
         try:
             backend = resolve(options.backend, weight.device, weight.dtype)
@@ -59,6 +64,18 @@ class Study:
             **{name: setting for name, setting in optional.items() if setting},
         }
         self.environment: Json = {"backend": backend, "device": weight.device.type, "versions": versions()}
+
+    def extra_settings(self, texts: Iterable[TextPair]) -> Json:
+        subject, sample = self._subject, list(itertools.islice(texts, SAMPLE_LINES))
+        sources = subject.sources([Line(text.number, text.source) for text in sample])
+        references = [subject.reference(Line(text.number, text.target)) for text in sample if text.target]
+
+        def log_probabilities(source: list[int], target: list[int]) -> list[float]:
+            [(_, [trace])] = subject.engine.translations([source[: subject.limit]], 1, [target])
+            return trace.logprobs
+
+        output = sample_output(log_probabilities, subject.shared_ids, subject.dtype)
+        return {**subject.extra_settings, "token_ids": digest([sources, references]), **output}
 
     def run(
         self, texts: Sequence[TextPair], batch_size: int, advance: Callable[[int], object]

@@ -8,8 +8,11 @@ from typing import Any
 
 import torch
 
+from attnkern._checksums import digest
 from attnkern._errors import InputError
+from attnkern._runs import Json
 from attnkern.corpus._corpus import Line
+from attnkern.hf._behaviour import config_settings
 from attnkern.hf._languages import choose_prefix, set_languages
 from attnkern.hf._loading import fingerprint, source_limit
 from attnkern.hf._network import take_apart
@@ -28,6 +31,8 @@ class Subject(abc.ABC):
     tokenizer: Any  # as far as a `Labeller` needs one
     dtype: torch.dtype
     digest: str  # of the weights and the vocabulary
+    extra_settings: Json  # what else is known to decide its results
+    shared_ids: int  # how many ids both sides have
     prefix: str
     limit: int  # of a source's tokens
     unused_penalties: Sequence[str] = ()
@@ -74,6 +79,10 @@ class Pretrained(Subject):
         # A Marian tokenizer with two vocabularies names only target tokens.
         separate = tokenizer.get_src_vocab() if getattr(tokenizer, "separate_vocabs", False) else {}
         self._source_names = {index: name for name, index in separate.items()}
+
+        self.shared_ids = min(self._vocabulary, self._outputs)
+        target_names = digest(getattr(tokenizer, "target_encoder", None))
+        self.extra_settings = {**config_settings(model.config), "target_vocabulary": target_names}
 
         layers = network.decoder.layers
         experiment = options.experiment(len(layers), layers[0].own.heads)
@@ -123,6 +132,7 @@ class Own(Subject):
         self.tokenizer = _Spelling(model)
         self.dtype, self.digest = next(model.parameters()).dtype, fingerprint(model, self.tokenizer)
         self.prefix, self.limit = options.prefix or "", options.max_source_tokens or DEFAULT_SOURCE_LIMIT
+        self.extra_settings, self.shared_ids = {}, min(len(model.source_vocabulary), len(model.target_vocabulary))
         self.rules = rules_of(model, options.max_new_tokens)
         self.engine = RecurrentEngine(model, self.rules, options.experiment(1, 1), options.backend)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from attnkern._checksums import digest
 from attnkern._errors import InputError, check_choices, check_counts
 from attnkern._fitting import CHECKPOINT, Recipe, TrainResult, check_seed, check_split, fit, join
 from attnkern._runs import FORMAT_VERSION, SUMMARY, Json, open_run, read_summary, versions, write_json, write_text
@@ -19,9 +20,9 @@ from attnkern.corpus._pairs import open_pairs
 from attnkern.hf._languages import language_of
 from attnkern.probing._bitext import Bitext, Numbered, read_bitext
 from attnkern.probing._lstm import LSTMTranslator, Shape
-from attnkern.probing._moses import END, Vocabulary
+from attnkern.probing._moses import END, Moses, Vocabulary
 from attnkern.probing._recurrent import DEFAULT_SOURCE_LIMIT, RecurrentEngine, rules_of
-from attnkern.probing._saved import COMMAND, CONFIG, WEIGHTS, save_lstm
+from attnkern.probing._saved import COMMAND, CONFIG, CURLY, WEIGHTS, check_lstm, knows_curly_apostrophes, save_lstm
 
 TRANSLATIONS = "translations.txt"
 
@@ -106,15 +107,21 @@ def train_lstm(
 
     languages = language_of(source_lang), language_of(target_lang)
     given = {"train": (source, target), "valid": (valid_source, valid_target), "test": (test_source, test_target)}
-    texts, inputs, digests, skipped = _read(given, languages)
+    curly = overwrite or knows_curly_apostrophes(Path(out))
+    texts, inputs, digests, skipped = _read(given, languages, curly)
     settings = {**digests, "languages": languages, "size": size, **dataclasses.asdict(chosen), "seed": seed}
-    model, examples = _build(texts, chosen, languages, seed)
+    model, examples = _build(texts, chosen, languages, curly, seed)
 
     folder, outputs = Path(out), [CHECKPOINT, CONFIG, WEIGHTS, TRANSLATIONS, SUMMARY]
-    opening = open_run(folder, COMMAND, settings, inputs=inputs, logs=[], outputs=outputs, overwrite=overwrite)
+    extra = {CURLY: curly, "token_ids": digest([texts["train"].sources, texts["train"].targets])}
+    opening = open_run(
+        folder, COMMAND, settings, inputs=inputs, logs=[], outputs=outputs, extra_settings=extra, overwrite=overwrite
+    )
     with opening if team.leads else contextlib.nullcontext() as run:
         team.wait()
         if (folder / SUMMARY).exists():
+            if run is not None:
+                check_lstm(run)
             return TrainResult(folder, read_summary(folder) if team.leads else None)
         history = fit(
             model, examples["train"], examples["valid"], recipe, seed=seed, folder=folder, team=team,
@@ -124,6 +131,7 @@ def train_lstm(
             return TrainResult(folder, None)
         save_lstm(model, folder)
         run.commit({}, {"steps": history[-1]["step"]}, {"device": team.device.type, "versions": versions()})
+        run.seal([CONFIG, WEIGHTS])
         summary = {
             "format_version": FORMAT_VERSION,
             **{name: run.manifest[name] for name in ("command", "inputs", "settings", "environments")},
@@ -141,7 +149,7 @@ def train_lstm(
 
 
 def _read(
-    given: Mapping[str, tuple[Source | None, Source | None]], languages: tuple[str, str]
+    given: Mapping[str, tuple[Source | None, Source | None]], languages: tuple[str, str], curly: bool
 ) -> tuple[dict[str, Bitext], Json, Json, Json]:
     """By split: the pairs, the inputs' names, their digests, and the counts of skipped pairs."""
     texts, names, digests, skipped = {}, {}, {}, {}
@@ -151,7 +159,8 @@ def _read(
             continue
         with open_pairs(source, target, languages=languages, need_target=True) as corpus:
             assert corpus.target is not None
-            texts[split], counts = read_bitext(corpus, languages, DEFAULT_SOURCE_LIMIT if split == "test" else _LONGEST)
+            longest = DEFAULT_SOURCE_LIMIT if split == "test" else _LONGEST
+            texts[split], counts = read_bitext(corpus, [Moses(language, curly) for language in languages], longest)
             names[split] = {"source": corpus.source.name, "target": corpus.target.name}
             digests[split], skipped[split] = [corpus.source.digest, corpus.target.digest], dict(counts)
     if "valid" not in texts:
@@ -160,14 +169,14 @@ def _read(
 
 
 def _build(
-    texts: Mapping[str, Bitext], size: Size, languages: tuple[str, str], seed: int
+    texts: Mapping[str, Bitext], size: Size, languages: tuple[str, str], curly: bool, seed: int
 ) -> tuple[LSTMTranslator, dict[str, Numbered]]:
     train = texts["train"]
     source, target = (Vocabulary.of(side, _MOST_WORDS, size.least_count) for side in (train.sources, train.targets))
     examples = {split: Numbered(text, source, target) for split, text in texts.items()}
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        model = LSTMTranslator(size.shape, source, target, *languages)
+        model = LSTMTranslator(size.shape, source, target, *languages, curly)
     # Otherwise the first steps saturate the tanh below the output layer to learn these shares.
     model.output.bias.detach().copy_(examples["train"].log_shares(len(target.names)))
     return model, examples

@@ -1,14 +1,15 @@
 """The probe's report, from a run's manifest and logs alone."""
 
 import base64
+import heapq
 import itertools
 import json
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from attnkern._errors import InputError
-from attnkern._runs import FORMAT_VERSION, SKIPPED, SUMMARY, Json, read_log, write_text
+from attnkern._runs import FORMAT_VERSION, SKIPPED, SUMMARY, Json, check_records, read_log, write_text
 from attnkern.report import _probe_tables
 from attnkern.report._charts import Chart, bars
 from attnkern.report._kinds import AGGREGATED, MEANINGS, row_names
@@ -29,18 +30,36 @@ _SHOWN = (
 
 def read(folder: Path, manifest: Json) -> Json:
     """The run's summary, counted afresh from its logs."""
+    check_lines(folder, manifest, {})
+    for name in (TOKENS, SKIPPED):
+        check_records(folder, manifest, name)
     figures = summarise(read_log(folder / TOKENS), read_log(folder / SKIPPED), manifest["settings"])
-    found = sum(figures["sentences"][fate] for fate in ("probed", "blank", "too_long"))
-    if found < (expected := manifest["progress"].get("lines", 0)):
-        raise InputError(
-            f"{folder} is damaged: its logs hold {found:,} of the {expected:,} lines that were written to them. "
-            "Run the probe again with --overwrite."
-        )
     return {
         "format_version": FORMAT_VERSION,
         **{name: manifest[name] for name in ("command", "inputs", "settings", "environments")},
         **figures,
     }
+
+
+def check_lines(folder: Path, manifest: Json, sizes: Mapping[str, int]) -> None:
+    """Refuse logs that do not hold each line that is done once, in order. `sizes` limits the bytes that are read."""
+
+    def damaged(fault: str) -> InputError:
+        return InputError(f"{folder} is damaged: {fault}. Restore its logs, or run the probe again with --overwrite.")
+
+    def lines(name: str) -> Iterator[tuple[int, str]]:
+        for record in read_log(folder / name, sizes.get(name)):
+            if not isinstance(record, dict) or not isinstance(record.get("line"), int):
+                raise damaged(f"{name} has a record with no line")
+            yield record["line"], name
+
+    found, last = 0, -1
+    for line, name in heapq.merge(lines(TOKENS), lines(SKIPPED)):
+        if line <= last:
+            raise damaged(f"{name} has input line {line:,} twice, or out of order")
+        found, last = found + 1, line
+    if found != (expected := manifest["progress"].get("lines", 0)):
+        raise damaged(f"its logs hold {found:,} of the {expected:,} lines that were written to them")
 
 
 def write(folder: Path, summary: Json) -> Path:
@@ -66,8 +85,9 @@ def write(folder: Path, summary: Json) -> Path:
 
 def fragment(summary: Json, page: Path) -> str:
     """The main chart and tables for a notebook."""
-    sheets = {name: _probe_tables.SHEETS[name](summary) for name in ("preservation", "logprob_change", "sweep")}
-    tables = [*sheets["preservation"].tables, *sheets["logprob_change"].tables, *sheets["sweep"].tables[:1]]
+    whole = ("preservation", "without_repeats", "logprob_change")
+    sheets = {name: _probe_tables.SHEETS[name](summary) for name in (*whole, "sweep")}
+    tables = [*(table for name in whole for table in sheets[name].tables), *sheets["sweep"].tables[:1]]
     charts = [_charts(sheets)["preservation"]]
     about = {**facts(summary), "Report": str(page)}
     return "".join(render("notebook.html", facts=about, remarks=remarks(summary), charts=charts, tables=tables))

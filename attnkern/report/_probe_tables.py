@@ -7,7 +7,7 @@ from attnkern._runs import Json
 from attnkern.report._bootstrap import RESAMPLES
 from attnkern.report._kinds import CLASSES, PAPER, PAPER_SHARES
 from attnkern.report._summary import RARE
-from attnkern.report._tables import Cell, Column, Sheet, Table, figure
+from attnkern.report._tables import Cell, Column, Sheet, Table, counted, figure
 
 UNITS = {"tokens": "tokens", "words": "whole words"}
 _PAPER = "The paper is Moradi, Kambhatla and Sarkar (2019): an LSTM on IWSLT 2014, German to English."
@@ -82,6 +82,32 @@ def preservation(summary: Json) -> Sheet:
     return Sheet(records, tables)
 
 
+def without_repeats(summary: Json) -> Sheet:
+    """The rates of `preservation`, without the translations that repeat themselves."""
+    if "repeats" not in summary:
+        return Sheet([], [])
+    units = summary["repeats"]["without"]
+    records = [
+        {"unit": unit, "kind": kind, "class": label, "preserved": preserved[label], "counted": counts["counted"][label]}
+        | {"percent": percentage(preserved[label], counts["counted"][label])}
+        for unit, counts in units.items()
+        for kind, preserved in counts["preserved"].items()
+        for label in CLASSES
+    ]
+    percents = {(record["kind"], record["unit"], record["class"]): record["percent"] for record in records}
+    places = list(itertools.product(UNITS, CLASSES))
+    rows = [
+        [Cell(kind), *(Cell(figure(percents.get((kind, *place)))) for place in places)]
+        for kind in units["tokens"]["preserved"]
+    ]
+    rows.append([Cell("out of"), *(Cell(f"{units[unit]['counted'][label]:,}") for unit, label in places)])
+    columns = [Column("counterfactual", text=True), *(Column(label, UNITS[unit]) for unit, label in places)]
+    title = (
+        f"Per cent preserved, without the {counted(summary['repeats']['sentences'], 'translation')} caught in a loop"
+    )
+    return Sheet(records, [Table(title, columns, rows)])
+
+
 def logprob_change(summary: Json) -> Sheet:
     if not (changes := summary.get("logprob_change")):
         return Sheet([], [])
@@ -137,7 +163,7 @@ def _ranked(ranking: str, text: str, preserved: int, seen: int) -> list[Cell]:
 
 def sweep(summary: Json) -> Sheet:
     """Heat maps: layers by heads for each counterfactual, or layers by counterfactuals."""
-    counted = summary["tokens"]["counted"]
+    totals = summary["tokens"]["counted"]
     records = [
         {
             "layer": cell["layer"],
@@ -145,8 +171,8 @@ def sweep(summary: Json) -> Sheet:
             "kind": kind,
             "class": label,
             "preserved": preserved[label],
-            "counted": counted[label],
-            "percent": percentage(preserved[label], counted[label]),
+            "counted": totals[label],
+            "percent": percentage(preserved[label], totals[label]),
             "logprob_change": cell["logprob_change"].get(kind, {}).get(label),
         }
         for cell in summary.get("sweep", ())
@@ -184,4 +210,11 @@ def _heat_map(kind: str | None, label: str, records: Sequence[Json]) -> Table:
     )
 
 
-SHEETS = {"shares": shares, "preservation": preservation, "logprob_change": logprob_change, "top": top, "sweep": sweep}
+SHEETS = {
+    "shares": shares,
+    "preservation": preservation,
+    "without_repeats": without_repeats,
+    "logprob_change": logprob_change,
+    "top": top,
+    "sweep": sweep,
+}

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from attnkern._runs import Json
 from attnkern.report._kinds import CLASSES
-from attnkern.report._probe_tables import percentage, sweep
+from attnkern.report._probe_tables import percentage, sweep, without_repeats
 from attnkern.report._tables import counted, figure, to_text
 
 
@@ -38,7 +38,7 @@ def facts(summary: Json) -> dict[str, str]:
 
 
 def remarks(summary: Json) -> list[str]:
-    """Whatever was left out or cut short."""
+    """Whatever was left out, cut short or caught in a loop."""
     settings = summary["settings"]
     longest, cap = settings["max_source_tokens"], settings["decoding"]["max_new_tokens"]
     either = f", or a reference of over {cap:,}" if "reference" in settings else ""
@@ -51,8 +51,12 @@ def remarks(summary: Json) -> list[str]:
     found = []
     for name, (noun, fate) in fates.items():
         if count := summary["sentences"].get(name):
-            lines = ", ".join(map(str, summary["first_lines"][name][:10])) + (", ..." if count > 10 else "")
-            found.append(f"{counted(count, noun)} {fate}: line{'s' * (count > 1)} {lines}")
+            found.append(f"{counted(count, noun)} {fate}: {_lines(summary['first_lines'][name])}")
+    if repeats := summary.get("repeats"):
+        total = summary["tokens"]["counted"]["all"]
+        share = f"{total - repeats['without']['tokens']['counted']['all']:,} of the {total:,} tokens"
+        looping = counted(repeats["sentences"], "translation")
+        found.append(f"{looping} caught in a loop that repeats, with {share}: {_lines(repeats['first_lines'])}")
     if summary["forced_tokens"]:
         found.append(f"{counted(summary['forced_tokens'], 'forced token')} not counted")
     if count := summary.get("mispredicted_tokens"):
@@ -60,6 +64,11 @@ def remarks(summary: Json) -> list[str]:
     if settings["unused_penalties"]:
         found.append(f"Not applied from the model's generation config: {', '.join(settings['unused_penalties'])}")
     return found
+
+
+def _lines(numbers: Sequence[int]) -> str:
+    listed = ", ".join(map(str, numbers[:10])) + (", ..." if len(numbers) > 10 else "")
+    return f"line{'s' * (len(numbers) > 1)} {listed}"
 
 
 def describe(summary: Json) -> str:
@@ -77,7 +86,7 @@ def describe(summary: Json) -> str:
     for row in units[0]["preserved"]:
         lines.append(line(row, (figure(share(unit, row, label)) for unit in units for label in CLASSES)))
     lines.append(line("out of", (f"{unit['counted'][label]:,}" for unit in units for label in CLASSES)))
-    for table in sweep(summary).tables[:1]:
+    for table in (*without_repeats(summary).tables, *sweep(summary).tables[:1]):
         lines += ["", to_text(table, details=False)]
     if found := remarks(summary):
         lines += ["", *found]

@@ -12,6 +12,7 @@ import numpy as np
 from attnkern._runs import Json
 from attnkern.report._bootstrap import RESAMPLES, Ratios
 from attnkern.report._kinds import CLASSES, MEAN_RATE, preserved_by_row, row_names
+from attnkern.report._repeats import repeats_itself
 
 TOP = 20
 RARE = 20  # coverage ranks only what was seen more often than this
@@ -21,7 +22,7 @@ _LINES_LISTED = 100
 def summarise(sentences: Iterable[Json], skipped: Iterable[Json], settings: Json) -> Json:
     totals: Counter[str] = Counter()
     fates = ["cut", "blank", "too_long", *(["source_cut"] if settings.get("truncate") else [])]
-    lines: dict[str, list[int]] = {fate: [] for fate in fates}
+    lines: dict[str, list[int]] = {fate: [] for fate in (*fates, "repeats")}
 
     def note(fate: str, line: int) -> None:
         totals[fate] += 1
@@ -38,13 +39,21 @@ def summarise(sentences: Iterable[Json], skipped: Iterable[Json], settings: Json
                     note(fate, sentence["line"])
             totals.update(probed=1, forced=sum(sentence["forced"]))
             totals["mispredicted"] += sum(token is not None for token in sentence.get("predicted", ()))
-            tally.add(sentence)
+            if repeats := repeats_itself(sentence["tokens"]):
+                note("repeats", sentence["line"])
+            tally.add(sentence, repeats)
+        looping = {
+            "sentences": totals["repeats"],
+            "first_lines": lines.pop("repeats"),
+            "without": tally.without_repeats(),
+        }
         return {
             "sentences": {name: totals[name] for name in ("probed", *lines)},
             "first_lines": lines,
             "forced_tokens": totals["forced"],
             **({"mispredicted_tokens": totals["mispredicted"]} if "reference" in settings else {}),
             "bootstrap": {"resamples": RESAMPLES, "seed": settings["seed"]},
+            **({"repeats": looping} if totals["repeats"] else {}),
             **tally.figures(settings["seed"]),
         }
 
@@ -87,11 +96,12 @@ class _Tally:
         # For tokens and then for words, the class's share and its rows; and then the change in log-probability.
         self._sections = np.cumsum([1, len(self._rows), 1, len(self._whole), len(self._kinds)])
         self._ratios = Ratios(spool, (self._sections[-1], len(CLASSES)))
+        self._without_repeats = np.zeros_like(self._ratios.sums)
         # By class and text: how often each row preserved it, and last how often it was seen.
         self._vocabulary: dict[str, dict[tuple[str, str], np.ndarray]] = {"tokens": {}, "words": {}}
         self._sweep: dict[tuple[int, int | None], np.ndarray] = {}
 
-    def add(self, sentence: Json) -> None:
+    def add(self, sentence: Json, repeats: bool) -> None:
         free = [step for step, forced in enumerate(sentence["forced"]) if not forced]
         # Under a reference, a class describes the model's own choice only where that is the reference's token.
         wrong = {step for step, token in enumerate(sentence.get("predicted", ())) if token is not None}
@@ -112,7 +122,9 @@ class _Tally:
         for values, members in ((flags[:, steps], token_members), (by_word, _members(word_classes))):
             parts += [np.array([[members.sum(axis=0)], [[len(members)] * len(CLASSES)]]), _sums(values, members)]
         parts.append(_sums(self._changes(sentence)[:, steps], token_members))
-        self._ratios.add(np.concatenate(parts, axis=1))
+        self._ratios.add(figures := np.concatenate(parts, axis=1))
+        if not repeats:
+            self._without_repeats += figures
 
         for cell in sentence.get("sweep", ()):
             values = np.concatenate([preserved_by_row(cell, self._sweep_rows), self._changes(cell)])
@@ -131,15 +143,29 @@ class _Tally:
         for key, count in zip(zip(classes, texts, strict=True), counts, strict=True):
             seen[key] = seen.get(key, 0) + count
 
+    def without_repeats(self) -> Json:
+        return self._counts(np.split(self._without_repeats, self._sections[:-1], axis=1))
+
+    def _units(self) -> list[tuple[str, list[str], int]]:
+        """Each unit, its rows, and the first of its two sections."""
+        return [("tokens", self._rows, 0), ("words", [self._rows[index] for index in self._whole], 2)]
+
+    def _counts(self, sums: Sequence[np.ndarray]) -> Json:
+        return {
+            unit: {
+                "counted": _named([unit], sums[share][0], _count)[unit],
+                "preserved": _named(rows, sums[share + 1][0], _count),
+            }
+            for unit, rows, share in self._units()
+        }
+
     def figures(self, seed: int) -> Json:
         sums = np.split(self._ratios.sums, self._sections[:-1], axis=1)
         bounds = np.split(self._ratios.intervals(seed), self._sections[:-1])
         whole = [self._rows[index] for index in self._whole]
-        found: Json = {}
-        for unit, rows, share in (("tokens", self._rows, 0), ("words", whole, 2)):
-            found[unit] = {
-                "counted": _named([unit], sums[share][0], _count)[unit],
-                "preserved": _named(rows, sums[share + 1][0], _count),
+        found = self._counts(sums)
+        for unit, rows, share in self._units():
+            found[unit] |= {
                 "share_intervals": _named([unit], 100 * bounds[share], _interval)[unit],
                 "intervals": _named(rows, 100 * bounds[share + 1], _interval),
             }

@@ -11,13 +11,15 @@ from torch import Tensor
 from attnkern._controls import BASELINE
 from attnkern._fitting import CHECKPOINT, Recipe, Team, TrainResult, fit
 from attnkern._runs import FORMAT_VERSION, SUMMARY, Json, Run, open_run, versions, write_json
+from attnkern._tensor_files import check_tensors
 from attnkern.attribution._teacher import Teacher
 from attnkern.backends._select import resolve
 from attnkern.hf._sides import target_tokenizer
-from attnkern.student._maps import Guided, normalise
+from attnkern.student._maps import Guided, normalise, teacher_behaviour
 from attnkern.student._marian import Lessons, build, learning
 from attnkern.student._options import Guidance, Shape
-from attnkern.student._student import RECORD, open_student, save_student, student_files
+from attnkern.student._splits import tokens_digest
+from attnkern.student._student import MODEL_FILES, RECORD, WEIGHTS, open_student, save_student, student_files
 from attnkern.student._testing import TRANSLATIONS, Test
 from attnkern.student._vocabulary import Vocabulary
 
@@ -73,6 +75,8 @@ class Job:
 
         with contextlib.ExitStack() as stack:
             run = stack.enter_context(self._open(folder, settings, overwrite)) if team.leads else None
+            if run is not None and not untrained:
+                check_student(run)
             team.wait()
             if untrained:
                 self._fit(folder, maps, run, team, checkpoint_steps, progress)
@@ -107,9 +111,21 @@ class Job:
         inputs: Json = {"teacher": self.teacher_name}
         for name, part in (("train", self.train), ("valid", self.valid)):
             inputs[name] = {**part.split.names, "maps": None if part.store is None else str(part.store.folder)}
-        tested = [f"{TRANSLATIONS}/{path.name}" for path in (folder / TRANSLATIONS).glob("*")]
-        outputs = [SUMMARY, *student_files(folder), CHECKPOINT, *tested]
-        return open_run(folder, "train", settings, inputs=inputs, logs=[], outputs=outputs, overwrite=overwrite)
+        outputs = [*_results(folder), *student_files(folder), CHECKPOINT]
+        extra = {
+            **teacher_behaviour(self.train.store),
+            "token_ids": tokens_digest([self.train.split, self.valid.split]),
+        }
+        return open_run(
+            folder,
+            "train",
+            settings,
+            inputs=inputs,
+            logs=[],
+            outputs=outputs,
+            extra_settings=extra,
+            overwrite=overwrite,
+        )
 
     def _fit(
         self, folder: Path, maps: list[list[Tensor] | None], run: Run | None, team: Team, every: int, progress: bool
@@ -130,17 +146,24 @@ class Job:
             "threads": torch.get_num_threads(),
             "versions": versions(),
         }
-        if run is not None:
-            run.commit({}, {}, environment)
+
+        def start() -> None:
+            if run is not None:
+                for name in _results(folder):  # of earlier weights, if the student's record was lost
+                    (folder / name).unlink(missing_ok=True)
+                run.commit({}, {}, environment)
+                run.seal([])
+
         with learning(model) as learner:
             epochs = fit(
                 learner, train, valid, self.recipe,
-                seed=self.seed, folder=folder, team=team, checkpoint_steps=every, progress=progress,
+                seed=self.seed, folder=folder, team=team, checkpoint_steps=every, progress=progress, on_start=start,
             )  # fmt: skip
         if run is not None:
             run.commit({}, {"epochs": epochs}, environment)
             own = None if isinstance(source.teacher_ids, range) else vocabularies
             save_student(folder, model, self.teacher.tokenizer, self.teacher.prefix, self._normalisation, own)
+            run.seal(name for name in student_files(folder) if (folder / name).exists())
             (folder / CHECKPOINT).unlink()
 
     def _vocabularies(self) -> tuple[Vocabulary, Vocabulary]:
@@ -167,3 +190,14 @@ class Job:
             source.pad,
             [(len(example.target), len(example.source)) for example in examples],
         )
+
+
+def check_student(run: Run) -> None:
+    """Refuse a trained student whose files are not as they were written."""
+    remedy = f"Restore it, or delete {run.folder} to train the student again."
+    run.check_outputs([RECORD, *MODEL_FILES], remedy)
+    check_tensors(run.folder / WEIGHTS, remedy)  # an older run sealed nothing
+
+
+def _results(folder: Path) -> list[str]:
+    return [SUMMARY, *(f"{TRANSLATIONS}/{path.name}" for path in (folder / TRANSLATIONS).glob("*"))]

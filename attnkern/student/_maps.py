@@ -1,8 +1,6 @@
 """The map that goes with each pair: from a store that was made for it, or drawn as a control."""
 
 import dataclasses
-import hashlib
-import json
 import math
 import os
 from collections import Counter
@@ -14,11 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from attnkern._checksums import digest
 from attnkern._controls import BASELINE, DRAWN, GENERATED, uses_reference
 from attnkern._errors import InputError
 from attnkern._fitting import held_out
-from attnkern._runs import SKIPPED, Json, read_log, read_manifest
-from attnkern.attribution._reader import Maps, open_maps
+from attnkern._runs import Json, extra_differences, read_manifest
+from attnkern.attribution._reader import Maps, open_maps, skipped_lines
 from attnkern.student._splits import Example, Split
 
 # A store's settings that may differ between the training, validation and test pairs of one student.
@@ -64,7 +63,8 @@ def check_alike(stores: Sequence[Maps]) -> None:
     first, *others = ({**store.summary["settings"], "method": store.method} for store in stores)
     for store, other in zip(stores[1:], others, strict=True):
         shared = (first.keys() & other.keys()) - set(_PER_SPLIT)
-        if changed := sorted(name for name in shared if first[name] != other[name]):
+        changed = sorted(name for name in shared if first[name] != other[name])
+        if changed := changed or extra_differences(teacher_behaviour(stores[0]), teacher_behaviour(store)):
             raise InputError(
                 f"the maps in {store.folder} and in {stores[0].folder} differ in {', '.join(changed)}. "
                 "Make all of a student's maps with the same teacher and options."
@@ -96,7 +96,7 @@ class Guided:
                     f"the maps in {store.folder} were made for another {side} ({settings['lines']:,} lines) than "
                     f"{split.names[side]} ({split.identity['lines']:,} lines). Run `attnkern attribute` on this text."
                 )
-        missing = {entry["line"] for entry in read_log(store.folder / SKIPPED)}
+        missing = skipped_lines(store)
         kept = [example for example in split.examples if example.line not in missing]
         if not kept:
             raise InputError(
@@ -151,8 +151,10 @@ class Guided:
         return found
 
 
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+def teacher_behaviour(store: Maps | None) -> Json:
+    """A store's extra settings, without the one that is about its text."""
+    extra = {} if store is None else store.summary.get("extra_settings", {})
+    return {name: value for name, value in extra.items() if name != "token_ids"}
 
 
 def _diagonal(example: Example) -> Tensor:

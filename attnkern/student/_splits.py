@@ -1,9 +1,11 @@
 """A parallel corpus in the teacher's tokens."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from attnkern._checksums import digest
 from attnkern._errors import InputError
 from attnkern._runs import Json
 from attnkern.attribution._teacher import Teacher
@@ -26,6 +28,10 @@ class Split:
     identity: Json  # their digests and their count of lines, under the names that a store has for them
     examples: list[Example]
     skipped: Counter[str]
+
+
+def tokens_digest(splits: Iterable[Split]) -> str:
+    return digest([[(example.source, example.target) for example in split.examples] for split in splits])
 
 
 def read_split(corpus: Pairs, teacher: Teacher, filters: Filters) -> Split:

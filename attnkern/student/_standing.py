@@ -6,9 +6,20 @@ from pathlib import Path
 
 from attnkern._controls import BASELINE, DRAWN, uses_reference
 from attnkern._errors import InputError
-from attnkern._runs import FORMAT_VERSION, SUMMARY, Json, read_summary, taking_turns, versions, write_json
+from attnkern._runs import (
+    FORMAT_VERSION,
+    SUMMARY,
+    Json,
+    Run,
+    read_manifest,
+    read_summary,
+    taking_turns,
+    versions,
+    write_json,
+)
 from attnkern.report import _student as report
 from attnkern.report._pages import REPORT
+from attnkern.student._job import check_student
 from attnkern.student._study import Cell, Study, Task
 from attnkern.student._task import OpenTask
 from attnkern.student._testing import decoding_name
@@ -43,9 +54,19 @@ def finished(task: OpenTask, cell: Cell) -> Json | None:
     with contextlib.suppress(InputError):
         summary = read_summary(task.student(cell))
         test = summary and summary["test"]
-        if test and test["decoding"] == task.test.decoding and (task.student(cell) / test["translations"]).exists():
+        if test and test["decoding"] == task.test.decoding and not (task.student(cell) / FAILURE).exists():
+            task.test.read(task.student(cell), test)  # raises if they are lost or changed
             return summary
     return None
+
+
+def is_intact(folder: Path) -> bool:
+    """Whether a finished student still has the files that it wrote. This reads them all."""
+    try:
+        check_student(Run(folder, read_manifest(folder)))
+    except InputError:
+        return False
+    return True
 
 
 def record(folder: Path, study: Study, task: OpenTask, entropies: bool = False) -> Json:

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 from tqdm import tqdm
 
 from attnkern._errors import InputError, check_counts
-from attnkern._runs import Json, write_text
+from attnkern._runs import Json, replacing, write_text
+from attnkern._tensor_files import check_tensors, with_checksum
 from attnkern._transfer import upload
 from attnkern.corpus._text import clean
 from attnkern.hf import load
@@ -25,6 +27,8 @@ from attnkern.student._vocabulary import Vocabulary
 
 RECORD = "student.json"  # written last, so it marks a whole model
 FORMAT = 1
+WEIGHTS = "model.safetensors"
+MODEL_FILES = ("config.json", "generation_config.json", WEIGHTS)
 
 _TOKENIZER = "teacher_tokenizer"  # a folder of its own, since a trimmed student would misread its ids
 _SENTENCES = 128  # decoded at a time, beams counted
@@ -105,8 +109,7 @@ class Student:
 def student_files(folder: Path) -> list[str]:
     """What `save_student` writes, or wrote, in `folder`."""
     tokenizer = [path.name for path in (folder / _TOKENIZER).glob("*")]
-    model = ["config.json", "generation_config.json", "model.safetensors"]
-    return [RECORD, *model, *tokenizer, *(f"{_TOKENIZER}/{name}" for name in tokenizer)]
+    return [RECORD, *MODEL_FILES, *tokenizer, *(f"{_TOKENIZER}/{name}" for name in tokenizer)]
 
 
 def save_student(
@@ -116,6 +119,9 @@ def save_student(
     source, target = [list(side.teacher_ids) for side in own] if own else (None, None)
     with without_bars():
         model.save_pretrained(folder)
+    weights = {name: x.clone() for name, x in load_file(folder / WEIGHTS).items()}  # not views of the file
+    with replacing(folder / WEIGHTS) as draft:
+        save_file(weights, draft, with_checksum(weights, {"format": "pt"}))
     tokenizer.save_pretrained(folder / _TOKENIZER)
     if not own:
         shutil.copytree(folder / _TOKENIZER, folder, dirs_exist_ok=True)
@@ -139,6 +145,8 @@ def open_student(folder: str | os.PathLike[str], device: str | torch.device | No
         raise InputError(f"{folder} holds no finished student. Give the --out folder of `attnkern train`.") from None
     except (json.JSONDecodeError, UnicodeError, LookupError, TypeError):
         raise InputError(f"{folder / RECORD} is damaged. Train the student again with --overwrite.") from None
+    if (folder / WEIGHTS).exists():
+        check_tensors(folder / WEIGHTS, "Restore it, or train the student again with --overwrite.")
     tokenizer = load_tokenizer(os.fspath(folder / _TOKENIZER))
     with without_bars(), loading("student", os.fspath(folder)):
         model = load(folder)

@@ -19,7 +19,8 @@ from attnkern._ranks import rank_and_world, rank_device
 from attnkern._runs import SUMMARY, Json, taking_turns, write_text
 from attnkern.report import _student as report
 from attnkern.report._pages import REPORT
-from attnkern.student._standing import FAILURE, SweepResult, finished, record, record_failure
+from attnkern.student._sharing import entering
+from attnkern.student._standing import FAILURE, SweepResult, finished, is_intact, record, record_failure
 from attnkern.student._study import Cell, Study, Task, read_study
 from attnkern.student._task import OpenTask, claiming, mark
 
@@ -46,7 +47,8 @@ def sweep(
         only: shell patterns for `TASK/CELL`, such as `"de-en/attention.*"`. Other cells are left as they are.
         device: by default the GPU if there is one, and under torchrun the rank's own.
         precision: as in `train`.
-        overwrite: discard the students that `out` holds. Their maps are kept.
+        overwrite: discard the students that `out` holds. Their maps are kept. It is refused while another process
+            of the sweep is running.
         progress: show progress on standard error.
 
     Raises:
@@ -64,8 +66,9 @@ def sweep(
         raise InputError("with --overwrite, one rank would discard another's work. Delete the students' folders first.")
     device = rank_device(device)
 
-    with _alone():
+    with _alone(), contextlib.ExitStack() as stack:
         worker = _Worker(plan, folder, join(device, precision), progress and rank == 0)
+        admit_others = stack.enter_context(entering(folder, overwrite))
         mark(folder, plan.settings, inputs={}, outputs=[SUMMARY, REPORT, report.RESULTS], overwrite=overwrite)
         errors = []
         for task in (task for task in plan.tasks if task.name in chosen):
@@ -75,6 +78,8 @@ def sweep(
                 errors.append(error)
                 summary = record_failure(folder, plan, task, str(error))
             else:
+                if task is plan.tasks[-1]:
+                    admit_others()
                 summary = worker.work(opened, chosen[task.name])
             with taking_turns(folder):
                 report.write(folder)
@@ -105,7 +110,7 @@ class _Worker:
     def _train(self, task: OpenTask, cell: Cell, wait: bool) -> None:
         folder = task.student(cell)
         with claiming(folder, wait):
-            if finished(task, cell):
+            if finished(task, cell) and is_intact(folder):
                 return
             (folder / FAILURE).unlink(missing_ok=True)
             self._say(f"{task.task.name}/{cell.name}")

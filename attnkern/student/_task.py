@@ -7,6 +7,7 @@ import shutil
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import filelock
 import torch
@@ -21,7 +22,7 @@ from attnkern.corpus._pairs import Filters, open_pairs
 from attnkern.hf._loading import resolve_model
 from attnkern.student._job import Job
 from attnkern.student._maps import Guided, entropy
-from attnkern.student._splits import read_split
+from attnkern.student._splits import read_split, tokens_digest
 from attnkern.student._study import SPLITS, Cell, Study, Task, Text
 from attnkern.student._testing import Test
 
@@ -37,10 +38,9 @@ def claiming(folder: Path, wait: bool) -> Iterator[None]:
         yield
 
 
-def mark(folder: Path, settings: Json, *, inputs: Json, outputs: list[str], overwrite: bool) -> None:
+def mark(folder: Path, settings: Json, **options: Any) -> None:
     """Record that `folder` is a sweep's, or check that it is this one's. Other processes may be doing the same."""
-    opening = open_run(folder, "sweep", settings, inputs=inputs, logs=[], outputs=outputs, overwrite=overwrite)
-    with taking_turns(folder), opening:
+    with taking_turns(folder), open_run(folder, "sweep", settings, logs=[], **options):
         pass
 
 
@@ -137,7 +137,8 @@ class OpenTask:
         inputs = {"teacher": self.task.teacher, **{split: found.names for split, found in self.splits.items()}}
         if overwrite and (self.folder / MANIFEST).exists() and (self.folder / "students").exists():
             shutil.rmtree(self.folder / "students")
-        mark(self.folder, settings, inputs=inputs, outputs=[], overwrite=overwrite)
+        extra = {**self._teacher.behaviour, "token_ids": tokens_digest(self.splits.values())}
+        mark(self.folder, settings, inputs=inputs, outputs=[], extra_settings=extra, overwrite=overwrite)
 
     def _store_folder(self, split: str, method: str) -> Path:
         """Named for its methods. A new store takes all the missing ones that share a pass with `method`."""

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from torch import Tensor
 
+from attnkern._checksums import digest, file_checksum
 from attnkern._errors import InputError
 from attnkern._runs import Json, read_summary, write_json, write_text
 from attnkern._scores import paired_bootstrap, score
-from attnkern.student._maps import Guided, digest
+from attnkern.student._maps import Guided
 from attnkern.student._student import Student
 
 TRANSLATIONS = "translations"  # a folder, with files for each test set and decoding that was tried
@@ -30,8 +31,11 @@ class Test:
         return decoding_name(self.beams)
 
     def stored(self, folder: Path) -> Json | None:
-        """The result of `run`, if it has been run."""
-        return _read(folder / f"{self._name}.json") if (folder / f"{self._name}.txt").exists() else None
+        """The result of `run`, if it has been run. Translations that have changed since are refused."""
+        result = _read(folder / f"{self._name}.json") if (folder / f"{self._name}.txt").exists() else None
+        if result is not None:
+            self.read(folder, result)
+        return result
 
     def run(self, folder: Path, student: Student, maps: Sequence[Tensor] | None, progress: bool) -> Json:
         split = self.pairs.split
@@ -50,6 +54,7 @@ class Test:
             "skipped": dict(split.skipped),
             "cut": cut,
             "translations": f"{self._name}.txt",
+            "crc32": file_checksum(folder / f"{self._name}.txt"),
             **score(found, self._references),
         }
         write_json(folder / f"{self._name}.json", result)
@@ -66,7 +71,11 @@ class Test:
                 f"the student in {folder} was not scored on these test pairs with {self.decoding} decoding. "
                 "Run its command again with the same test options."
             )
-        return self._lines(folder / test["translations"])
+        return self.read(folder, test)
+
+    def read(self, folder: Path, result: Json) -> list[str]:
+        """The translations that `result` scored."""
+        return self._lines(folder / result["translations"], result.get("crc32"))
 
     def against(self, translations: Path, baseline: Sequence[str]) -> Json:
         """The paired bootstrap, which is kept since it takes seconds."""
@@ -88,9 +97,9 @@ class Test:
     def _references(self) -> list[str]:
         return [example.reference for example in self.pairs.split.examples]
 
-    def _lines(self, path: Path) -> list[str]:
-        lines = path.read_text(encoding="utf-8").split("\n")[:-1]
-        if len(lines) != self.pairs.split.identity["lines"]:
+    def _lines(self, path: Path, checksum: int | None = None) -> list[str]:
+        lines = path.read_text(encoding="utf-8", errors="replace").split("\n")[:-1] if path.exists() else []
+        if len(lines) != self.pairs.split.identity["lines"] or checksum not in (None, file_checksum(path)):
             raise InputError(f"{path} has been changed. Delete {path.parent}, and run that student's command again.")
         return [lines[example.line - 1] for example in self.pairs.split.examples]
 

@@ -18,6 +18,7 @@ from attnkern._errors import InputError
 from attnkern.attribution import _shards, open_maps
 from attnkern.cli import main
 from tests.attribution.teachers import corpus
+from tests.damage import refused, zero_block
 
 ROOT = Path(__file__).parents[2]
 TWO = ["attention", "gradient_shap"]
@@ -183,3 +184,27 @@ def test_what_cannot_be_opened_says_why(run, tmp_path):
 def test_the_command_names_what_is_missing_or_out_of_place(arguments, message, tmp_path, capsys):
     assert main(["attribute", "--model", "m", "--out", str(tmp_path), *arguments]) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("at", [0, 0.5, 1])
+@pytest.mark.parametrize("checksum", [True, False], ids=["now", "0.1.0"])
+def test_zeros_inside_a_shard_are_noticed(run, checksum, at):
+    text = corpus(40, shortest=6)
+    folder, clean = (run(*text, out=name).folder for name in ("maps", "clean"))
+    path = _shards.shard_path(folder, 0)
+    if not checksum:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = {name: value for name, value in file.metadata().items() if name != "crc32"}
+        path.write_bytes(safetensors.torch.save(safetensors.torch.load(path.read_bytes()), metadata))
+    assert len(list(open_maps(folder))) == 40
+    zero_block(path, at)
+    for read in (list, lambda maps: maps[0]):
+        with pytest.raises(InputError, match=r"shard-000000\.safetensors is damaged"):
+            read(open_maps(folder))
+    assert_same_store(run(*text).folder, clean)
+
+
+def test_overwrite_is_refused_while_any_rank_is_at_work(run):
+    folder = run(*corpus(2)).folder
+    with filelock.FileLock(folder / ".rank.3.lock"), refused(folder, "another process"):
+        run(*corpus(2), overwrite=True)

@@ -15,6 +15,8 @@ from attnkern.probing._engine import Experiment
 from attnkern.probing._lstm import LSTMTranslator, Shape
 from attnkern.probing._moses import END, SPECIAL, UNKNOWN, Moses, Vocabulary
 from attnkern.probing._saved import load_lstm
+from attnkern.probing._spacing import CURLY
+from tests.damage import as_released, refused, zero_block
 from tests.probing.stepwise import assert_record, lstm_steps
 
 WORDS = {"der": "the", "Hund": "dog", "Katze": "cat", "und": "and", "rot": "red", "mit": "with", "Haus": "house"}
@@ -250,3 +252,63 @@ def test_the_gpu_agrees_with_the_cpu(trained, tmp_path):
     for expected, found in zip(on_cpu, on_card, strict=True):
         assert (found["tokens"], found["preserved"]) == (expected["tokens"], expected["preserved"])
         assert found["logprob"] == pytest.approx(expected["logprob"], abs=2e-4)  # stored to 4 decimals
+
+
+# Model-written. The backquote stands for the curly apostrophe.
+@pytest.mark.parametrize(
+    ("language", "text"),
+    [
+        ("fr", "L`eau qu`il boit aujourd`hui est « bonne »…"),
+        ("en", "The dogs` bowls don`t “matter”, and it`s \u2018fine`."),
+        ("it", "Un po` d`acqua."),
+        ("de", "„Wie geht`s?“, fragt Hans` Hund. »Gut.«"),
+        ("de", "Wie geht's, und wie war's?"),
+    ],
+)
+def test_typographic_marks_come_back_as_they_were_written(language, text):
+    text, moses = text.replace("`", CURLY), Moses(language)
+    assert moses.join(moses.split(text)) == text
+
+
+def test_either_apostrophe_gives_the_same_ids_and_an_older_models_tokens_still_join():
+    straight, curly = "L'eau n'a rien.", f"L{CURLY}eau n{CURLY}a rien."
+    vocabulary = Vocabulary.of([Moses("fr").split(straight)], 9, 1)
+    assert vocabulary.ids(Moses("fr").split(curly)) == vocabulary.ids(Moses("fr").split(straight))
+    older = Moses("fr", curly_apostrophes=False)
+    assert older.split(curly)[:3] == ["L", CURLY, "eau"]
+    assert older.join(older.split(curly)) == curly
+
+
+FRENCH = ["the water", "the man"] * 16, [f"L{CURLY}eau est là.", f"L{CURLY}homme n{CURLY}a rien."] * 16
+
+
+def test_an_lstm_that_knows_its_curly_text_by_heart_scores_100(tmp_path, run):
+    test = {"test_source": FRENCH[0][:2], "test_target": FRENCH[1][:2]}
+    result = train(tmp_path / "model", *FRENCH, source_lang="en", target_lang="fr", epochs=20, patience=20, **test)
+    assert result.summary["test"]["bleu"] == pytest.approx(100)
+    first = next(run(FRENCH[0][:1], result.folder).sentences())
+    assert (first["tokens"][0], first["classes"][:2]) == (f"L{CURLY}", ["function", "content"])
+
+
+def test_an_older_checkpoint_resumes_with_the_tokens_that_it_was_trained_on(tmp_path, monkeypatch):
+    options = {"source_lang": "en", "target_lang": "fr"}
+    with monkeypatch.context() as patch:
+        patch.setattr(_train, "knows_curly_apostrophes", lambda folder: False)
+        patch.setattr(_train, "save_lstm", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            train(tmp_path, *FRENCH, **options)
+    as_released(tmp_path)
+    model = load_lstm(train(tmp_path, *FRENCH, **options).folder)
+    assert [model.target_vocabulary[token] for token in model.target_ids(FRENCH[1][0])[:3]] == ["L", CURLY, "eau"]
+
+
+def test_a_finished_lstm_must_have_its_weights(tmp_path):
+    weights = train(tmp_path, *TEST).folder / "model.safetensors"
+    zero_block(weights)
+    for use in (lambda: train(tmp_path, *TEST), lambda: load_lstm(tmp_path)):
+        with refused(tmp_path, r"model\.safetensors is damaged"):
+            use()
+    weights.unlink()
+    as_released(tmp_path)
+    with refused(tmp_path, r"model\.safetensors is missing"):
+        train(tmp_path, *TEST)

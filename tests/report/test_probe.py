@@ -31,9 +31,10 @@ def contents(folder):
 def test_the_command_writes_what_the_probe_wrote(tmp_path, capsys):
     finish(probe_folder(tmp_path, swept([0, 1]), sweep="heads"))
     written = contents(tmp_path)
-    assert set(written) == {*OUTPUTS, "run.json", "tokens.jsonl", "skipped.jsonl"}
+    unwritten = {"tables/without_repeats.csv", "tables/without_repeats.tex"}  # no translation is caught in a loop
+    assert set(written) == {*OUTPUTS, "run.json", "tokens.jsonl", "skipped.jsonl"} - unwritten
     for name in OUTPUTS:
-        (tmp_path / name).unlink()
+        (tmp_path / name).unlink(missing_ok=name in unwritten)
     assert main(["report", str(tmp_path)]) == 0
     assert str(tmp_path / "report.html") in capsys.readouterr().out
     assert contents(tmp_path) == written

@@ -177,6 +177,15 @@ def test_a_decoding_step_waits_once(run, tokenizer, family):
     assert_waits_grow_by(5, work, 3, 8)
 
 
+def test_a_model_on_two_devices_is_refused(run, tokenizer):
+    model = translator("marian", vocab_size=len(tokenizer))
+    model.model.decoder.layers.to(DEVICE)
+    with pytest.raises(InputError, match="spread over card:0 and cpu"):
+        run(probe, model, SOURCES, tokenizer=tokenizer, target_lang="de")
+    with pytest.raises(InputError, match="spread over card:0 and cpu"):
+        run(attribute, model, SOURCES, TARGETS, tokenizer=tokenizer, method="attention")
+
+
 # Attribution
 
 
