@@ -16,8 +16,9 @@ def stand_ins(tokens: Sequence[str], language: str) -> Iterator[str]:
     pairs = _CLOSED_BY if language == "fr" else _CLOSED_BY | _GUILLEMETS
     apostrophes = CURLY if language in _KNOWN_TO_MOSES else CURLY + "'"
     awaited: list[str] = []  # for each open quotation, the marks that would close it
-    for before, token, after in zip(["", *tokens], tokens, [*tokens[1:], ""], strict=False):
-        if token in apostrophes and _are_one_word(before, after):
+    padded = ["", "", *tokens, "", ""]
+    for index, token in enumerate(tokens):
+        if token in apostrophes and _is_inside_word(*padded[index : index + 5]):
             yield ""
         elif awaited and token in awaited[-1]:
             awaited.pop()
@@ -29,5 +30,7 @@ def stand_ins(tokens: Sequence[str], language: str) -> Iterator[str]:
             yield {CURLY: ")", "\u201d": ")", "\u2026": "..."}.get(token, token.replace(CURLY, "'"))
 
 
-def _are_one_word(before: str, after: str) -> bool:
+def _is_inside_word(earlier: str, before: str, apostrophe: str, after: str, later: str) -> bool:
+    if earlier in ("'", "\u2018") or later == apostrophe == "'":  # a quoted letter
+        return False
     return before.isalpha() and after.isalpha() and (after in _CLITICS or before.lower() in _ELIDED)

@@ -44,6 +44,8 @@ class Test:
         for example, text in zip(split.examples, found, strict=True):
             lines[example.line - 1] = text
         (folder / TRANSLATIONS).mkdir(exist_ok=True)
+        for comparison in folder.glob(f"{self._name}.against-*.json"):  # of the translations that these replace
+            comparison.unlink()
         write_text(folder / f"{self._name}.txt", "".join(f"{line}\n" for line in lines))
         result = {
             "inputs": split.names,

@@ -263,6 +263,7 @@ def test_the_gpu_agrees_with_the_cpu(trained, tmp_path):
         ("it", "Un po` d`acqua."),
         ("de", "„Wie geht`s?“, fragt Hans` Hund. »Gut.«"),
         ("de", "Wie geht's, und wie war's?"),
+        ("de", "Ein 'd' ist kein \u2018t` mehr."),
     ],
 )
 def test_typographic_marks_come_back_as_they_were_written(language, text):

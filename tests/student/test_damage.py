@@ -54,6 +54,14 @@ def test_a_student_that_is_trained_again_is_scored_again(run, monkeypatch):
     assert run(epochs=1).summary["test"]["bleu"] == -1
 
 
+def test_translations_that_are_made_again_are_compared_again(run, monkeypatch):
+    baseline = run("baseline", method="none", epochs=1).folder
+    first = run(epochs=1, baseline=baseline)
+    (first.folder / first.summary["test"]["translations"]).unlink()
+    monkeypatch.setattr("attnkern.student._testing.paired_bootstrap", lambda *_: {"bleu_p": -1})
+    assert run(epochs=1, baseline=baseline).summary["test"]["baseline"]["bleu_p"] == -1
+
+
 @pytest.mark.parametrize("content", ["", '{"line": 4, "reason": "blank"}\n'])
 def test_a_stores_list_of_skipped_lines_cannot_change_the_pairs(run, toy, tmp_path, content):
     maps = shutil.copytree(toy["test_maps"], tmp_path / "maps")
