@@ -36,6 +36,8 @@ class Moses:
         """Moses decides the spaces, from a plain copy of the tokens."""
         plain = list(stand_ins(tokens, self._language))
         rest = self._detokenizer.detokenize([token for token in plain if token], unescape=False)
+        if plain == list(tokens):
+            return rest
         pieces, glued = [], False
         for token, stand_in in zip(tokens, plain, strict=True):
             gap, _, rest = rest.partition(stand_in) if stand_in else ("", "", rest)
