@@ -1,14 +1,15 @@
 """The six gradient methods. Each yields scores `[T, S, width]`."""
 
 import contextlib
+import functools
 import hashlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from attnkern._transfer import upload
 from attnkern.attribution._forward import Batch
 from attnkern.attribution._jacobian import Differentiator, Jacobians
 from attnkern.attribution._methods import Scores
@@ -69,8 +70,15 @@ def deeplift(batch: Batch, modules: Sequence[nn.Module], differentiate: Differen
 
 def quadrature(pair: Pair, steps: int) -> list[Point]:
     """`integrated_gradients`: Gauss-Legendre's points."""
-    nodes, weights = np.polynomial.legendre.leggauss(steps)
-    return [Point(pair, float(node + 1) / 2, float(weight) / 2) for node, weight in zip(nodes, weights, strict=True)]
+    return [Point(pair, alpha, weight) for alpha, weight in _gauss_legendre(steps)]
+
+
+@functools.lru_cache(maxsize=1)
+def _gauss_legendre(steps: int) -> list[tuple[float, float]]:
+    """On [0, 1]. NumPy's `leggauss` would build a matrix of `steps` by `steps`."""
+    from scipy.special import roots_legendre
+
+    return [(float(node + 1) / 2, float(weight) / 2) for node, weight in zip(*roots_legendre(steps), strict=True)]
 
 
 def draws(pair: Pair, samples: int, seed: int) -> list[Point]:
@@ -87,7 +95,7 @@ def along_path(batch: Batch, method: str, points: Sequence[Point], differentiate
     """Each point's term of the sum. The batch holds a pair once for each of its points."""
     words, baseline = batch.words(), batch.baseline()
     each_token = [(point.alpha, point.weight) for point in points for _ in point.pair.source]
-    alphas, weights = words.new_tensor(each_token).split(1, dim=1)
+    alphas, weights = upload(each_token, words.device, words.dtype).split(1, dim=1)
     between = torch.lerp(baseline, words, alphas).requires_grad_()
     found = differentiate(batch, batch.decode(batch.encode(between)), [between])
     # A saturated point adds next to nothing to the sum, so its rounding does not matter.

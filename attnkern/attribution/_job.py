@@ -5,7 +5,7 @@ only a folder in common, and a run can be resumed with another number of them.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,9 +14,10 @@ from tqdm import tqdm
 from attnkern._errors import InputError
 from attnkern._ranks import joining
 from attnkern._runs import SKIPPED, SUMMARY, Json, open_run, write_bytes
+from attnkern._transfer import Readback
 from attnkern.attribution import _shards
-from attnkern.attribution._guards import reduce
-from attnkern.attribution._methods import Engine
+from attnkern.attribution._guards import reduce_all
+from attnkern.attribution._methods import Engine, Scores
 from attnkern.attribution._result import AttributionResult, finish
 from attnkern.attribution._teacher import Teacher
 from attnkern.attribution._tokens import Pair
@@ -32,12 +33,16 @@ class Job:
     retarget: Callable[[Sequence[Pair]], list[Pair]] = list  # gives the pairs the targets to explain
 
     def run(self, corpus: Pairs, folder: Path, inputs: Json, overwrite: bool, progress: bool) -> AttributionResult:
+        extra = self.teacher.extra_settings(corpus)
         with joining(folder, overwrite) as member:
             with member.turn():
                 outputs = [SUMMARY, SKIPPED, *sorted(path.name for path in folder.glob(_shards.PATTERN))]
                 with open_run(
-                    folder, "attribute", self.settings, inputs=inputs, logs=[], outputs=outputs, overwrite=overwrite
-                ) as run:
+                    folder, "attribute", self.settings, inputs=inputs, logs=[], outputs=outputs,
+                    extra_settings=extra, overwrite=overwrite,
+                ) as run:  # fmt: skip
+                    if not (folder / SUMMARY).exists():
+                        run.save()
                     manifest = run.manifest
             self._work(corpus, folder, member.rank, member.world, progress)
             with member.turn():
@@ -50,7 +55,7 @@ class Job:
         size, methods = self.settings["shard_size"], len(self.settings["methods"])
         mine = range(rank, _shards.shard_count(self.settings), world)
         lines = {index: min(size, self.settings["lines"] - index * size) for index in mine}
-        wanted = {index for index in mine if _shards.read_notes(folder, self.settings, index) is None}
+        wanted = {index for index in mine if not _shards.is_whole(folder, self.settings, index)}
         done = sum(lines[index] for index in mine if index not in wanted)
         label = ("Resuming" if done else "Attributing") + (f" on rank 0 of {world}" if world > 1 else "")
         with tqdm(
@@ -68,11 +73,15 @@ class Job:
         skipped = [(line, reason) for line, reason in tokenised.items() if isinstance(reason, str)]
         pairs = self.retarget([pair for pair in tokenised.values() if isinstance(pair, Pair)])
         advance(len(skipped) * len(self.settings["methods"]))
+
+        def counted() -> Iterator[Scores]:
+            for scores in self.engine.scores(pairs):
+                yield scores
+                advance(1)
+
+        readback = Readback()
         if pairs:
-            self.engine.check(pairs[0])
-        maps = {}
-        for scores in self.engine.scores(pairs):
-            maps[scores.pair.line, scores.method] = reduce(scores, self.settings["reduce"])
-            advance(1)
+            self.engine.check(pairs[0], readback)
+        maps = reduce_all(counted(), self.settings["reduce"], readback)
         notes = {"skipped": skipped, "environment": self.engine.environment}
         return _shards.pack(self.settings, index, pairs, maps, notes)
