@@ -43,7 +43,8 @@ ATTNKERN_INLINE Ints lane_numbers(std::integer_sequence<int, I...>) { return Int
 ATTNKERN_INLINE Ints counting_from(int64_t first) { return lane_numbers(LaneSequence{}) + static_cast<int32_t>(first); }
 ATTNKERN_INLINE Ints first_lanes(int64_t count) { return counting_from(0) < static_cast<int32_t>(count); }
 
-using UnalignedFloats = float __attribute__((vector_size(4 * kLanes), aligned(4)));
+// A typedef, because Clang ignores `aligned` in a `using` alias and would emit aligned loads.
+typedef float UnalignedFloats __attribute__((vector_size(4 * kLanes), aligned(4)));
 ATTNKERN_INLINE Floats load(const float* from) { return *reinterpret_cast<const UnalignedFloats*>(from); }
 ATTNKERN_INLINE void store(float* to, Floats x) { *reinterpret_cast<UnalignedFloats*>(to) = x; }
 

@@ -1,0 +1,48 @@
+"""The CPU kernel as Clang builds it, held to the accuracy rule. ATTNKERN_REQUIRE_CLANG=1 makes a missing Clang fail."""
+
+import os
+import runpy
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pybind11
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+SCRIPT = """
+import importlib.util, sys, torch
+spec = importlib.util.spec_from_file_location("attnkern.backends._cpu_kernels", sys.argv[1])
+sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules[spec.name])
+from attnkern.backends import _cpu, _replay
+from tests.cases import MODES, Case, check, random_case
+assert _cpu._kernels.__file__ == sys.argv[1]
+torch.set_num_threads(2)  # a Clang build starts threads of its own, in place of OpenMP's
+for _cpu._chosen, name in enumerate(_cpu.instruction_sets()):
+    _replay.plans.clear()
+    for mode in MODES:  # sliced rows start 4 bytes after a vector's boundary, or anywhere else
+        for rows in (1, 19):
+            check(Case(mode, rows=rows, keys=37, width=40, bias="TS", layout="sliced"), "cpu")
+    for seed in range(48):
+        check(random_case(seed + 48 * _cpu._chosen, dtypes=(torch.float32, torch.float32, torch.bfloat16)), "cpu")
+    check(Case("multiply-scores", 1, 4, rows=140, keys=131, layout="sliced"), "cpu")
+    print(name)
+"""
+
+
+@pytest.mark.slow
+def test_a_clang_build_is_accurate(tmp_path, monkeypatch):
+    if shutil.which("clang++") is None:
+        (pytest.fail if os.environ.get("ATTNKERN_REQUIRE_CLANG") == "1" else pytest.skip)("needs clang++")
+    monkeypatch.setenv("CXX", "clang++")
+    library = tmp_path / "_cpu_kernels.so"
+    build = runpy.run_path(str(ROOT / "csrc/cpu/build.py"))["build"]
+    build(library, [sysconfig.get_path("include"), pybind11.get_include()], ["-Werror"])
+
+    run = subprocess.run([sys.executable, "-c", SCRIPT, library], cwd=ROOT, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr[-4000:]
+    assert "portable" in run.stdout
