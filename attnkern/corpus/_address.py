@@ -1,6 +1,7 @@
 """What an argument such as `pairs.tsv#en,de`, `jsonl:-` or `hf:wmt/wmt14:de-en:test` points to."""
 
 import os
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,9 +27,13 @@ class Address(NamedTuple):
         return self.place in _STDIN and self.kind not in _NAMED
 
     @property
+    def bare_name(self) -> str:
+        return re.sub(r"\.(gz|bz2|xz|lzma|zstd?)$", "", Path(self.place).name.lower())
+
+    @property
     def format(self) -> str | None:
         """What the argument or the file's ending says that it is."""
-        return self.kind or _ENDINGS.get(Path(self.place.lower().removesuffix(".gz")).suffix)
+        return self.kind or _ENDINGS.get(Path(self.bare_name).suffix)
 
     @property
     def label(self) -> str:
@@ -49,6 +54,8 @@ def parse(given: str | os.PathLike[str], folder: Path = Path()) -> Address:
     names = tuple(name.strip() for name in columns.split(","))
     if len(names) > 2 or not all(names):
         raise InputError(f"{text} must end in #COLUMN or #SOURCE,TARGET. Name a column with a comma by its number.")
+    if kind == "text":
+        raise InputError(f"text:{place} is plain text, which has no columns. Leave out text: or the #.")
     return Address(kind or None, place, names)
 
 

@@ -1,83 +1,63 @@
 """Choosing a table's column for each side. Where that would be a guess, the user is asked."""
 
 import itertools
+import re
 import textwrap
 from collections.abc import Iterator, Sequence
-
-import regex
+from pathlib import Path
 
 from attnkern._errors import InputError
-from attnkern.corpus._headers import Meaning, fold, language_key, meaning
-from attnkern.corpus._table import Table, Wanted
+from attnkern._language_codes import language_key, language_pair
+from attnkern.corpus._headers import Meaning, fold, is_sentence, meaning, named
+from attnkern.corpus._table import Row, Table, Wanted
 
-_SENTENCE = regex.compile(r"\p{Sentence_Terminal}\W*$|(\S+\s+){3}\S")  # it ends like one, or has four words
-_LABEL = regex.compile(r"([\w./:-]*\w)?", regex.ASCII)  # such as `doc-1` or `wiki`
-_LISTED = 12
-
-
-def named(columns: Sequence[str], name: str) -> list[int]:
-    """The columns with this header, or else with this last part, as `translation.de` has `de`."""
-    return (
-        [index for index, header in enumerate(columns) if header.strip() == name]
-        or [index for index, header in enumerate(columns) if fold(header) == fold(name)]
-        or [index for index, header in enumerate(columns) if fold(header).endswith(f".{fold(name)}")]
-    )
+_LABEL = re.compile(r"([\w./:-]*\w)?", re.ASCII)  # such as `doc-1`, `wiki` or `en`
+_LANGUAGE_HEADER = re.compile(r"(.*?)(?:lang(?:uage)?|locale|^lp|^direction)[\s_.-]?(?:code|pair|id)?")
 
 
-def sentences(table: Table, sides: Sequence[Wanted], languages: Sequence[str]) -> Iterator[list[str]]:
+def sentences(table: Table, sides: Sequence[Wanted], languages: tuple[str, ...]) -> Iterator[list[str]]:
     """Row by row, a sentence for each side. An optional side that the table lacks is left out."""
-    meanings = [meaning(header, languages) for header in table.columns]
+    meanings = [meaning(header, languages) if table.headed else Meaning() for header in table.columns]
     chosen: list[int] = []
     for side in sides:
         found = _given(table, side.column) if side.column else _likely(table, meanings, side, chosen)
-        if len(found) == 1:
+        if len(found) == 1 and (found != chosen or side.column in (None, sides[0].column)):
             chosen += found
-        elif not side.optional:
+        elif not side.optional and (side.column or table.headed or len(meanings) > 1):  # or else it is plain text
             raise _unclear(table, side, found, len(sides))
-
-    # A column of row numbers may stand where a sentence would, or be headed `id`, which is also Indonesian.
-    numeric = {column for column, side in zip(chosen, sides, strict=False) if not side.column}
-    # A column of labels may be headed `source`, or stand first in a table with no header.
-    labels = {column for column in numeric if not table.headed or meanings[column].language is None}
-    others = [column for column in range(len(table.columns)) if column not in chosen]
-    has_prose = not table.headed and len(table.columns) > 1
-    filled: set[int] = set()
-    for row in table.rows:
-        texts = [table.sentence(row, column) for column in chosen]
-        filled.update(itertools.compress(chosen, texts))
-        numeric.difference_update(
-            column for column, text in zip(chosen, texts, strict=True) if text.strip("0123456789")
-        )
-        if labels:
-            labels -= {column for column, text in zip(chosen, texts, strict=True) if not _LABEL.fullmatch(text)}
-            unused = (row.cells[column] for column in others if row.cells)
-            has_prose = has_prose or any(isinstance(cell, str) and _SENTENCE.search(cell[:1000]) for cell in unused)
-        yield texts
-    for column, side in zip(chosen, sides, strict=False):
-        if column in filled and (column in numeric or (has_prose and column in labels)):
-            raise _unclear(table, side, [], len(sides))
+    rows = table.rows if table.headed else _under_no_header(table, chosen)
+    guessed = {column: side for column, side in zip(chosen, sides, strict=False) if not side.column}
+    # Row numbers may stand where a sentence would, or be headed `id`, which is also Indonesian. Labels, such as
+    # language codes, may be headed `source`, or stand first in a table with no header.
+    numeric, labels, filled = set(guessed), {one for one in guessed if not meanings[one].language}, set[int]()
+    for column in sorted(labels, key=chosen.index) if len(meanings) > 1 else ():
+        rows = _in_language(table, rows, guessed[column], meanings[column].role or guessed[column].role, languages)
+    has_prose = not table.headed and len(meanings) > 1
+    for row in rows:
+        texts = {column: table.sentence(row, column) for column in chosen}
+        filled.update(filter(texts.get, texts))
+        numeric = {column for column in numeric if not texts[column].strip("0123456789")}
+        if labels := {column for column in labels if _LABEL.fullmatch(texts[column])}:
+            has_prose = has_prose or any(is_sentence(cell) for at, cell in enumerate(row.cells) if at not in texts)
+        yield [texts[column] for column in chosen]
+    if wrong := sorted(filled & (numeric | labels if has_prose else numeric)):
+        raise _unclear(table, guessed[wrong[0]], [], len(sides), f"Column {wrong[0] + 1} holds numbers or labels. ")
 
 
 def _given(table: Table, name: str) -> list[int]:
-    if table.headed and (found := named(table.columns, name)):
-        return found
-    return [int(name) - 1] if name.isdecimal() and 1 <= int(name) <= len(table.columns) else []
+    by_number = [int(name) - 1] if name.isdecimal() and 1 <= int(name) <= len(table.columns) else []
+    return named(table.columns if table.headed else (), name) or by_number
 
 
 def _likely(table: Table, meanings: Sequence[Meaning], side: Wanted, taken: Sequence[int]) -> list[int]:
     """The columns that are equally good for this side."""
-    if not table.headed:
-        if len(table.columns) == 1:
-            return [] if taken else [0]
-        # A first row that reads like no sentence may be a header in words unknown here.
-        column = int(side.role == "target")
-        is_pair = len(table.columns) == 2 and any(_SENTENCE.search(cell[:1000]) for cell in table.columns)
-        return [column] if is_pair and column not in taken else []
-
     language = side.language and language_key(side.language)
     free = {index: one for index, one in enumerate(meanings) if index not in taken}
     if len(meanings) == 1:
         return [index for index, one in free.items() if not language or one.language in (None, language)]
+    if not table.headed:  # a first row that reads like no sentence may be a header in words unknown here
+        is_pair = len(table.columns) == 2 and any(map(is_sentence, table.columns))
+        return [index for index in free if is_pair and index == int(side.role == "target")]
     free = {index: one for index, one in free.items() if one.role in (None, "text", side.role)}
     if side.language and (found := [index for index, one in free.items() if one.language == language]):
         return [index for index in named(table.columns, side.language) if index in found and language != "id"] or found
@@ -87,23 +67,45 @@ def _likely(table: Table, meanings: Sequence[Meaning], side: Wanted, taken: Sequ
         return found
     # The source language has a default, so on its own it does not settle the direction. The order must agree.
     others = [index for index, one in free.items() if one.language not in (None, "id")]
-    if not language and taken and meanings[taken[0]].language and others and others[0] > taken[0]:
-        return others
-    return []
+    return others if not language and taken and meanings[taken[0]].language and others and others[0] > taken[0] else []
 
 
-def _unclear(table: Table, side: Wanted, found: Sequence[int], sides: int) -> InputError:
-    def listed(indices: Sequence[int]) -> str:
-        names = [f"{index + 1} {textwrap.shorten(table.columns[index][:99], 40)!r}" for index in indices[:_LISTED]]
-        return ", ".join(names) + (", ..." if len(indices) > _LISTED else "")
+def _under_no_header(table: Table, chosen: Sequence[int]) -> Iterator[Row]:
+    """The rows, unless the first is a few words above sentences. That may be a header in words unknown here."""
+    head = list(itertools.islice(table.rows, 20))
+    first, *rest = [[table.sentence(row, column) for column in chosen] for row in head if row.cells] or [[]]
+    if not any(map(is_sentence, first)) and 2 * sum(any(map(is_sentence, texts)) for texts in rest) > len(rest):
+        fault = f"{table.name} starts with {','.join(first)[:80]!r}, which could be a header or a sentence"
+        raise InputError(f"{fault}. If it is a header, name it after a #. If not, put one such as source above it.")
+    return itertools.chain(head, table.rows)
 
+
+def _in_language(table: Table, rows: Iterator[Row], side: Wanted, role: str, keys: tuple[str, ...]) -> Iterator[Row]:
+    """The rows, unless the file's name or a column such as `source_lang` or `lp` gives this side another language."""
+    override = f"{table.name}#SOURCE,TARGET, by header or number"
+    side.check_language(language_pair(Path(table.name).name, keys).get(role), f"the name {table.name}", override)
+    matches = [_LANGUAGE_HEADER.fullmatch(fold(header)) for header in table.columns if table.headed]
+    tags = {at: meaning(match[1] or "text", keys).role for at, match in enumerate(matches) if match}
+
+    def checked(row: Row) -> Row:
+        for at, about in tags.items() if row.cells else ():
+            cell = str(row.cells[at])
+            stated = meaning(cell, keys).language if about == role else language_pair(cell, keys).get(role)
+            side.check_language(stated, f"{table.place(row.line)}: {table.columns[at]!r}", override)
+        return row
+
+    return map(checked, rows)
+
+
+def _unclear(table: Table, side: Wanted, found: Sequence[int], sides: int, cause: str = "") -> InputError:
+    names = [f"{at + 1} {textwrap.shorten(table.columns[at][:99], 40)!r}" for at in found or range(len(table.columns))]
+    listed = ", ".join(names[:12]) + (", ..." if names[12:] else "")
     what = repr(side.column) if side.column else f"the {side.role}" + (f" ({side.language})" if side.language else "")
-    if found:
-        fault = f"{what} could be any of the columns {listed(found)}"
-    else:
-        fault = f"cannot find {what} among the columns {listed(range(len(table.columns)))}"
-    remedy = f"Name {'them' if sides > 1 else 'one'} by header or number, as {table.name}#"
-    remedy += "SOURCE,TARGET" if sides > 1 else "COLUMN"
-    if table.headed and not side.column and not found:
+    fault = f"{what} could be any of the columns" if len(found) > 1 else f"cannot find {what} among the columns"
+    cause = cause or ("" if table.headed else "No header names a language or a side. ")
+    remedy = f"Name the columns by header or number, as {table.name}#{'SOURCE,TARGET' if sides > 1 else 'COLUMN'}"
+    if len(table.columns) < sides:
+        remedy = "Give --target, or a table with both sides"
+    elif table.headed and not side.column and not found:
         remedy += f", or give the --{side.role}-lang that a header has"
-    return InputError(f"{table.place(table.line)}: {fault}. {remedy}.")
+    return InputError(f"{table.place(table.line)}: {fault} {listed}. {cause}{remedy}.")

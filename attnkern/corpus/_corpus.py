@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import logging
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +12,8 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from attnkern._errors import InputError
-from attnkern.corpus._address import Address, parse
+from attnkern._language_codes import Languages
+from attnkern.corpus._address import parse
 from attnkern.corpus._read import read
 from attnkern.corpus._table import Wanted
 from attnkern.corpus._text import clean, is_text
@@ -19,6 +21,7 @@ from attnkern.corpus._text import clean, is_text
 Source = str | os.PathLike[str] | Iterable[str]
 
 SAMPLE = Path(__file__).with_name("sample.en.txt")  # model-written
+_LIST = "the given list"
 
 
 class Line(NamedTuple):
@@ -39,53 +42,55 @@ class Corpus:
 
 
 @contextlib.contextmanager
-def open_corpus(
-    source: Source, *, language: str | None = None, into: str | None = None, role: str = "source"
-) -> Iterator[Corpus]:
-    """Read one side of an input, or sentences given directly, to the end.
-
-    A fault on the last line thus shows before any work is done. The work reads a temporary copy, so the source may be
-    a pipe or a generator, and may change meanwhile.
-
-    Args:
-        language: the source's, which picks a table's column.
-        into: the target's, which with `language` picks a test set's pair.
-        role: the side to read, `"source"` or `"target"`.
-    """
-    if isinstance(source, str | os.PathLike):
-        address, side = parse(source), role == "target"
-        column = address.columns[-1 if side else 0] if address.columns else None
-        rows = read(address, [Wanted(role, into if side else language, column)], (language, into))
-        name = name_of(source, address)
-    else:
-        name, rows = "the given list", _checked(source)
-    with copied(rows, [name]) as (corpus,):
-        yield corpus
+def open_corpus(source: Source, *, language: str | None = None, into: str | None = None) -> Iterator[Corpus]:
+    """The source alone. Its `language` picks a table's column, and with the target's, `into`, a test set's pair."""
+    with open_side(source, "source", (language, into)) as sides:
+        show_first(sides)
+        yield sides[0]
 
 
-def name_of(given: str | os.PathLike[str], address: Address) -> str:
-    return "standard input" if address.is_stdin else os.fspath(given)
+def open_side(given: Source, role: str, languages: Languages) -> contextlib.AbstractContextManager[list[Corpus]]:
+    """The `"source"` or the `"target"` of an input, or sentences given directly."""
+    if not isinstance(given, str | os.PathLike):
+        return copied(_checked(given), [_LIST])
+    address, index = parse(given), -1 if role == "target" else 0
+    side = Wanted(role, languages[index], address.columns[index] if address.columns else None)
+    return copied(read(address, [side], languages), [name_of(given)])
+
+
+def name_of(given: str | os.PathLike[str]) -> str:
+    return "standard input" if parse(given).is_stdin else os.fspath(given)
 
 
 @contextlib.contextmanager
 def copied(rows: Iterable[Sequence[str]], names: Sequence[str]) -> Iterator[list[Corpus]]:
-    """A corpus for each column of `rows`, which may have fewer columns than there are `names`."""
+    """A corpus for each column of `rows`, which may have fewer columns than there are `names`.
+
+    The rows are read to the end, so a fault on the last line shows before any work is done. The work reads a temporary
+    copy, so the input may be a pipe or a generator, and may change meanwhile.
+    """
     with contextlib.ExitStack() as stack:
         copies = [stack.enter_context(tempfile.TemporaryFile()) for _ in names]
         digests = [hashlib.sha256() for _ in names]
-        filled = [False] * len(names)
-        lines, width = 0, 1
+        filled, lines, width = [False] * len(names), 0, 1
         for row in rows:
             lines, width = lines + 1, len(row)
             for index, text in enumerate(row):
-                entry = json.dumps(text).encode() + b"\n"
-                copies[index].write(entry)
+                copies[index].write(entry := json.dumps(text).encode() + b"\n")
                 digests[index].update(entry)
                 filled[index] |= bool(text)
         if not all(filled[:width]):
             side = " on its target side" if filled[0] else ""
             raise InputError(f"{names[filled.index(False)]} holds no sentences{side}. Give an input that has some.")
         yield [Corpus(names[index], lines, digests[index].hexdigest(), copies[index]) for index in range(width)]
+
+
+def show_first(sides: Sequence[Corpus]) -> None:
+    """Log the first pair that is not blank. No check can tell every wrong column or direction, but a reader can."""
+    pairs = zip(*sides, strict=True) if any(side.name != _LIST for side in sides) else ()
+    first = next((pair for pair in pairs if all(line.text for line in pair)), ())
+    for role, side, (number, text) in zip(("source", "target"), sides, first, strict=False):
+        logging.getLogger("attnkern.corpus").info("First %s (%s, line %d): %.300r", role, side.name, number, text)
 
 
 def _checked(sentences: Iterable[str]) -> Iterator[list[str]]:

@@ -6,10 +6,10 @@ import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from attnkern._errors import InputError, first_line, is_disk_full, is_out_of_memory
-from attnkern.corpus._headers import language_key
+from attnkern._imports import require
+from attnkern._language_codes import Languages, language_key
 from attnkern.corpus._table import Row, Table
 from attnkern.corpus._text import read_lines
 
@@ -22,13 +22,8 @@ def data_set(place: str) -> Table:
     if not path or len(options) > 2:
         raise InputError(f"{name} names no data set. Write {_HF_FORM}.")
     config, split = [None, None, *options][-2:]
-    try:
-        import datasets
-    except ImportError:
-        raise InputError(f"{name} needs the datasets package. Run: pip install datasets") from None
-
+    datasets = require("datasets", name)
     with _fetching(name, f"Check the network, and the name, which is {_HF_FORM}."):
-        data: Any
         if any(Path(path, mark).is_file() for mark in ("state.json", "dataset_dict.json")):  # from `save_to_disk`
             data = datasets.load_from_disk(path)
             if config or (split and not isinstance(data, dict)):
@@ -40,7 +35,7 @@ def data_set(place: str) -> Table:
             if split not in data:
                 raise InputError(f"{path} has the splits {', '.join(data)}. Name one, as hf:{path}:SPLIT.")
             data = data[split]
-        data = data.flatten()
+        data = data.with_format(None).flatten()  # a saved `set_format` would hide columns, or convert them
     columns = [key for key, feature in data.features.items() if "string" in str(getattr(feature, "dtype", ""))]
     if not columns:
         raise InputError(f"{name} has no column of text. Give a data set of sentences.")
@@ -49,7 +44,7 @@ def data_set(place: str) -> Table:
     return Table(name, columns, itertools.starmap(Row, enumerate(cells, 1)), unit="row")
 
 
-def sacrebleu_set(place: str, languages: tuple[str | None, str | None]) -> Table:
+def sacrebleu_set(place: str, languages: Languages) -> Table:
     """The source and the first reference."""
     from sacrebleu import DATASETS, SACREBLEU_DIR
 
@@ -79,7 +74,7 @@ def sacrebleu_set(place: str, languages: tuple[str | None, str | None]) -> Table
     return Table(name, [f"source.{source}", f"reference.{target}"], rows())
 
 
-def _translates(pair: str, languages: tuple[str | None, str | None]) -> bool:
+def _translates(pair: str, languages: Languages) -> bool:
     sides = zip(pair.split("-", 1), languages, strict=False)
     return all(wanted is None or language_key(code) == language_key(wanted) for code, wanted in sides)
 

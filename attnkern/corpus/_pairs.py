@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from attnkern._errors import InputError, check_counts
 from attnkern._imports import require
+from attnkern._language_codes import Languages
 from attnkern.corpus._address import parse
-from attnkern.corpus._corpus import Corpus, Source, copied, name_of, open_corpus
-from attnkern.corpus._read import Languages, read
+from attnkern.corpus._corpus import Corpus, Source, copied, name_of, open_side, show_first
+from attnkern.corpus._read import read
 from attnkern.corpus._table import Wanted
 
 
@@ -37,11 +38,10 @@ def open_pairs(
 ) -> Iterator[Pairs]:
     """Read both sides to the end. Without `target`, a table supplies it if it can, and must if `need_target`."""
     with contextlib.ExitStack() as stack:
-        sides = _from_one_input(source, target, languages, need_target, stack) or [
-            stack.enter_context(open_corpus(given, language=languages[0], into=languages[1], role=role))
-            for role, given in (("source", source), ("target", target))
-            if given is not None
-        ]
+        sides = _from_one_input(source, target, languages, need_target, stack)
+        sides = sides or stack.enter_context(open_side(source, "source", languages))
+        if target is not None and len(sides) == 1:
+            sides = sides + stack.enter_context(open_side(target, "target", languages))
         first, second = sides[0], sides[1] if len(sides) > 1 else None
         if second is None and need_target:
             raise InputError(
@@ -53,6 +53,7 @@ def open_pairs(
                 f"{second.lines:,}, so line {min(first.lines, second.lines) + 1:,} has no partner. "
                 "Give two files in which each line translates the same line of the other."
             )
+        show_first(sides)
         yield Pairs(first, second)
 
 
@@ -76,11 +77,8 @@ def _from_one_input(
         Wanted("source", languages[0], source_column),
         Wanted("target", languages[1], target_column, optional=not (need_target or target or target_column)),
     ]
-    rows = read(first, wanted, languages)
-    if target is not None and not first.is_stdin:  # a file that only looked like a table by its name
-        rows = ([row[0], row[-1]] for row in rows)
-    sides = stack.enter_context(copied(rows, [name_of(source, first), name_of(other, second)]))
-    if target is not None and len(sides) == 1:
+    sides = stack.enter_context(copied(read(first, wanted, languages), [name_of(source), name_of(other)]))
+    if target is not None and len(sides) == 1 and first.is_stdin:
         raise InputError("standard input is plain text, so it holds only one side. Give the other as a file.")
     return sides
 

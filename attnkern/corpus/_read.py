@@ -1,67 +1,69 @@
 """From an address to its sentences: the one place that tells the formats apart."""
 
-import contextlib
 import itertools
+import re
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from attnkern._errors import InputError
-from attnkern.corpus import _named, _records
+from attnkern._imports import is_installed
+from attnkern._language_codes import Languages, keys_of, language_key
+from attnkern.corpus import _delimited, _formats, _layout, _named, _records
 from attnkern.corpus._address import Address
 from attnkern.corpus._columns import sentences
-from attnkern.corpus._delimited import SEPARATORS, TAB, find_columns, find_header
-from attnkern.corpus._delimited import read as read_delimited
-from attnkern.corpus._headers import language_key
 from attnkern.corpus._table import Table, Wanted
-from attnkern.corpus._text import clean, raw_lines
+from attnkern.corpus._text import clean, decode, open_file, start_of
 
-Languages = tuple[str | None, str | None]
-
-_HEAD = 50  # the lines that tell the format
+_JSON_OBJECT = r'\s*\{\s*"[^"\n]*"\s*:'
+_JSON_ARRAY = rf'\s*\[({_JSON_OBJECT}|(\s*\[)?\s*"(?:[^"\\\n]|\\.)*+"\s*(,\s*"|\]\s*[,\]]))'
 
 
 def read(address: Address, sides: Sequence[Wanted], languages: Languages) -> Iterator[list[str]]:
     """Line by line, a sentence for each of `sides` that the input has. Plain text has one."""
-    if address.kind == "hf":
-        yield from sentences(_named.data_set(address.place), sides, _keys(languages))
+    name, table = address.label, None
+    if address.kind in ("hf", "sacrebleu"):
+        table = _named.data_set(name) if address.kind == "hf" else _named.sacrebleu_set(name, languages)
+        yield from sentences(table, sides, keys_of(languages))
         return
-    if address.kind == "sacrebleu":
-        yield from sentences(_named.sacrebleu_set(address.place, languages), sides, _keys(languages))
-        return
-    with contextlib.closing(raw_lines(None if address.is_stdin else Path(address.place), address.label)) as file:
-        head = list(itertools.islice(file, _HEAD))
-        lines = itertools.chain(head, file)
-        if table := _table(address, head, lines, sides, languages):
-            yield from sentences(table, sides, _keys(languages))
-        else:
-            yield from ([clean(line)] for line in lines)
-
-
-def _keys(languages: Languages) -> list[str]:
-    return [language_key(language) for language in languages if language]
+    with open_file(None if address.is_stdin else Path(address.place), name) as file:
+        lines, array = decode(file, name), r"\s*\[" if address.format == "jsonl" else _JSON_ARRAY
+        if file.peek().startswith(b"PAR1\x15"):
+            table = _records.parquet(file, name)
+        elif address.kind != "text" and re.match(array, start_of(file)):  # which may be one long line
+            table = _records.json_array(decode(file, name, sys.maxsize // 2), name)
+        elif address.kind != "text":
+            head = list(itertools.islice(lines, 50))  # enough to tell the format
+            lines = itertools.chain(head, lines)
+            table = _table(address, head, lines, sides, languages) if "".join(head).strip() else None
+        yield from sentences(table, sides, keys_of(languages)) if table else ([clean(line)] for line in lines)
 
 
 def _table(
     address: Address, head: Sequence[str], lines: Iterator[str], sides: Sequence[Wanted], languages: Languages
 ) -> Table | None:
-    """`None` for plain text. A file is that, whatever it holds, unless its name or its use calls for a table."""
-    columns = [side.column for side in sides if side.column]
-    if address.kind == "text":
-        if columns:
-            raise InputError(f"text:{address.place} is plain text, which has no columns. Leave out text: or the #.")
-        return None
-    kind = address.format
-    certain = bool(address.kind or columns)
-    needs_two = len(sides) > 1 and not sides[1].optional
-    filled = [line.strip() for line in head if line.strip()]
-    if not filled or not (kind or certain or needs_two or address.is_stdin):
-        return None
+    """`None` for plain text."""
+    name, kind, filled = address.label, address.format, [line.strip() for line in head if line.strip()]
+    looks_like_json = kind == "jsonl" and (any(x[0] in "{[" for x in filled) or all(x[0] == '"' for x in filled))
+    if address.kind == "jsonl" or looks_like_json or (not address.kind and re.match(_JSON_OBJECT, "".join(filled))):
+        return _records.json_lines(lines, name)
+    if not address.kind:
+        _formats.refuse_markup(filled, name)
 
-    looks_like_json = kind == "jsonl" and any(line.startswith(("{", "[")) for line in filled)
-    if address.kind == "jsonl" or looks_like_json or (address.kind is None and _records.is_record(filled[0])):
-        return _records.read(lines, address.label)
-    names = [column for column in columns if not column.isdecimal()]
-    layout = find_header(head, names, _keys(languages), bool(kind or certain), address.label)
-    if layout is None and (kind or certain or needs_two):
-        layout = find_columns(head, SEPARATORS if kind == "csv" or (certain and not kind) else [TAB], certain)
-    return None if layout is None else read_delimited(lines, layout, address.label)
+    columns, layout = [side.column for side in sides if side.column], None
+    certain = bool(address.kind or columns)
+    expected, needs_two = bool(kind or certain), len(sides) > 1 and not sides[1].optional
+    has_columns = len(filled) > 1 and _layout.find_columns(head, _layout.SEPARATORS)
+    if expected or needs_two or has_columns or (address.is_stdin and is_installed("babel")):
+        names = [column for column in columns if "0" in columns or not column.isdecimal()]  # pandas heads from 0
+        layout = _layout.find_header(head, names, keys_of(languages), expected, name)
+    if layout is None and (expected or needs_two):
+        separators = _layout.SEPARATORS if kind == "csv" or (certain and not kind) else "\t"
+        layout = _layout.find_columns(head, separators, certain)
+        layout = layout or (_layout.one_column(head, "," in separators, certain) if expected else None)
+    if layout is None or (len(layout.cells) == 1 and not (layout.headed and columns)):
+        _formats.refuse_joined_sides(filled, name)
+        # `news.de` as the source of English to German was most likely swapped with `news.en`.
+        ending = Path(re.sub(r"\.(txt|[ct]sv)$", "", address.bare_name)).suffix[1:]
+        if not certain and is_installed("babel") and language_key(ending) in keys_of(languages) and all(languages):
+            sides[0].check_language(language_key(ending), f"the name {name}", f"text:{name}")
+    return layout and _delimited.read(lines, layout, name)

@@ -1,53 +1,64 @@
-"""JSON Lines. A nested object, as in `{"translation": {"en": ...}}`, gives columns such as `translation.en`."""
+"""JSON Lines, JSON arrays and Parquet. A record like `{"translation": {"en": ...}}` has a column `translation.en`."""
 
 import itertools
 import json
+import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from attnkern._errors import InputError
+from attnkern._errors import InputError, first_line
+from attnkern._imports import require
 from attnkern.corpus._table import ABSENT, Row, Table
 
-_SAMPLE = 100  # the lines whose keys are the columns
+
+def json_lines(lines: Iterable[str], name: str) -> Table:
+    return _table((_parsed(line.strip() or "{}", name, number) for number, line in enumerate(lines, 1)), name, "line")
 
 
-def is_record(line: str) -> bool:
-    return _flattened(line) is not None
+def json_array(lines: Iterable[str], name: str) -> Table:
+    return _table(_parsed("\n".join(lines), name, 1), name, "item")
 
 
-def read(lines: Iterable[str], name: str) -> Table:
-    records = _records(lines, name)
-    head = list(itertools.islice(records, _SAMPLE))
-    keys = (key for _, record in head for key, value in record.items() if isinstance(value, str))
-    columns = list(dict.fromkeys(keys))
-    if not columns:
-        raise InputError(f'{name} holds no sentences. Each line must be an object such as {{"source": "A dog."}}.')
-    rows = (
-        Row(line, [record.get(column, ABSENT) for column in columns] if record else [])
-        for line, record in itertools.chain(head, records)
-    )
-    return Table(name, columns, rows, line=next(line for line, record in head if record))
+def parquet(file: Any, name: str) -> Table:
+    return _table(_parquet_rows(file, name), name, "row")
 
 
-def _records(lines: Iterable[str], name: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    for number, line in enumerate(lines, 1):
-        record = _flattened(line) if line.strip() else {}
-        if record is None:
-            raise InputError(f"{name}, line {number} is not a JSON object. Write one whole object on each line.")
-        yield number, record
+def _parquet_rows(file: Any, name: str) -> Iterator[Any]:
+    library = require("pyarrow.parquet", "Parquet")
+    with tempfile.TemporaryFile() as copy:  # Parquet is read from its end, and the file may be a pipe
+        shutil.copyfileobj(file, copy)
+        try:
+            batches = library.ParquetFile(copy, page_checksum_verification=True).iter_batches(1000)
+            yield from (record for batch in batches for record in batch.to_pylist())
+        except (OSError, ValueError, NotImplementedError) as error:
+            raise InputError(f"cannot read the Parquet file {name}: {first_line(error)} Get it again.") from error
 
 
-def _flattened(line: str) -> dict[str, Any] | None:
+def _parsed(text: str, name: str, first: int) -> Any:
     try:
-        record = json.loads(line.strip(), strict=False)  # which lets a sentence hold a real tab
-        return dict(_leaves(record, "")) if isinstance(record, dict) else None
-    except (ValueError, RecursionError):
-        return None
+        return json.loads(text, strict=False)  # which lets a sentence hold a real tab
+    except (ValueError, RecursionError) as error:
+        place = f"{name}, line {first + getattr(error, 'lineno', 1) - 1}"
+        raise InputError(f"{place} is not a JSON object or array. Write an object a line, or one array.") from None
 
 
-def _leaves(record: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for key, value in record.items():
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
+def _table(items: Iterable[Any], name: str, unit: str) -> Table:
+    """The columns are the keys that hold a string in the first 100 records."""
+    records = (dict(_leaves(item)) for item in items)
+    head = list(itertools.islice(records, 100))
+    keys = list(dict.fromkeys(key for record in head for key, value in record.items() if isinstance(value, str)))
+    if not keys:
+        raise InputError(f'{name} holds no sentences. Each {unit} must be a record such as {{"source": "A dog."}}.')
+    cells = ([record.get(key, ABSENT) for key in keys] if record else [] for record in itertools.chain(head, records))
+    line, first = next((number, record) for number, record in enumerate(head, 1) if record)
+    headed = all(isinstance(key, str) for key in keys)
+    columns = [str(key if headed else first.get(key)) for key in keys]
+    return Table(name, columns, itertools.starmap(Row, enumerate(cells, 1)), line, headed, unit)
+
+
+def _leaves(item: Any, prefix: str = "") -> list[tuple[str | int, Any]]:
+    """An item that is a list, or one string, has numbers for keys."""
+    if not isinstance(item, dict):
+        return [(prefix[:-1], item)] if prefix else list(enumerate(item if isinstance(item, list) else [item]))
+    return [leaf for key, value in item.items() for leaf in _leaves(value, f"{prefix}{key}.")]

@@ -1,10 +1,10 @@
 """What every kind of input is reduced to: named columns, and rows."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from attnkern._errors import InputError
+from attnkern._language_codes import language_key
 from attnkern.corpus._text import MAX_LINE, clean, is_text
 
 ABSENT = object()  # in place of a cell that its row lacks
@@ -18,14 +18,18 @@ class Wanted(NamedTuple):
     column: str | None = None  # a header, or a number from 1
     optional: bool = False
 
+    def check_language(self, stated: str | None, where: str, override: str) -> None:
+        if self.language and stated and stated != language_key(self.language):
+            fault = f"{where} says that the {self.role} is in {stated}, but --{self.role}-lang is {self.language}"
+            raise InputError(f"{fault}. Correct the input or the language, or say what to read, as {override}.")
+
 
 class Row(NamedTuple):
     line: int  # where it starts in the file, for messages
-    cells: Sequence[object]  # none in a blank row
+    cells: Sequence[Any]  # none in a blank row
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(NamedTuple):
     name: str
     columns: Sequence[str]  # the header, or else the cells of the first row
     rows: Iterator[Row]
@@ -38,11 +42,10 @@ class Table:
 
     def sentence(self, row: Row, column: int) -> str:
         """A cell's text, cleaned and on one line."""
-        cell = row.cells[column] if row.cells else None
-        if cell is None:
+        if not row.cells or (cell := row.cells[column]) is None:
             return ""
         if cell is ABSENT:
-            fault = "is missing. Give it on every line, as null where there is no sentence"
+            fault = f"is missing. Give it in every {self.unit}, as null where there is no sentence"
         elif not isinstance(cell, str):
             fault = "is not a string. Put it in quotes, or name another column"
         elif not is_text(cell):

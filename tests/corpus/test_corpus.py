@@ -116,8 +116,6 @@ def test_a_file_keeps_its_name_whatever_that_holds(name, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "lines"),
     [
-        ("a.txt", ["source\ttarget", "One.\tEins."]),
-        ("a.txt", ['{"source": "One."}']),
         ("a.csv", ["Hello, world.", "Sorry, English", '"No," he said.']),
         ("a.csv", ["Hello.", "I speak Dutch, English, German"]),
         ("a.csv", ["It costs 1,000.", "One.", "Two; three."]),

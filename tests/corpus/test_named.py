@@ -71,6 +71,13 @@ def test_a_saved_data_set(datasets):
         read("hf:saved/test:train")
 
 
+def test_a_saved_data_set_with_a_format(datasets):
+    data = translations(datasets, ROWS)
+    data.set_format("numpy", columns=["id"])
+    data.save_to_disk("saved")
+    assert read("hf:saved") == ROWS
+
+
 def test_without_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
     with pytest.raises(InputError, match="pip install datasets"):

@@ -13,24 +13,11 @@ from attnkern.corpus._address import anchor
 from attnkern.corpus._corpus import open_corpus
 from attnkern.corpus._pairs import open_pairs
 from attnkern.corpus._text import MAX_LINE
+from tests.corpus.reading import read
 
 ROWS = [("A café.", "Ein Café."), ("", "Leer."), ("=SUM(A1) <pad>", "<script>Bäume")]
 AWKWARD = [('"No," he said; twice.', 'Er sagte "nein"'), ("a\tb", "c\u2028d\x0ce\rf"), ('"Open', 'shut"')]
 ONE = [("One.", "Eins.")]
-
-
-@pytest.fixture(autouse=True)
-def _here(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def read(source, content=None, target=None, languages=("en", "de"), need_target=True):
-    if content is not None:
-        name = source.split("#")[0].split(":")[-1]
-        Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    with open_pairs(source, target, languages=languages, need_target=need_target) as pairs:
-        assert [pair.number for pair in pairs] == list(range(1, pairs.source.lines + 1))
-        return [pair[1:] for pair in pairs]
 
 
 def table(header, separator, rows=ROWS):
@@ -79,9 +66,8 @@ def test_every_form_gives_the_same_corpus(name):
         assert read(file, encode(FORMS[name])) == ROWS, mess
         with open_pairs(Path(file), languages=("en_XX", "deu_Latn"), need_target=True) as pairs:
             assert (pairs.source.digest, pairs.target.digest) == digests
-        if name != "tabs.txt":
-            with open_corpus(file, language="en", into="de") as corpus:
-                assert corpus.digest == digests[0]
+        with open_corpus(file, language="en", into="de") as corpus:
+            assert corpus.digest == digests[0]
 
 
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
@@ -162,6 +148,7 @@ def test_rows_that_resemble_headers_or_labels_are_not_lost():
 def test_a_plain_file_may_be_its_own_target_and_text_forces_plain():
     assert read("a.txt", "en\tde\n", ["x"]) == [("en\tde", "x")]
     assert read("b.txt", "en\tde\nOne.\n", "b.txt") == [("en\tde", "en\tde"), ("One.", "One.")]
+    assert read("c.csv", "One.\nTwo.\n", "c.csv") == [("One.", "One."), ("Two.", "Two.")]
     assert read("text:a.tsv", "en\tde\n", need_target=False) == [("en\tde", None)]
 
 
@@ -219,7 +206,6 @@ def test_indonesian_is_not_the_row_number():
         ("a.csv", "en,de\n", "holds no sentences"),
         ("a.csv", "en,de\na,\n", "no sentences on its target side"),
         ("a.jsonl", '{"en": "a", "de": "b"}\n{"en": "a",\n', "line 2 is not a JSON object"),
-        ("a.json", '[{"en": "a", "de": "b"}]', "line 1 is not a JSON object"),
         ("a.jsonl", '{"a":' * 100_000, "line 1 is not a JSON object"),
         ("a.jsonl", '{"en": "a", "de": "b"}\n{"en": "a"}', "line 2: 'de' is missing"),
         ("a.jsonl", '{"en": "a", "de": "b"}\n{"en": "a", "de": ["b"]}', "line 2: 'de' is not a string"),

@@ -1,0 +1,108 @@
+"""Finding the separator and the header of a TSV or CSV in its first lines."""
+
+import collections
+import re
+from collections.abc import Sequence
+
+from attnkern._errors import InputError
+from attnkern.corpus._delimited import Layout, split, unquote, width
+from attnkern.corpus._headers import is_sentence, meaning, named
+from attnkern.corpus._table import Row
+
+SEPARATORS = "\t,;"
+_ONE_COLUMN = "\ud800"  # a separator that no text holds
+_TITLE_LINES = 10
+_STOPS = (".", "!", "?")
+
+
+def find_header(
+    head: Sequence[str], names: Sequence[str], languages: tuple[str, ...], expected: bool, name: str
+) -> Layout | None:
+    """The line most like a header, with any title above it. Unless one is `expected`, two cells must be known."""
+    found: dict[tuple[int, int, int], Layout] = {}
+    buried = None
+    for separator in SEPARATORS:
+        rows, above = _sample(head, separator), 0  # `above` counts lines that look like rows, and are no title
+        for line, cells in rows:
+            if line > _TITLE_LINES + 1 or len(cells) < 2 or head[line - 1] in head[: line - 1]:
+                continue
+            headers, is_row = _headers(cells, rows, languages), _is_row(head[line - 1], separator)
+            known, meanings = _known(headers, names, languages), {meaning(cell, languages) for cell in headers}
+            has_phrase = any(" " in cell.strip() and not any(meaning(cell, languages)) for cell in headers)
+            if not is_row and separator != "\t" and (known == 1 or (known < len(cells) and has_phrase)):
+                continue  # such as `I speak Dutch, English, German`
+            if known > len(headers):  # it holds the names that were given
+                found.setdefault((known, is_row, -line), Layout(separator, line, cells, headed=True))
+            elif known > 1 and above <= 1:  # the later of two, since a title may name languages too
+                apt = sum(bool(one.role) or one.language in languages for one in meanings)
+                found.setdefault((known, apt, line), Layout(separator, line, cells, headed=True))
+            elif known and expected and not above and not all(map(is_sentence, cells[1:])):
+                found.setdefault((1, 0, -line), Layout(separator, line, cells, headed=True))
+            elif len({one.language for one in meanings}.intersection(languages)) > 1:
+                buried = buried or line
+            if is_row and width(cells) > 1:  # one such line may be a title, but not if it holds two sentences
+                above += 2 if sum(cell.rstrip().endswith(_STOPS) for cell in cells) > 1 else 1
+    if found or not expected:
+        return found[max(found)] if found else None
+    if buried:
+        fault = f"{name}, line {buried} looks like a header, but the lines above it look like rows"
+        raise InputError(f"{fault}. If it is one, name its columns, as {name}#SOURCE,TARGET. If not, add one on top.")
+    for line, cells in _sample(head, _ONE_COLUMN)[:2]:
+        is_known = _known(cells, names, languages) or (line, cells) == (1, ["0"])  # pandas' name for a lone column
+        if is_known and not find_columns(head[line:], SEPARATORS):
+            return Layout(_ONE_COLUMN, line, cells, headed=True)
+        if cells[0].rstrip().endswith(_STOPS):  # a sentence, and no title
+            break
+    return None
+
+
+def find_columns(head: Sequence[str], separators: str, certain: bool = False) -> Layout | None:
+    """The layout of a table with no header that is known. Unless it is `certain` to be one, this may be plain text."""
+    for separator in separators:
+        rows = _sample(head, separator)
+        counts = collections.Counter(len(cells) for _, cells in rows)
+        alike = [row for row in rows if len(row.cells) > 1 and 2 * counts[len(row.cells)] > len(rows)]
+        if 2 * sum(certain or _is_row(head[row.line - 1], separator) for row in alike) > len(rows):
+            return Layout(separator, *max(alike, key=lambda row: width(row.cells)))
+    return None
+
+
+def one_column(head: Sequence[str], is_csv: bool, certain: bool) -> Layout | None:
+    """A spreadsheet quotes a cell that holds a separator or a quote, even in a single column."""
+    inside = [unquote(line) or "" for line in head if line.strip()]
+    quoted = certain or (is_csv and all(inside)) or bool(re.search('[,;"]' if is_csv else '"', "".join(inside)))
+    return next((Layout(_ONE_COLUMN, *row, quoted=quoted) for row in _sample(head, _ONE_COLUMN)), None)
+
+
+def _sample(head: Sequence[str], separator: str) -> list[Row]:
+    """The lines that are not blank, each split on its own, since a title need not be well formed."""
+    rows = []
+    for number, line in enumerate(head, 1):
+        try:
+            rows.append(next(split([line], separator, separator != "\t", first=number)))
+        except InputError:
+            rows.append(next(split([line], separator, False, first=number)))
+    return [row for row in rows if width(row.cells)]
+
+
+def _is_row(line: str, separator: str) -> bool:
+    """In a sentence a space follows a comma, and a tab at either end is a stray one."""
+    return "\t" in line.strip() if separator == "\t" else not re.match(f'[^"{separator}]*{separator} +[^ "]', line)
+
+
+def _headers(cells: Sequence[str], rows: Sequence[Row], languages: tuple[str, ...]) -> list[str]:
+    """The cells that could be headers. In a column of language codes, `en` is a row's language and no header."""
+    cells = [unquote(cell) or cell for cell in cells[:1000]]
+    if not all(any(meaning(cell, languages)) for cell in cells):
+        for at in (at for at, cell in enumerate(cells) if meaning(cell, languages).language):
+            codes = [bool(meaning("".join(row.cells[at : at + 1]).strip('"'), languages).language) for row in rows]
+            cells[at] = "" if sum(codes) > 1 and 4 * sum(codes) > 3 * len(codes) - 4 else cells[at]
+    return cells
+
+
+def _known(cells: Sequence[str], names: Sequence[str], languages: tuple[str, ...]) -> int:
+    """How many cells are headers. A lone language counts only if it is in use, since `No` and `Hi` are codes too."""
+    if names and all(named(cells, name) for name in names):
+        return len(cells) + 1
+    meanings = {one for one in (meaning(cell, languages) for cell in cells) if any(one)}
+    return len(meanings) if len(meanings) > 1 or any(one.role or one.language in languages for one in meanings) else 0
