@@ -30,10 +30,14 @@ def target_tokenizer(tokenizer: Any) -> Any:
 class Side:
     """Tokenises sources or targets. Text that spells a special token, such as `<pad>`, stays text.
 
-    `vocabulary` counts the model's embeddings. It is None if the caller maps the ids to others.
+    `vocabulary` counts the model's embeddings. It is None if the caller maps the ids to others. `forced_first` is
+    the token that generation starts a target with. A legacy NLLB tokenizer puts that language token last, where the
+    decoder would never read it, so it is moved.
     """
 
-    def __init__(self, tokenizer: Any, keyword: str, vocabulary: int | None, prefix: str = "") -> None:
+    def __init__(
+        self, tokenizer: Any, keyword: str, vocabulary: int | None, prefix: str = "", forced_first: int | None = None
+    ) -> None:
         tokenizer = target_tokenizer(tokenizer) if keyword == "text_target" else tokenizer
         self._tokenizer, self._keyword, self._vocabulary, self._prefix = tokenizer, keyword, vocabulary, prefix
         self._special = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
@@ -42,6 +46,9 @@ class Side:
         bare, wrapped = self._ids("a"), self._ids("a", add_special_tokens=True)
         first = next(index for index in range(len(wrapped)) if wrapped[index : index + len(bare)] == bare)
         self._before, self._after = wrapped[:first], wrapped[first + len(bare) :]
+        self.is_reordered = not self._before and forced_first is not None and self._after[1:] == [forced_first]
+        if self.is_reordered:
+            self._before, self._after = self._after[1:], self._after[:1]
         is_language = prefix.strip() in getattr(tokenizer, "supported_language_codes", ())
         self.prefix = range(first, first if is_language else first + len(self._lead))
 
