@@ -58,12 +58,9 @@ class Teacher:
         else:
             self.prefix = choose_prefix(model.config, tokenizer, prefix, source_lang, target_lang)
             self.rules = set_languages(model.config, tokenizer, self.rules, source_lang, target_lang)
-        if hasattr(tokenizer, "src_lang"):
-            token = self.rules.forced_first if tokenizer.prefix_tokens else self.rules.start
-            codes = {index: code for code, index in getattr(tokenizer, "lang_code_to_id", {}).items()}
-            tokenizer.tgt_lang = codes.get(token) or tokenizer.convert_ids_to_tokens(token)
         self._source = Side(tokenizer, "text", model.get_encoder().embed_tokens.num_embeddings, self.prefix)
-        self._target = Side(tokenizer, "text_target", len(self.network.output_weight))
+        first = None if self.rules.forced_first == self.rules.start else self.rules.forced_first
+        self._target = Side(tokenizer, "text_target", len(self.network.output_weight), forced_first=first)
         self.settings: Json = {
             "model": fingerprint(model, tokenizer),
             "tokenizer": vocabulary_digest(tokenizer),
@@ -73,6 +70,7 @@ class Teacher:
             "decoder_start": self.rules.start,
             "max_length": self.limit,
             **({"truncate": True} if truncate else {}),
+            **({"target_language_first": True} if self._target.is_reordered else {}),  # older stores lack the token
         }
 
     def twin(self, differentiable: bool) -> Any:

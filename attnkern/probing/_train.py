@@ -16,8 +16,8 @@ from attnkern._scores import score
 from attnkern._tf32 import cudnn_as_matmul
 from attnkern.corpus._corpus import Source
 from attnkern.corpus._pairs import open_pairs
-from attnkern.hf._languages import language_of
 from attnkern.probing._bitext import Bitext, Numbered, read_bitext
+from attnkern.probing._codes import moses_codes
 from attnkern.probing._lstm import LSTMTranslator, Shape
 from attnkern.probing._moses import END, Vocabulary
 from attnkern.probing._recurrent import DEFAULT_SOURCE_LIMIT, RecurrentEngine, rules_of
@@ -104,7 +104,7 @@ def train_lstm(
     chosen = dataclasses.replace(SIZES[size], recipe=recipe)
     team = join(device, "float32" if precision == "auto" else precision)
 
-    languages = language_of(source_lang), language_of(target_lang)
+    languages = moses_codes(source_lang, target_lang, None if overwrite else Path(out))
     given = {"train": (source, target), "valid": (valid_source, valid_target), "test": (test_source, test_target)}
     texts, inputs, digests, skipped = _read(given, languages)
     settings = {**digests, "languages": languages, "size": size, **dataclasses.asdict(chosen), "seed": seed}

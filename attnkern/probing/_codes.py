@@ -1,0 +1,18 @@
+"""The language codes that an LSTM is trained under."""
+
+from pathlib import Path
+
+from attnkern._language_codes import first_subtag, language_of
+from attnkern._runs import MANIFEST, read_manifest
+
+
+def moses_codes(source: str, target: str, resumed: Path | None) -> tuple[str, str]:
+    """Two letters where there are such, since Moses knows no others.
+
+    A run that was stored under `spa` or the like keeps that code, because its tokens depend on it.
+    """
+    stored = (
+        read_manifest(resumed)["settings"].get("languages", ()) if resumed and (resumed / MANIFEST).exists() else ()
+    )
+    first, second = (code if code in stored else language_of(code) for code in map(first_subtag, (source, target)))
+    return first, second
