@@ -9,7 +9,6 @@ from attnkern._errors import InputError
 
 _STDIN = ("-", "stdin")  # `-#COLUMN` would be taken for an option, so `stdin#COLUMN` serves
 _NAMED = ("hf", "sacrebleu")
-_FORMATS = ("text", "tsv", "csv", "jsonl")
 _ENDINGS = {".tsv": "tsv", ".tab": "tsv", ".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
 
 
@@ -46,7 +45,7 @@ def parse(given: str | os.PathLike[str], folder: Path = Path()) -> Address:
     if os.path.lexists(folder / text) or (not isinstance(given, str) and text in _STDIN):
         return Address(None, f"./{text}" if text in _STDIN else text)
     kind, colon, rest = text.partition(":")
-    if not colon or kind not in (*_NAMED, *_FORMATS):
+    if not colon or kind not in (*_NAMED, "text", *_ENDINGS.values()):
         kind, rest = "", text
     if "#" not in rest or os.path.lexists(folder / rest):
         return Address(kind or None, rest)

@@ -12,7 +12,7 @@ from attnkern.corpus._headers import Meaning, fold, is_sentence, meaning, named
 from attnkern.corpus._table import Row, Table, Wanted
 
 _LABEL = re.compile(r"([\w./:-]*\w)?", re.ASCII)  # such as `doc-1`, `wiki` or `en`
-_LANGUAGE_HEADER = re.compile(r"(.*?)(?:lang(?:uage)?|locale|^lp|^direction)[\s_.-]?(?:code|pair|id)?")
+_LANGUAGE_HEADER = re.compile(r"(.*?)(?:lang(?:uage)?|locale|^lp|^pair|^direction)[\s_.-]?(?:code|pair|id)?")
 
 
 def sentences(table: Table, sides: Sequence[Wanted], languages: tuple[str, ...]) -> Iterator[list[str]]:
@@ -36,8 +36,8 @@ def sentences(table: Table, sides: Sequence[Wanted], languages: tuple[str, ...])
     for row in rows:
         texts = {column: table.sentence(row, column) for column in chosen}
         filled.update(filter(texts.get, texts))
-        numeric = {column for column in numeric if not texts[column].strip("0123456789")}
-        if labels := {column for column in labels if _LABEL.fullmatch(texts[column])}:
+        numeric = numeric and {column for column in numeric if not texts[column].strip("0123456789")}
+        if labels := labels and {column for column in labels if _LABEL.fullmatch(texts[column])}:
             has_prose = has_prose or any(is_sentence(cell) for at, cell in enumerate(row.cells) if at not in texts)
         yield [texts[column] for column in chosen]
     if wrong := sorted(filled & (numeric | labels if has_prose else numeric)):

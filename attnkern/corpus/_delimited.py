@@ -35,7 +35,7 @@ def split(lines: Iterable[str], separator: str, quoted: bool, name: str = "", fi
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     # `csv` refuses spaces after a closing quote, and a lone CR, which therefore passes through it as a NUL.
     padded = re.compile(f'((?<!")"|[^"{separator}]""") +(?={separator}|$)')
-    ready = (padded.sub(r"\1", line).replace("\r", "\0") + "\n" for line in lines)
+    ready = ((padded.sub(r"\1", line) if '" ' in line else line).replace("\r", "\0") + "\n" for line in lines)
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader, line = csv.reader(ready, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True), first
     try:
@@ -55,6 +55,12 @@ def unquote(cell: str) -> str | None:
 def width(cells: Sequence[str]) -> int:
     """Without the empty cells that a spreadsheet leaves at the end."""
     return next((index for index in range(len(cells), 0, -1) if cells[index - 1].strip()), 0)
+
+
+def _quoting(cell: str) -> str:
+    if '"' not in cell:
+        return "none"
+    return "stray" if (inside := unquote(cell)) is None else "doubled" if '"' in inside else "around"
 
 
 def _rows(lines: Iterable[str], first: int, layout: Layout, name: str) -> Iterator[Row]:
@@ -77,10 +83,10 @@ def _tab_rows(lines: Iterable[str], first: int, layout: Layout, name: str) -> It
             copy.seek(0)
             return _rows((line[:-1] for line in copy), first, layout._replace(quoted=quoted), name)
 
-        try:  # is every quote one that a spreadsheet would write, and is there one that can be nothing else?
-            insides = (unquote(cell) for row in rows(False) for cell in row.cells if '"' in cell)
-            seen = {"stray" if inside is None else "doubled" if '"' in inside else "plain" for inside in insides}
-            quoted = "stray" not in seen and ("doubled" in seen or (layout.headed and any(map(unquote, layout.cells))))
+        try:  # a spreadsheet's quotes are never stray, and show as doubled, in the header, or around every cell
+            seen = {_quoting(cell) for row in rows(False) for cell in row.cells if cell.strip(" 0123456789")}
+            in_header = layout.headed and any(map(unquote, layout.cells))
+            quoted = "stray" not in seen and ("doubled" in seen or in_header or seen == {"around"})
         except InputError as uneven:  # which a tab or a line end in quotes would explain
             try:
                 collections.deque(rows(quoted := True), maxlen=0)

@@ -18,13 +18,13 @@ _BINARY = {  # by their first bytes
 _MARKUP = {  # by their first lines
     r"(<[?!].*?)?<tmx\b": "TMX",
     r"<(srcset|refset|tstset|mteval|doc|seg|url)[ >]": "SGML",
-    r"<(\?xml|!doctype|html\b|xliff\b|(\w+)\b[^<>\n]*>(\n<\w[^\n]*>(\n|$)|<\w[^\n]*</\2>$))": "XML or HTML",
+    r"<(\?xml|!doctype|!--.*?-->\n<\w|html|xliff|(\w+)\b[^<>\n]*>(\n<\w[^\n]*>(\n|$)|<\w[^\n]*</\2>$))": "XML or HTML",
     r'WEBVTT|\d+\n[\d:,]+ --> |(#[^\n]*\n)*+msg(id|ctxt) "': "an SRT, WebVTT or PO file",
 }
 _JOINTS = {  # by what stands between two texts on most lines
     r"\|\|\|": "two sides joined by |||. Put a tab in its place, and name the file .tsv",
     r"[.!?。]\W?(\|\|?|[=-]>|::)\s*\w": "two sides joined by | or the like. Put a tab there, and name the file .tsv",
-    r'\t|[.!?。]"?[,;]"?\w': "a tab, comma or semicolon between two texts. Name a column, as {name}#1",
+    r'\t|"[,;]"|([.!?。]"?|^[^&]*[a-z]{2})[,;]"?[^\W\d]': "a tab, comma or semicolon between texts. Name one, as {}#1",
 }
 
 
@@ -41,5 +41,5 @@ def refuse_markup(lines: Sequence[str], name: str) -> None:
 def refuse_joined_sides(lines: Sequence[str], name: str) -> None:
     for pattern, what in _JOINTS.items():
         count = sum(bool(re.search(pattern, line)) for line in lines)
-        if 2 * count > len(lines) and (count > 1 or not re.search(r"\w\t", lines[0])):  # one tab may be a stray one
-            raise InputError(f"most lines of {name} hold {what.format(name=name)}. For whole lines, give text:{name}.")
+        if 2 * count > len(lines) and (count > 1 or not re.search(r"\w(\t|[,;]\w)", lines[0])):  # once may be a slip
+            raise InputError(f"most lines of {name} hold {what.format(name)}. For whole lines, give text:{name}.")

@@ -55,10 +55,8 @@ def sacrebleu_set(place: str, languages: Languages) -> Table:
     test_set = DATASETS[label]
     pairs = [pair for pair in test_set.langpairs if (pair == given if given else _translates(pair, languages))]
     if len(pairs) != 1:
-        raise InputError(
-            f"sacrebleu's {label} has the pairs {', '.join(pairs or test_set.langpairs)}. "
-            f"Name one, as sacrebleu:{label}:PAIR."
-        )
+        listed = ", ".join(pairs or test_set.langpairs)
+        raise InputError(f"sacrebleu's {label} has the pairs {listed}. Name one, as sacrebleu:{label}:PAIR.")
     [pair] = pairs
     name = f"sacrebleu:{label}:{pair}"
     with _fetching(name, f"Check the network, and delete {Path(SACREBLEU_DIR, label)} if a download was cut short."):

@@ -44,15 +44,11 @@ def open_pairs(
             sides = sides + stack.enter_context(open_side(target, "target", languages))
         first, second = sides[0], sides[1] if len(sides) > 1 else None
         if second is None and need_target:
-            raise InputError(
-                f"the source ({first.name}) has no translations in it. Give --target, or a table with both sides."
-            )
+            raise InputError(f"{first.name} has no translations in it. Give --target, or a table with both sides.")
         if second is not None and first.lines != second.lines:
-            raise InputError(
-                f"the source ({first.name}) has {first.lines:,} lines and the target ({second.name}) has "
-                f"{second.lines:,}, so line {min(first.lines, second.lines) + 1:,} has no partner. "
-                "Give two files in which each line translates the same line of the other."
-            )
+            sizes = f"({first.name}) has {first.lines:,} lines and the target ({second.name}) has {second.lines:,}"
+            fault = f"the source {sizes}, so line {min(first.lines, second.lines) + 1:,} has no partner"
+            raise InputError(f"{fault}. Give two files in which each line translates the same line of the other.")
         show_first(sides)
         yield Pairs(first, second)
 

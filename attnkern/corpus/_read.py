@@ -6,11 +6,13 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from attnkern._errors import InputError
 from attnkern._imports import is_installed
-from attnkern._language_codes import Languages, keys_of, language_key
+from attnkern._language_codes import Languages, keys_of, language_names
 from attnkern.corpus import _delimited, _formats, _layout, _named, _records
 from attnkern.corpus._address import Address
 from attnkern.corpus._columns import sentences
+from attnkern.corpus._headers import is_sentence
 from attnkern.corpus._table import Table, Wanted
 from attnkern.corpus._text import clean, decode, open_file, start_of
 
@@ -53,17 +55,25 @@ def _table(
     certain = bool(address.kind or columns)
     expected, needs_two = bool(kind or certain), len(sides) > 1 and not sides[1].optional
     has_columns = len(filled) > 1 and _layout.find_columns(head, _layout.SEPARATORS)
+    names = [column for column in columns if "0" in columns or not column.isdecimal()]  # pandas heads from 0
     if expected or needs_two or has_columns or (address.is_stdin and is_installed("babel")):
-        names = [column for column in columns if "0" in columns or not column.isdecimal()]  # pandas heads from 0
         layout = _layout.find_header(head, names, keys_of(languages), expected, name)
+        layout = layout or (_layout.find_lone_header(head, names, keys_of(languages)) if expected else None)
     if layout is None and (expected or needs_two):
         separators = _layout.SEPARATORS if kind == "csv" or (certain and not kind) else "\t"
         layout = _layout.find_columns(head, separators, certain)
         layout = layout or (_layout.one_column(head, "," in separators, certain) if expected else None)
     if layout is None or (len(layout.cells) == 1 and not (layout.headed and columns)):
         _formats.refuse_joined_sides(filled, name)
-        # `news.de` as the source of English to German was most likely swapped with `news.en`.
-        ending = Path(re.sub(r"\.(txt|[ct]sv)$", "", address.bare_name)).suffix[1:]
-        if not certain and is_installed("babel") and language_key(ending) in keys_of(languages) and all(languages):
-            sides[0].check_language(language_key(ending), f"the name {name}", f"text:{name}")
+        if not certain and is_installed("babel"):  # plain text is read without Babel too
+            _check_plain(address, () if layout else filled, sides[0], languages)
     return layout and _delimited.read(lines, layout, name)
+
+
+def _check_plain(address: Address, lines: Sequence[str], side: Wanted, languages: Languages) -> None:
+    """Refuse a header that `cut` left on top, and `news.de` where `news.en` was meant."""
+    name, keys = address.label, keys_of(languages)
+    if lines[1:] and "\t" not in lines[0] and is_sentence(lines[1]) and _layout.find_lone_header(lines[:1], (), keys):
+        raise InputError(f"{name} starts with {lines[0]!r}. Give {name}#1 if that is a header, and text:{name} if not.")
+    ending = language_names().get(Path(re.sub(r"\.(txt|[ct]sv)$", "", address.bare_name)).suffix[1:])
+    side.check_language(ending if ending in keys and all(languages) else None, f"the name {name}", f"text:{name}")

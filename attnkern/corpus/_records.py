@@ -21,18 +21,16 @@ def json_array(lines: Iterable[str], name: str) -> Table:
 
 
 def parquet(file: Any, name: str) -> Table:
-    return _table(_parquet_rows(file, name), name, "row")
+    def records(library: Any) -> Iterator[Any]:
+        with tempfile.TemporaryFile() as copy:  # Parquet is read from its end, and the file may be a pipe
+            shutil.copyfileobj(file, copy)
+            try:
+                for batch in library.ParquetFile(copy, page_checksum_verification=True).iter_batches(1000):
+                    yield from batch.to_pylist()
+            except (OSError, ValueError, NotImplementedError) as error:
+                raise InputError(f"cannot read the Parquet file {name}: {first_line(error)} Get it again.") from error
 
-
-def _parquet_rows(file: Any, name: str) -> Iterator[Any]:
-    library = require("pyarrow.parquet", "Parquet")
-    with tempfile.TemporaryFile() as copy:  # Parquet is read from its end, and the file may be a pipe
-        shutil.copyfileobj(file, copy)
-        try:
-            batches = library.ParquetFile(copy, page_checksum_verification=True).iter_batches(1000)
-            yield from (record for batch in batches for record in batch.to_pylist())
-        except (OSError, ValueError, NotImplementedError) as error:
-            raise InputError(f"cannot read the Parquet file {name}: {first_line(error)} Get it again.") from error
+    return _table(records(require("pyarrow.parquet", "Parquet")), name, "row")
 
 
 def _parsed(text: str, name: str, first: int) -> Any:

@@ -131,6 +131,7 @@ def test_parquet():
         ("a.xml.gz", gzip.compress(lines("<seg>{en}</seg>", '<?xml version="1.0"?>').encode()), "is XML"),
         ("a.xml", lines(' <s n="{n}">{en}</s>', '<dataset id="x">'), "is XML"),
         ("a.xml", "<corpus><s>A dog.</s></corpus>", "is XML"),
+        ("a.xml", lines("<s>{en}</s>", "<!-- A note -->"), "is XML"),
         ("a.srt", lines("1\n00:00:01,000 --> 00:00:02,000\n{en}\n"), "SRT"),
         ("a.po", lines('# A note\nmsgid "{en}"\nmsgstr "{de}"\n'), "PO file"),
         ("a.txt", lines("{en} ||| {de}"), r"joined by \|\|\|"),

@@ -15,12 +15,16 @@ JSON_TAGGED = '{{"srcLang": "%s", "src": "{en}", "tgt": "{de}"}}'
         ("a.csv", lines("en,de,{en},{de}", TAGGED)),
         ("a.csv", lines("English,German,{en},{de}", TAGGED)),
         ("a.csv", lines('"en-GB";"{en}";"de-CH";"{de}"', "Source language;Source;Target language;Target")),
+        ("a.csv", lines("en,de,{en},{de}", f"# Exported today\n# By the lab\n{TAGGED}")),
+        ("a.tsv", lines('"{en}"\t"{de}"')),
+        ("a.csv", lines('{en}, "{de}" ', "en, de")),
         ("a.tsv", lines("{n}\teng_Latn\tdeu_Latn\t{en}\t{de}", "id\tfrom\tinto\tsrc\ttgt")),
         ("a.tsv", lines("en-de\t{en}\t{de}", "lp\tsrc\tref")),
         ("a.tsv", lines("fr\t{en}\t{de}", "source_lang\ten\tde")),  # the language that it was first written in
         ("a.jsonl", lines(JSON_TAGGED % "en")),
         ("a.tsv#3,4", lines("eng\tdeu\t{en}\t{de}")),
         ("a.tsv#3,6", lines("{n}\teng\t{en}\t{n}\tdeu\t{de}")),
+        ("a.csv", lines("{en},{de},no", "English,German,Is the translation correct?")),
         ("a.txt", lines("{en}\t{de}", "en\tde")),
         ("a.txt", lines("{de},{en}", "German,English")),
         ("a.dat", lines("{n};{en};{de}", "id;source;target")),
@@ -37,6 +41,12 @@ JSON_TAGGED = '{{"srcLang": "%s", "src": "{en}", "tgt": "{de}"}}'
 def test_both_sides_are_found(name, content):
     assert read(name, content) == read(name, need_target=False) == PAIRS
     assert read_source(name) == ENGLISH
+
+
+def test_a_column_of_one_language_code_is_no_source():
+    assert read_source("a.tsv#2", lines("en\t{en}")) == ENGLISH
+    with pytest.raises(InputError, match="Column 1 holds numbers or labels"):
+        read_source("a.tsv")
 
 
 def test_no_row_is_lost_where_the_language_columns_vary():
@@ -88,12 +98,13 @@ def test_two_names_do_not_give_one_column():
 @pytest.mark.parametrize(
     ("name", "row", "message"),
     [
-        ("a.txt", "{en}\t{de}", "a tab, comma or semicolon between two texts"),
+        ("a.txt", "{en}\t{de}", "a tab, comma or semicolon between texts"),
         ("a.txt", "{en}\t{de}\tCC-BY", "a tab"),
         ("a.en", "{n}\t{en}", "a tab"),
         ("a.txt", "{en};{de}", "semicolon"),
         ("a.txt", '"{en}","{de}"', "comma"),
         ("a.tsv", "{en},{de}", "comma"),
+        ("a.txt", "dog {n} runs;Hund {n} rennt", "semicolon"),
         *((name, "{en} ||| {de}", r"joined by \|\|\|") for name in ("a.en-de", "a.txt", "a.csv", "a.tsv")),
         *(("a.txt", f"{{en}}{joint}{{de}}", r"joined by \| or") for joint in ("|", " | ", " => ")),
     ],
@@ -119,6 +130,22 @@ def test_the_header_of_a_single_column_is_no_sentence(name):
         assert read_source(f"text:{name}") == read_source("a.txt", lines("{en}", header)) == [header, *ENGLISH]
 
 
+def test_a_header_under_several_titles():
+    assert read_source("a.csv", lines("{en}", "Sentences for the pilot study\nExported by the lab\ntext")) == ENGLISH
+
+
+@pytest.mark.parametrize("header", ["en", "source", "0"])
+def test_a_header_on_top_of_plain_text(header):
+    with pytest.raises(InputError, match=f"a.txt starts with '{header}'. Give a.txt#1 if that is a header"):
+        read_source("a.txt", lines("{en}", header))
+    assert read_source("a.txt#1") == ENGLISH
+
+
+def test_words_that_are_language_codes_stay_rows():
+    rows = [("to", "zu"), ("is", "ist"), ("English", "Englisch"), ("dog", "Hund"), ("so", "so")]
+    assert read("a.csv", "English,German,notes\n" + "".join(f"{en},{de},no\n" for en, de in rows)) == rows
+
+
 def test_a_single_column_loses_a_spreadsheets_quotes():
     assert read_source("a.csv", lines('"{en}"')) == ENGLISH
     assert read_source("a.tsv", 'A dog.\n"He said ""hi""."\n') == ["A dog.", 'He said "hi".']
@@ -132,6 +159,8 @@ def test_plain_files_that_were_swapped():
         read_source("news.deu.txt", lines("{de}"))
     assert read("news.en", None, "news.de") == PAIRS
     assert read_source("text:news.de") == GERMAN
+    write("reference.en-de", lines("{de}"))
+    assert read("news.en", None, "reference.en-de") == PAIRS
     # With no target language, the source's is only a default.
     assert read("news.de", None, "news.en", ("en", None)) == [pair[::-1] for pair in PAIRS]
 

@@ -17,6 +17,7 @@ for name in ("babel", "rapidfuzz", "pyarrow"):
 from attnkern.cli import main
 from attnkern.corpus._pairs import open_pairs
 from tests.cli.commands import PAIRS, TEACHER, arguments, results
+from tests.probing.translators import save_marian
 
 for code, lines in zip(("en", "de"), zip(*PAIRS)):
     Path(f"text.{code}").write_text("\\n".join(lines), encoding="utf-8")
@@ -25,8 +26,9 @@ with open_pairs(["One."], ["Eins."], languages=("en", "de")) as pairs:
 sys.stdin = io.TextIOWrapper(io.BytesIO(b"Yes, please\\nNo, thanks\\n"))
 with open_pairs("-", languages=("eng_Latn", "de")) as pairs:
     assert [pair.source for pair in pairs] == ["Yes, please", "No, thanks"]
+marian = str(save_marian(Path()))
 for command in ("probe", "attribute", "train"):
-    assert main(arguments(command, command, "text.en", "text.de", TEACHER)) == 0
+    assert main(arguments(command, command, "text.en", "text.de", marian)) == 0
     assert results(command, command)
 
 Path("pairs.tsv").write_text("English\\tGerman\\nOne.\\tEins.\\n")
