@@ -23,8 +23,8 @@ def keys_of(languages: Languages) -> tuple[str, ...]:
 
 
 def language_of(code: str) -> str:
-    """Like `language_key`, but a two-letter code stays as it was given, and needs no Babel."""
-    return first_subtag(code) if len(first_subtag(code)) == 2 else language_key(code)
+    """Like `language_key`, but only a three-letter code is looked up, so that the others need no Babel."""
+    return language_key(code) if len(first_subtag(code)) == 3 else first_subtag(code)
 
 
 def standard_code(code: str) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import Any
 
 from attnkern._errors import InputError
+from attnkern._imports import is_installed
 from attnkern._language_codes import first_subtag, language_names, macrolanguage, script_of, standard_code
 from attnkern._language_codes import language_of as language_of
 from attnkern.corpus._text import is_text
@@ -70,12 +71,14 @@ def _language_tokens(tokenizer: Any, asked: Collection[str]) -> dict[str, int]:
         token: index for token, index in tokenizer.get_vocab().items() if _LANGUAGE_TOKEN.fullmatch(token)
     }
     taken = {*built_in.values(), *tokenizer.convert_tokens_to_ids(list(tokenizer.special_tokens_map.values()))}
-    added = {token: index for token, index in tokenizer.get_added_vocab().items() if index not in taken}
-    return {
-        token.strip("_") if hasattr(tokenizer, "lang_code_to_token") else token: index
-        for token, index in added.items()
-        if token in asked or _ADDED_LANGUAGE.fullmatch(token)
-    } | built_in
+    added = {}
+    for token, index in tokenizer.get_added_vocab().items():
+        code = token.strip("_") if hasattr(tokenizer, "lang_code_to_token") else token
+        if index in taken or not (code in asked or _ADDED_LANGUAGE.fullmatch(token)):
+            continue
+        if code in asked or not any(_same_language(code, own) for own in built_in):  # `de` is not `de_formal`
+            added[code] = index
+    return added | built_in
 
 
 def _register(tokenizer: Any, code: str, index: int) -> None:
@@ -100,8 +103,12 @@ def _match(code: str, known: Collection[str], flag: str) -> str:
     """The model's own code for a language, which may be given in any standard's form."""
     if code in known:
         return code
+    alike = [name for name in known if name.lower() == code.lower().replace("-", "_")]
+    if len(alike) == 1:
+        return alike[0]
     alike = [name for name in known if first_subtag(name) == first_subtag(code)]
-    alike = alike or [name for name in known if standard_code(name) == standard_code(code)]
+    if not alike or (len(first_subtag(code)) == 2 and is_installed("babel")):  # `pt` fits `por` as well as `pt_BR`
+        alike = [name for name in known if standard_code(name) == standard_code(code)]
     fitting = alike
     if first_subtag(code) != code.lower() and (script := script_of(code)):
         fitting = [name for name in alike if script_of(name) == script]

@@ -11,8 +11,8 @@ def moses_codes(source: str, target: str, resumed: Path | None) -> tuple[str, st
 
     A run that was stored under `spa` or the like keeps that code, because its tokens depend on it.
     """
-    stored = (
-        read_manifest(resumed)["settings"].get("languages", ()) if resumed and (resumed / MANIFEST).exists() else ()
-    )
+    stored = []
+    if resumed is not None and (resumed / MANIFEST).exists():
+        stored = read_manifest(resumed)["settings"].get("languages", [])
     first, second = (code if code in stored else language_of(code) for code in map(first_subtag, (source, target)))
     return first, second

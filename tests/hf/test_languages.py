@@ -80,6 +80,16 @@ def test_a_language_that_was_added(name, token, code, tmp_path):
         attribute(translator(family, vocab_size=added), ["a"], ["c"], target_lang=code, out=tmp_path / "x", **options)
 
 
+def test_a_variety_does_not_stand_in_for_its_language(tmp_path):
+    tokenizer = multilingual_tokenizer("mbart50", tmp_path)
+    tokenizer.add_tokens(["de_formal"], special_tokens=True)
+    assert [target_token(tokenizer, code) for code in ("de", "de_formal")] == ["de_DE", "de_formal"]
+    marian = marian_tokenizer(tmp_path, [">>por<<", ">>pt_br<<"])
+    assert choose_prefix(tf.MarianConfig(), marian, None, "en", "pt-BR") == ">>pt_br<< "
+    with pytest.raises(InputError, match="nearest are por, pt_br"):
+        choose_prefix(tf.MarianConfig(), marian, None, "en", "pt")
+
+
 def test_a_legacy_nllb_tokenizer_starts_the_target_with_its_language(tmp_path):
     pieces = ["<s>", "<pad>", "</s>", "<unk>", "▁", *string.ascii_letters]
     tokenizer = tf.NllbTokenizer(vocab={piece: index for index, piece in enumerate(pieces)}, legacy_behaviour=True)
