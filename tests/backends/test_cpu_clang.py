@@ -11,13 +11,11 @@ from pathlib import Path
 import pybind11
 import pytest
 
+from tests.backends.test_cpu_sanitized import LOAD_KERNELS
+
 ROOT = Path(__file__).parents[2]
 
-SCRIPT = """
-import importlib.util, sys, torch
-spec = importlib.util.spec_from_file_location("attnkern.backends._cpu_kernels", sys.argv[1])
-sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(sys.modules[spec.name])
+SCRIPT = f"""{LOAD_KERNELS}
 from attnkern.backends import _cpu, _replay
 from tests.cases import MODES, Case, check, random_case
 assert _cpu._kernels.__file__ == sys.argv[1]

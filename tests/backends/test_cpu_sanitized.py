@@ -12,11 +12,13 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 
-SCRIPT = """
+LOAD_KERNELS = """
 import importlib.util, sys, torch
 spec = importlib.util.spec_from_file_location("attnkern.backends._cpu_kernels", sys.argv[1])
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules[spec.name])
+"""
+SCRIPT = f"""{LOAD_KERNELS}
 from attnkern import Counterfactual, counterfactuals
 from attnkern.backends import _cpu, _replay
 from tests.cases import COUNTERFACTUALS, Case, check, random_case
