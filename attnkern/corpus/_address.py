@@ -1,6 +1,7 @@
 """What an argument such as `pairs.tsv#en,de`, `jsonl:-` or `hf:wmt/wmt14:de-en:test` points to."""
 
 import os
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,7 +9,6 @@ from attnkern._errors import InputError
 
 _STDIN = ("-", "stdin")  # `-#COLUMN` would be taken for an option, so `stdin#COLUMN` serves
 _NAMED = ("hf", "sacrebleu")
-_FORMATS = ("text", "tsv", "csv", "jsonl")
 _ENDINGS = {".tsv": "tsv", ".tab": "tsv", ".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
 
 
@@ -26,9 +26,13 @@ class Address(NamedTuple):
         return self.place in _STDIN and self.kind not in _NAMED
 
     @property
+    def bare_name(self) -> str:
+        return re.sub(r"\.(gz|bz2|xz|lzma|zstd?)$", "", Path(self.place).name.lower())
+
+    @property
     def format(self) -> str | None:
         """What the argument or the file's ending says that it is."""
-        return self.kind or _ENDINGS.get(Path(self.place.lower().removesuffix(".gz")).suffix)
+        return self.kind or _ENDINGS.get(Path(self.bare_name).suffix)
 
     @property
     def label(self) -> str:
@@ -41,7 +45,7 @@ def parse(given: str | os.PathLike[str], folder: Path = Path()) -> Address:
     if os.path.lexists(folder / text) or (not isinstance(given, str) and text in _STDIN):
         return Address(None, f"./{text}" if text in _STDIN else text)
     kind, colon, rest = text.partition(":")
-    if not colon or kind not in (*_NAMED, *_FORMATS):
+    if not colon or kind not in (*_NAMED, "text", *_ENDINGS.values()):
         kind, rest = "", text
     if "#" not in rest or os.path.lexists(folder / rest):
         return Address(kind or None, rest)
@@ -49,6 +53,8 @@ def parse(given: str | os.PathLike[str], folder: Path = Path()) -> Address:
     names = tuple(name.strip() for name in columns.split(","))
     if len(names) > 2 or not all(names):
         raise InputError(f"{text} must end in #COLUMN or #SOURCE,TARGET. Name a column with a comma by its number.")
+    if kind == "text":
+        raise InputError(f"text:{place} is plain text, which has no columns. Leave out text: or the #.")
     return Address(kind or None, place, names)
 
 
