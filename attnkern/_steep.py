@@ -42,6 +42,6 @@ def _can_look(x: Tensor) -> bool:
 
 
 def _crosses(rows: Tensor) -> bool:
-    """A mask jumps over the stretch just above the threshold, and a slope does not. Its first and last rows show that."""
+    """A mask jumps over the stretch just above the threshold, and a slope does not. `rows` are its first and last."""
     below = rows <= MASK_THRESHOLD
     return bool(((~below & (rows <= 0.9 * MASK_THRESHOLD)).any(-1) & (below & rows.isfinite()).any(-1)).any())

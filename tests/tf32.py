@@ -35,7 +35,7 @@ def tensor_core_product(a, b, total):
 
 
 def three_products(a, b, total):
-    """Triton's `tf32x3`: each factor is split into a TF32 number and a remainder, and the smallest product is left out."""
+    """Triton's `tf32x3`: each factor is a TF32 number plus a remainder, and the smallest product is left out."""
     a_big, b_big = _cut(a, 1 << 12), _cut(b, 1 << 12)
     small = tensor_core_product(a_big, b - b_big, tensor_core_product(a - a_big, b_big, np.zeros_like(total)))
     return tensor_core_product(a_big, b_big, np.where(np.isnan(small), 0, small)) + total

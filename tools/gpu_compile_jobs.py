@@ -131,6 +131,18 @@ def covering() -> list[Job]:
             Job(card, "add-scores", "tf32", 128, 1024, 1024, map_dtype="float64", backward=card == 86),
             Job(card, "only_max", "fp32", 1024, rows=50, keys=50, backward=card == 86),
         ]
+    # Decoding, with its keys split and its heads packed; and long sentences whose terms start anywhere in a word.
+    decoding = {"rows": 1, "keys": 4001, "mask": "padding", "grouped": True, "backward": False}
+    for card in CARDS:
+        jobs += [
+            Job(card, "multiply-scores", width=128, some_heads=True, **decoding),
+            Job(card, "all", **decoding),
+            Job(card, "multiply-scores", "fp16", 128, 1001, 1001, mask="bool", backward=card == 90),
+        ]
+    jobs += [
+        Job(90, "plain", width=128, rows=1024, keys=1024, causal=True, grouped=True, mask="padding"),
+        Job(90, "add-weights", "fp32", rows=3, keys=1000, backward=False),
+    ]
     awkward = [
         Job(90, "plain", "fp16", 500, rows=50, keys=50, mask="padding", dropout=True),
         Job(86, "all", "fp16", 256, rows=1024, keys=1024, backward=False),

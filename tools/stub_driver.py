@@ -7,7 +7,6 @@ import subprocess
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from unittest import mock
 
 import triton
 
@@ -61,7 +60,7 @@ class StubDriver:
         driver.get_current_stream = lambda device: 0
         driver.get_device_capability = lambda device: (9, 0)
         triton.runtime.driver.set_active(driver)
-        mock.patch.object(_select, "refusal", lambda *args: None).start()
+        _select.refusal = lambda *args: None
 
     @property
     def launches(self) -> int:

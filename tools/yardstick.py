@@ -1,7 +1,7 @@
 """FlashAttention-2 at its barest, to hold the kernels' inner loops against.
 
-It knows one head of contiguous tensors, whole tiles and bfloat16. It has no mask, folds the scale into its exponent, and
-keeps one number a row. A map, if given, multiplies the scores. The tiles are FlexAttention's for an H100.
+It knows one head of contiguous tensors, whole tiles and bfloat16. It has no mask, folds the scale into its exponent,
+and keeps one number a row. A map, if given, multiplies the scores. The tiles are FlexAttention's for an H100.
 """
 
 from collections.abc import Iterator

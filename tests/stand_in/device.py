@@ -50,7 +50,8 @@ def serve_attention():
     from attnkern.backends import _cpu, _select
 
     triton = types.ModuleType("attnkern.backends._triton")
-    triton.STATS, triton.forward, triton.backward = 1, _cpu.forward, _cpu.backward
+    triton.STATS, triton.JOINT_BACKWARD = 1, False
+    triton.prepare_forward, triton.prepare_backward = _cpu.prepare_forward, _cpu.prepare_backward
     triton.refusal = lambda device, dtype: None
     sys.modules[triton.__name__] = triton
     resolve = _select.resolve

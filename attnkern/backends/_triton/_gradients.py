@@ -1,6 +1,6 @@
 """The kernels of the backward pass. Each result has one writer and a fixed order of sums, so none needs atomics."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -21,7 +21,7 @@ from attnkern.backends._triton._memory import (
     store,
     store_field,
 )
-from attnkern.backends._triton._ranges import Range, key_range, loop_bounds, query_range, tile_start
+from attnkern.backends._triton._ranges import Range, key_range, loop_bounds, query_range, step, tile_start
 from attnkern.backends._triton._recompute import differentiate, recompute, softmax_gradient, weights_gradient
 from attnkern.backends._triton._scan import key_block
 from attnkern.backends._triton._stats import Stats, load_stats
@@ -100,7 +100,7 @@ def _sums_by_tile(
     pooled, count = delta, tl.zeros([spec.block_m], tl.int32)
     for interior in tl.static_range(spec.loops):
         low, high = loop_bounds(tiles, interior)
-        for position in range(low, high, spec.block_n):
+        for position in range(low, high, step(spec.block_n, interior, spec.loops)):
             block = key_block(rows, tiles, position, interior, spec)
             tile = recompute(at, query, stats, flow.chosen, block, interior, spec)
             targets = move(at, flow.table, flow.chosen, rows, block.keys, spec)
@@ -155,7 +155,7 @@ def queries_kernel(x: Inputs, up: Upstream, output: View | None, d_query: View |
         total = tl.zeros([spec.block_m, spec.key_chunk], tl.float32)
         for interior in tl.static_range(spec.loops):
             low, high = loop_bounds(tiles, interior)
-            for position in range(low, high, spec.block_n):
+            for position in range(low, high, step(spec.block_n, interior, spec.loops)):
                 block = key_block(rows, tiles, position, interior, spec)
                 tile = recompute(at, query, stats, flow.chosen, block, interior, spec)
                 targets = move(at, flow.table, flow.chosen, rows, block.keys, spec)
@@ -198,8 +198,8 @@ def keys_kernel(x: Inputs, up: Upstream, d_key: View | None, d_value: View | Non
         value = hold(at.value, targets, spec.value_dim, spec.value_chunk)
         for interior in tl.static_range(spec.loops):
             low, high = loop_bounds(tiles, interior)
-            for position in tl.range(low, high, _row_step(interior, spec), num_stages=stages):
-                rows = tile_start(tiles, position, interior) + tl.arange(0, _row_step(interior, spec))[None, :]
+            for position in tl.range(low, high, step(spec.block_m, interior, spec.loops), num_stages=stages):
+                rows = tile_start(tiles, position, interior) + tl.arange(0, step(spec.block_m, interior, spec.loops))[None, :]
                 tile_keys, tile_targets = keys, targets
                 if spec.moves == "strided":
                     tile_keys, tile_targets = _pair_up(at, flow, rows, own, scattered, spec)
@@ -228,12 +228,6 @@ def keys_kernel(x: Inputs, up: Upstream, d_key: View | None, d_value: View | Non
     if d_value is not None:
         into = locate(d_value, batch, key_head, tl.where(chunk < value_chunks, x.seqlen_k, 0))
         store(into, own, value_columns[None, :], spec.value_dim, value_total * x.dropout_gain)
-
-
-@triton.constexpr_function
-def _row_step(interior: int, spec: Any) -> int:
-    """The tests on an edge take registers, which a tile of 64 rows does not leave."""
-    return min(spec.block_m.value, 32) if spec.loops.value == 2 and not interior else spec.block_m.value
 
 
 @triton.jit
@@ -274,8 +268,8 @@ def term_kernel(
     across = tl.arange(0, spec.block_n)[None, :]
 
     total = tl.zeros([spec.block_m, spec.block_n], tl.float32)
-    for step in range(part, summed.batch * summed.heads * summed.rows * summed.keys, parts):
-        outer, key_tile = peel(step, summed.keys)
+    for turn in range(part, summed.batch * summed.heads * summed.rows * summed.keys, parts):
+        outer, key_tile = peel(turn, summed.keys)
         outer, row_tile = peel(outer, summed.rows)
         batch, head = peel(outer, summed.heads)
         batch, head = batch + own_batch, head + own_head

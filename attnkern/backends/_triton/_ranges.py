@@ -1,11 +1,11 @@
 """The range of keys that a tile of queries needs, and of queries that a tile of keys needs.
 
-A range has an interior, whose tiles are whole along the range, and where neither the causal rule nor padding forbids anything. Its loop
-needs no test of those. The tiles on both sides of it are its edges, and share a second loop:
+A range has an interior, whose tiles lie wholly inside it, and where neither the causal rule nor padding forbids
+anything. Its loop needs no test of those. The tiles on both sides of it are its edges, and share a second loop:
 
     for interior in tl.static_range(spec.loops):
         low, high = loop_bounds(tiles, interior)
-        for position in range(low, high, step):
+        for position in range(low, high, step(side, interior, spec.loops)):
             start = tile_start(tiles, position, interior)
 """
 
@@ -57,15 +57,15 @@ def query_range(at: Head, first_key: tl.tensor, first_row: tl.tensor, spec: tl.c
 
 @triton.jit
 def _unpadded(
-    at: Head, low: tl.tensor, high: tl.tensor, step: tl.constexpr, spec: tl.constexpr
+    at: Head, low: tl.tensor, high: tl.tensor, size: tl.constexpr, spec: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """`low` and `high` drawn in to the keys that a mask shared by the rows allows, and whether it allows all between."""
+    """`low` and `high` without the padding of a mask that the rows share, and whether it allows all between."""
     gapless = tl.full([], 1, tl.int1)
     if spec.mask == "shared":
-        count = tl.zeros([step], tl.int32)
+        count = tl.zeros([size], tl.int32)
         first, end = count + high, count + low
-        for start in tl.range(low, high, step, num_stages=1):
-            keys = start + tl.arange(0, step)
+        for start in tl.range(low, high, size, num_stages=1):
+            keys = start + tl.arange(0, size)
             allowed = permits(at, tl.load(at.mask.data + keys * at.mask.column, keys < high, other=0)) & (keys < high)
             first, end = tl.where(allowed, tl.minimum(first, keys), first), tl.where(allowed, keys + 1, end)
             count += allowed.to(tl.int32)
@@ -76,14 +76,14 @@ def _unpadded(
 
 @triton.jit
 def _tiled(
-    start: tl.tensor, low: tl.tensor, high: tl.tensor, end: tl.tensor, step: tl.constexpr, spec: tl.constexpr
+    start: tl.tensor, low: tl.tensor, high: tl.tensor, end: tl.tensor, size: tl.constexpr, spec: tl.constexpr
 ) -> Range:
-    """Tiles of `step` from `start` up to `end`, where those that lie between `low` and `high` are interior."""
+    """Tiles of `size` from `start` up to `end`, where those that lie between `low` and `high` are interior."""
     if spec.loops == 1:
         interior_start, interior_end = start, start
     else:
-        interior_start = start + round_down(low - start + step - 1, step)
-        interior_end = tl.maximum(interior_start, start + round_down(tl.maximum(high - start, 0), step))
+        interior_start = start + round_down(low - start + size - 1, size)
+        interior_end = tl.maximum(interior_start, start + round_down(tl.maximum(high - start, 0), size))
     return Range(start, interior_start, interior_end, end)
 
 
@@ -94,6 +94,12 @@ def only_if(tiles: Range, wanted: tl.tensor) -> Range:
     if len(factor.shape) > 0:
         factor = tl.max(factor)
     return Range(tiles.start * factor, tiles.interior_start * factor, tiles.interior_end * factor, tiles.end * factor)
+
+
+@triton.constexpr_function
+def step(side: int, interior: int, loops: int) -> int:
+    """The tests on an edge take registers, so a long side of a tile is halved there."""
+    return side // 2 if loops == 2 and not interior and side > 32 else side
 
 
 @triton.jit

@@ -37,10 +37,9 @@ def recompute(
     exists = tl.full(block.rows.shape, 1, tl.int1) if interior else block.rows < at.end_row
     allowed = forbid(at, block, interior, spec) & exists
     e = tl.where(allowed, read_map(at, block, interior, spec), 0.0)
+    scores = Scores(tl.zeros_like(e), tl.zeros_like(e))
     if spec.softmax:
         scores = score(at, held, block, e, interior, spec)
-    else:
-        scores = Scores(tl.zeros_like(e), tl.zeros_like(e))
     weights, p = counterfactual(at, scores.composed, allowed, block, stats, chosen, spec)
     if spec.on == "weights":
         weights = compose(at, weights, e, spec)

@@ -1,4 +1,4 @@
-"""The paths of long sentences, on small tiles: interior loops, wide loads of terms, skipped tiles, splits and packing."""
+"""The paths of long sentences, on small tiles: interior loops, wide loads, skipped tiles, splits and packing."""
 
 from dataclasses import replace
 
