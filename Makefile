@@ -12,7 +12,7 @@ TORCH ?= torch>=2.11
 endif
 NATIVE := setup.py $(wildcard csrc/*.h csrc/*/*.*)
 
-.PHONY: demo test lint bench gpu-compile gpu-check check-installs clean
+.PHONY: demo test lint bench gpu-compile gpu-static gpu-check check-installs clean
 
 demo: .venv/installed
 	$(BIN)/attnkern probe
@@ -34,6 +34,11 @@ bench: .venv/dev
 
 gpu-compile: .venv/dev
 	$(BIN)/python -m tools.gpu_compile $(ARGS)
+
+# On the oldest Triton that is supported, and on the installed one.
+gpu-static: .venv/oldest/installed
+	PYTHONPATH=.venv/oldest $(BIN)/python -m tools.gpu_static --out $(OUT) $(ARGS); oldest=$$?; \
+	$(BIN)/python -m tools.gpu_static --out $(OUT) $(ARGS) && exit $$oldest
 
 # Offline, with the Python and the packages that are already installed.
 gpu-check:
@@ -60,3 +65,8 @@ clean:
 	ATTNKERN_REQUIRE_KERNELS=1 $(INSTALL) --editable '.[dev]'
 	$(INSTALL) --no-deps --requirement tests/inseq-requirements.txt
 	touch .venv/installed $@
+
+# To put in front of the others, with PYTHONPATH.
+.venv/oldest/installed: .venv/dev
+	$(INSTALL) --upgrade --no-warn-conflicts --target $(@D) triton==3.6.0 transformers==5.17.0
+	touch $@

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from attnkern.backends._call import DIFFERENTIABLE, TERMS, Call, Gradients
+from attnkern.backends._call import TERMS, Call, Gradients
 
 _BEHIND_SCORES = ("query", "key", "mask", "bias")
 
@@ -16,7 +16,7 @@ def empty(
     """Every buffer that a kernel must fill comes from here, so that tests can poison them."""
     if strides is not None:
         return like.new_empty_strided(shape, strides)
-    return like.new_empty(shape) if dtype is None else like.new_empty(shape, dtype=dtype)
+    return like.new_empty(*shape) if dtype is None else like.new_empty(*shape, dtype=dtype)  # faster than a tuple
 
 
 def _maker(first: Tensor, width: int) -> Callable[[Tensor], Tensor]:
@@ -53,8 +53,8 @@ def gradient_maker(first: Call, needs: Sequence[bool]) -> Callable[[Call], Gradi
     """Makes the gradients that `needs` flags, for any call with the signature of `first`."""
     makers = [
         (place, _float32_zeros if name in TERMS else _maker(x, x.shape[3]))
-        for place, (name, x, need) in enumerate(zip(Gradients._fields, first[DIFFERENTIABLE], needs, strict=True))
-        if need and isinstance(x, Tensor)
+        for place, (name, x, need) in enumerate(zip(Gradients._fields, first.differentiable, needs, strict=True))
+        if need and x is not None
     ]
 
     def make(call: Call) -> Gradients:

@@ -48,6 +48,18 @@ class Call(NamedTuple):
     kind_heads: Sequence[int]  # [N * H] flags; all 0 for "plain"
 
     @property
+    def differentiable(self) -> tuple[Any, ...]:
+        return self[DIFFERENTIABLE]  # type: ignore[return-value]
+
+    @property
+    def tensors(self) -> tuple[Any, ...]:
+        return self[TENSORS]  # type: ignore[return-value]
+
+    @property
+    def settings(self) -> tuple[Any, ...]:
+        return self[TENSORS.stop :]  # type: ignore[return-value]
+
+    @property
     def diagonal(self) -> int:
         """Query `t` may see the keys `s <= t + diagonal`."""
         return diagonal(self.causal, self.query.shape[2], self.key.shape[2])
@@ -102,7 +114,6 @@ class Gradients(NamedTuple):
 # The parts of a `Call`, as slices of it.
 DIFFERENTIABLE = slice(len(Gradients._fields))
 TENSORS = slice(sum(kind in (Tensor, Tensor | None) for kind in Call.__annotations__.values()))
-SETTINGS = slice(TENSORS.stop, None)
 TERMS = ("mask", "bias", "map")  # the fields that broadcast to the scores
 
 

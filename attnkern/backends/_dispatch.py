@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attnkern.backends import _operators, reference
-from attnkern.backends._call import TENSORS, Call
+from attnkern.backends._call import Call
 from attnkern.backends._eager import Eager, are_plain, is_traced
 from attnkern.backends._select import runs_while_tracing, select
 
@@ -20,10 +20,10 @@ def run(call: Call, backend: str) -> tuple[Sequence[Tensor], Eager | None]:
         if torch.compiler.is_compiling():
             _keep_transformed_whole()
         return _transformed(*call, backend)[:-1], None
-    if torch.compiler.is_compiling() or is_traced() or not are_plain(call[TENSORS]):
+    if torch.compiler.is_compiling() or is_traced() or not are_plain(call.tensors):
         return _operators.attention(*call, backend)[:-1], None
     eager = Eager(call, backend)
-    return eager(call[TENSORS]), eager
+    return eager(call.tensors), eager
 
 
 def _transformed(*args: object) -> tuple[Tensor, ...]:

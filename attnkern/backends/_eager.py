@@ -10,7 +10,7 @@ from torch._C._functorch import is_legacy_batchedtensor
 from torch.compiler import is_compiling
 
 from attnkern.backends import _buffers, _operators
-from attnkern.backends._call import DIFFERENTIABLE, SETTINGS, TENSORS, Call
+from attnkern.backends._call import DIFFERENTIABLE, TENSORS, Call
 from attnkern.backends._plan import plan_for
 from attnkern.backends._signature import PLAIN_TYPES
 
@@ -32,24 +32,24 @@ def are_plain(tensors: Iterable[Any]) -> bool:
 
 
 def is_recorded(call: Call) -> bool:
-    return is_grad_enabled() and torch._C._any_requires_grad(*call[DIFFERENTIABLE])
+    return is_grad_enabled() and torch._C._any_requires_grad(*call.differentiable)
 
 
 class Eager:
     """Runs the calls that have the signature of one."""
 
     def __init__(self, call: Call, backend: str) -> None:
-        self.plan, self.settings, self._recorded = plan_for(call, backend), call[SETTINGS], is_recorded(call)
+        self.plan, self.settings, self._recorded = plan_for(call, backend), call.settings, is_recorded(call)
         self.keeps_stats = self.plan.fused.STATS > 0
         if self._recorded:
-            self._needs = [isinstance(x, Tensor) and x.requires_grad for x in call[DIFFERENTIABLE]]
+            self._needs = [x is not None and x.requires_grad for x in call.differentiable]
             computed, self._zeros = _buffers.known_zeros(call, self._needs)
             self._computes, self._gradients = any(computed), _buffers.gradient_maker(call, computed)
             self._in_one_pass = len(call.kinds) == 1 or self.plan.fused.JOINT_BACKWARD
 
     def __call__(self, tensors: tuple[Any, ...]) -> Sequence[Tensor]:
         if self._recorded:
-            return _Recorded.apply(self, *tensors)
+            return _apply(self, *tensors)
         return self.plan.forward(tuple.__new__(Call, tensors + self.settings), False)[0]
 
     def backward(self, saved: tuple[Any, ...], grads: tuple[Any, ...]) -> Sequence[Tensor | None]:
@@ -89,3 +89,7 @@ class _Recorded(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         return None, *ctx.eager.backward(ctx.saved_tensors, grads), *_NO_GRADIENTS
+
+
+# Without the Python wrapper of `Function.apply`, which serves function transforms and costs as much as a launch.
+_apply = super(torch.autograd.Function, _Recorded).apply  # type: ignore[misc]

@@ -10,7 +10,7 @@ class Kind(NamedTuple):
     top: bool = False  # it treats the top key apart
     softmax_output: bool = False  # its weights are a softmax, each at its own key
     derangement: bool = False  # its weights are a softmax, each moved to another key
-    count: bool = False  # it needs the number of allowed keys, or the last of them
+    counts: bool = False  # it needs the number of allowed keys, or the last of them
     value_sum: bool = False  # it needs the sum of their values
 
 
@@ -18,11 +18,11 @@ class Kind(NamedTuple):
 TABLE = (
     Kind("plain", scores=True, score_gradient=True, softmax_output=True),
     Kind("random_permute", scores=True, score_gradient=True, derangement=True),
-    Kind("uniform", count=True, value_sum=True),
+    Kind("uniform", counts=True, value_sum=True),
     Kind("zero_out_max", scores=True, score_gradient=True, top=True, softmax_output=True),
     Kind("zero_out"),
-    Kind("last_state", count=True),
+    Kind("last_state", counts=True),
     Kind("only_max", scores=True, top=True),
-    Kind("keep_max_uniform", scores=True, score_gradient=True, top=True, count=True, value_sum=True),
+    Kind("keep_max_uniform", scores=True, score_gradient=True, top=True, counts=True, value_sum=True),
 )
 KINDS = tuple(kind.name for kind in TABLE)

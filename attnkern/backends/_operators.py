@@ -41,8 +41,8 @@ def _forward(*args: Any) -> list[Tensor]:
 
 def _as_results(call: Call, gradients: Gradients) -> tuple[Tensor, ...]:
     return tuple(
-        call.query.new_empty(0) if gradient is None or not isinstance(x, Tensor) else gradient.to(x.dtype)
-        for gradient, x in zip(gradients, call[DIFFERENTIABLE], strict=True)
+        call.query.new_empty(0) if gradient is None or x is None else gradient.to(x.dtype)
+        for gradient, x in zip(gradients, call.differentiable, strict=True)
     )
 
 
@@ -104,8 +104,7 @@ def differentiate(
 ) -> list[Tensor | None]:
     """The gradients of the call's differentiable tensors."""
     needs, zeros = _buffers.known_zeros(call, needs)
-    tensors: Any = call[DIFFERENTIABLE]
-    totals = [_buffers.zeros_like(x) if place in zeros else None for place, x in enumerate(tensors)]
+    totals = [_buffers.zeros_like(x) if place in zeros else None for place, x in enumerate(call.differentiable)]
     if not any(needs):
         return totals
     passes: Iterable[Sequence[Tensor]]

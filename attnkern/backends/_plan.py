@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from attnkern.backends import _buffers
-from attnkern.backends._call import SETTINGS, TENSORS, Backward, Call, Forward, Gradients
+from attnkern.backends._call import Backward, Call, Forward, Gradients
 from attnkern.backends._select import load
 from attnkern.backends._signature import signature
 
@@ -49,7 +49,7 @@ class Plan:
         self, call: Call, grads: Sequence[Tensor], outputs: Sequence[Tensor], stats: Any, into: Gradients
     ) -> None:
         """It has a signature of its own, since gradients come in any layout, and so may tensors that were saved."""
-        key = signature((*call[TENSORS], *grads, *outputs, stats, *into), None)
+        key = signature((*call.tensors, *grads, *outputs, stats, *into), None)
         run = self._backwards.get(key)
         if run is None:
             run = self._backwards.keep(key, self.fused.prepare_backward(call, grads, outputs, stats, into))
@@ -62,7 +62,7 @@ repeats: Cache[Any] = Cache()
 
 
 def plan_for(call: Call, backend: str) -> Plan:
-    key = signature(call[TENSORS], (backend, *call[SETTINGS]))
+    key = signature(call.tensors, (backend, *call.settings))
     return plans.get(key) or plans.keep(key, Plan(call, backend))
 
 

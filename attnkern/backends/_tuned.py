@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 import attnkern
-from attnkern.backends._call import DIFFERENTIABLE, KINDS, Call
+from attnkern.backends._call import KINDS, Call
 
 FORMAT = 1
 _SIDES, _WARPS, _STAGES = (16, 32, 64, 128, 256), (1, 2, 4, 8, 16), range(1, 9)
@@ -112,5 +112,5 @@ def prefers_cuda(call: Call) -> bool:
         return False
     if value.shape[3] != width or key.stride(3) != 1 or value.stride(3) != 1:
         return False
-    differentiated = torch.is_grad_enabled() and torch._C._any_requires_grad(*call[DIFFERENTIABLE])
+    differentiated = torch.is_grad_enabled() and torch._C._any_requires_grad(*call.differentiable)
     return not differentiated and not torch._C._are_functorch_transforms_active()

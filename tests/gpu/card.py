@@ -12,7 +12,7 @@ import torch
 
 REHEARSAL = os.environ.get("ATTNKERN_REHEARSE") == "1"
 DEVICE = "cpu" if REHEARSAL else "cuda"
-BFLOAT16 = torch.float16 if REHEARSAL else torch.bfloat16  # the interpreter has no bfloat16
+BFLOAT16 = torch.bfloat16
 
 needs_card = [] if REHEARSAL else [pytest.mark.gpu]
 

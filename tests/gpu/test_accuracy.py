@@ -37,9 +37,9 @@ def test_decoding_with_a_long_cache(mode, backend):
     check(sized(replace(case, causal="bottom_right")), backend, DEVICE, backward=False)
 
 
-@pytest.mark.parametrize("width", [64, 128])
-def test_long_causal_sequences(width):
-    case = Case("multiply-scores", batch=1, rows=2100, keys=2100, width=width, causal="top_left", dtype=BFLOAT16)
+@pytest.mark.parametrize(("width", "keys"), [(64, 2101), (128, 2104)])
+def test_long_causal_sequences(width, keys):
+    case = Case("multiply-scores", batch=1, rows=2100, keys=keys, width=width, causal="top_left", dtype=BFLOAT16)
     check(sized(case), "triton", DEVICE)
 
 

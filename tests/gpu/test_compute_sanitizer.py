@@ -24,6 +24,7 @@ WORK = {
     "triton": [
         Case("random_permute", rows=70, keys=45, width=31, mask="padding", also="multiply", dtype=BFLOAT16),
         Case("multiply-scores", rows=70, keys=70, width=32, mask="padding", layout="transposed", dtype=BFLOAT16),
+        Case("zero_out_max", 1, 4, 2, rows=1, keys=1001, width=64, mask="left_padding", dtype=BFLOAT16),
     ],
 }
 
@@ -58,6 +59,9 @@ def main(backend):
         host.serve_cuda_backend(pytest.MonkeyPatch())
     for case in map(sized, WORK[backend]):
         tensors = tensors_of(case, DEVICE)
+        for name in tensors.keys() & {"attn_mask", "bias", "map"} if backend == "triton" else ():
+            storage = tensors[name].untyped_storage()  # which is read in whole 16-byte words
+            storage.resize_(-(-storage.nbytes() // 16) * 16)
         leaves = [x.requires_grad_() for x in tensors.values() if x.is_floating_point() and backend == "triton"]
         output = evaluate(case, tensors, backend)
         if leaves:

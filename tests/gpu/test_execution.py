@@ -8,7 +8,7 @@ import torch
 
 import attnkern
 from attnkern import Compose, Counterfactual
-from tests.cases import COUNTERFACTUALS, Case, evaluate, tensors_of
+from tests.cases import COUNTERFACTUALS, MODES, Case, evaluate, tensors_of
 from tests.gpu.card import BFLOAT16, DEVICE, REHEARSAL, captured, needs_card, randn, size, sized, synchronize
 
 pytestmark = needs_card
@@ -28,9 +28,10 @@ def step(backend, query, key, value, mask, map_, **options):
     )
 
 
-@pytest.mark.parametrize("mode", ["multiply-scores", "random_permute", "zero_out_max"])
+@pytest.mark.parametrize("mode", MODES)
 def test_repeats_give_the_same_bits(mode, backend):
-    case = sized(Case(mode, batch=16, heads=8, rows=150, keys=275, width=64, mask="padding", dtype=BFLOAT16))
+    """A race shows as a rare difference. These are the kernels of `test_bfloat16_in_every_mode`, on a full card."""
+    case = sized(Case(mode, batch=64, rows=150, keys=275, width=64, mask="padding", dtype=BFLOAT16))
     tensors = tensors_of(case, DEVICE)
     leaves = [x.requires_grad_() for x in tensors.values() if x.is_floating_point() and backend == "triton"]
 

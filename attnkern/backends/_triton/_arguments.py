@@ -21,10 +21,10 @@ HeadSet = tuple[int, ...] | None  # bit masks; `None` is every head
 
 
 class View(NamedTuple):
-    """A 4-D tensor."""
+    """A 4-D tensor. The host makes it as a plain tuple, which Triton's launcher reads several times faster."""
 
-    data: Tensor
-    strides: tuple[int, ...]
+    data: Any  # a tensor on the host, and a pointer in a kernel
+    strides: tuple[Any, ...]
     unit: tl.constexpr  # if above 1: `data` is aligned to a word, and the first three strides are multiples of this
     dense: tl.constexpr  # whether the last stride is 1
     row: tl.constexpr  # the third stride if it is compiled in, or else 0
@@ -73,12 +73,9 @@ def packer(first: Call) -> Callable[[Call, int, int], Inputs]:
             query(call.query), key(call.key), value(call.value), mask(call.mask), bias(call.bias), map_(call.map),
             call.dropout_seeds, 0, seqlen_q, seqlen_k, diagonal(causal, seqlen_q, seqlen_k),
         )  # fmt: skip
-        return _new(Inputs, changing + fixed)
+        return tuple.__new__(Inputs, changing + fixed)  # a third of the time of its own constructor
 
     return pack
-
-
-_new = tuple.__new__  # a named tuple's own constructor takes three times as long
 
 
 def _absent(x: object) -> None:
@@ -94,23 +91,23 @@ def matrix(first: Tensor | None, step: int = 1, in_loop: bool = False) -> Viewer
     if first is None:
         return _absent
     width = first.shape[3]
-    fixed = _layout(first, math.gcd(alignment(first), width) if width % step == 0 else 1, fixed_row(first) * in_loop)
-    return lambda x: _new(View, (x, x.stride()) + fixed)  # noqa: RUF005  (unpacking is slower)
+    unit = math.gcd(alignment(first), width) if width % step == 0 else 1
+    return _viewer(unit, _is_dense(first), fixed_row(first) * in_loop, is_far(first))
 
 
 def term(first: Tensor | None) -> Viewer:
     """For what broadcasts to `[B, H, T, S]`. Axes of size 1 get a stride of 0."""
     if first is None:
         return _absent
-    fixed = _layout(first, alignment(first) if reach(first) == "aligned" else 1)
+    layout = (alignment(first) if reach(first) == "aligned" else 1, _is_dense(first), 0, is_far(first))
+    unit, dense, row, far = map(_constant, layout)
     pick = operator.itemgetter(*(axis if size > 1 else 4 for axis, size in enumerate(first.shape)))
-    return lambda x: _new(View, (x, pick(x.stride() + (0,))) + fixed)  # noqa: RUF005
+    return lambda x: (x, pick((*x.stride(), 0)), unit, dense, row, far)
 
 
 def fields(call: Call, unit: int) -> Viewer:
     """For a contiguous buffer of our own, with a few float32 values for each query row."""
-    fixed = _constant(unit), _constant(True), _constant(0), _constant(call.query.shape[2] * len(call.kinds) > _FAR_ROWS)
-    return lambda x: _new(View, (x, x.stride()) + fixed)  # noqa: RUF005
+    return _viewer(unit, True, 0, call.query.shape[2] * len(call.kinds) > _FAR_ROWS)
 
 
 def table(x: Tensor, strides: tuple[int, ...]) -> View:
@@ -157,8 +154,9 @@ def _is_dense(x: Tensor) -> bool:
     return x.shape[3] > 1 and x.stride(3) == 1
 
 
-def _layout(x: Tensor, unit: int, row: int = 0) -> tuple[tl.constexpr, ...]:
-    return _constant(unit), _constant(_is_dense(x)), _constant(row), _constant(is_far(x))
+def _viewer(*layout: int) -> Viewer:
+    unit, dense, row, far = map(_constant, layout)
+    return lambda x: (x, x.stride(), unit, dense, row, far)
 
 
 @functools.lru_cache(maxsize=None, typed=True)

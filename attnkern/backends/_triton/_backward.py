@@ -58,13 +58,14 @@ class Backward:
             sums = self._sums(_buffers.empty(stats, (batch, heads, 2, (seqlen_q + 3) // 4 * 4)))
         for name in self._zeros:
             getattr(into, name).zero_()
-        totals = parts = (into.key, into.value)
+        totals: tuple[Tensor | None, ...] = (into.key, into.value)
+        parts = totals
         if self._in_bands:
             parts = self._float32(totals)
             totals = tuple(None if part is None else torch.zeros_like(part) for part in parts)
 
         for inputs, targets, sources in self._bands(call, x):
-            up = Upstream(grad, stats_view, sums, self._heads, targets)
+            up = tuple.__new__(Upstream, (grad, stats_view, sums, self._heads, targets, None))
             if self._queries is not None:
                 self._queries(inputs, up, batch, outputs[0], into.query)
             for keys in self._keys:

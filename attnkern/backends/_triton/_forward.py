@@ -36,13 +36,18 @@ class Forward:
         self._groups = [_Group(call, members) for members in _groups(call)]
         count = len(outputs) if call.value is None else 0
         self._weights = [WriteWeights(call.only(index), outputs[index]) for index in range(count)]
+        self._alone = self._groups[0] if len(outputs) == 1 and not count else None
+        self._heads = head_set(call.heads_of(0))
 
     def __call__(self, call: Call, outputs: Sequence[Tensor], stats: Tensor | None) -> None:
         batch, _, seqlen_q, _ = call.query.shape
         x = self._pack(call, seqlen_q, call.key.shape[2])
         if self._weights and stats is None:
             stats = _buffers.stats(call, STATS)
-        own_stats = [stats] * len(outputs) if stats is None or len(outputs) == 1 else stats.split(STATS, 2)
+        if self._alone is not None:  # the usual call, without the loops
+            self._alone(call, x, (_new(Slot, (self._output(outputs[0]), self._stats(stats), self._heads)),), batch)
+            return
+        own_stats: Sequence[Any] = [None] * len(outputs) if stats is None else stats.split(STATS, 2)
         for group in self._groups:
             slots = [
                 _new(Slot, (self._output(outputs[i]), self._stats(own_stats[i]), heads)) for i, heads in group.slots

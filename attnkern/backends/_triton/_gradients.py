@@ -199,7 +199,10 @@ def keys_kernel(x: Inputs, up: Upstream, d_key: View | None, d_value: View | Non
         for interior in tl.static_range(spec.loops):
             low, high = loop_bounds(tiles, interior)
             for position in tl.range(low, high, step(spec.block_m, interior, spec.loops), num_stages=stages):
-                rows = tile_start(tiles, position, interior) + tl.arange(0, step(spec.block_m, interior, spec.loops))[None, :]
+                rows = (
+                    tile_start(tiles, position, interior)
+                    + tl.arange(0, step(spec.block_m, interior, spec.loops))[None, :]
+                )
                 tile_keys, tile_targets = keys, targets
                 if spec.moves == "strided":
                     tile_keys, tile_targets = _pair_up(at, flow, rows, own, scattered, spec)

@@ -31,7 +31,7 @@ class Launcher:
         """On one grid axis, since the other two end at 65,535."""
         if INTERPRETED:
             with np.errstate(all="ignore"):  # a forbidden key's score may overflow before it is discarded
-                self.kernel.run(*args, grid=(programs,), warmup=False)
+                self.kernel.run(*map(_named, args), grid=(programs,), warmup=False)
             return
         run, function, metadata, index, current_device, current_stream = self._loaded or self._load(args)
         if current_device() == index:
@@ -42,7 +42,7 @@ class Launcher:
 
     def compile(self, args: tuple[Any, ...], stages: int | None = None) -> Any:
         options = OPTIONS | {"num_warps": self._warps, "num_stages": stages or self._stages}
-        return self.kernel.run(*map(_prototype, args), grid=(1,), warmup=True, **options)
+        return self.kernel.run(*(_prototype(_named(x)) for x in args), grid=(1,), warmup=True, **options)
 
     def _load(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         driver = triton.runtime.driver.active
@@ -60,6 +60,14 @@ class Launcher:
 def _checked(compiled: Any) -> tuple[Any, Any]:
     _hazards.require_sound(compiled)
     return compiled, compiled.run  # which loads it
+
+
+def _named(x: Any) -> Any:
+    """With each plain tuple that starts with a tensor as the `View` that it is."""
+    if not isinstance(x, tuple):
+        return x
+    is_view = type(x) is tuple and isinstance(x[0], Tensor)
+    return View(*x) if is_view else tuple.__new__(type(x), map(_named, x))
 
 
 def _prototype(x: Any) -> Any:

@@ -57,10 +57,10 @@ def run_on(cubin: bytes, *command: str) -> str:
 def parse(listing: str) -> list[Instruction]:
     lines: list[re.Match[str]] = []
     labels: dict[str, int] = {}
-    for line in listing.splitlines():
-        if label := _LABEL.match(line):
+    for text in listing.splitlines():
+        if label := _LABEL.match(text):
             labels[label[0]] = len(lines)
-        elif found := _INSTRUCTION.match(line):
+        elif found := _INSTRUCTION.match(text):
             lines.append(found)
 
     code = []

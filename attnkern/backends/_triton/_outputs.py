@@ -48,7 +48,7 @@ class Wanted(NamedTuple):
     """Which passes some slot needs on this head."""
 
     softmax: tl.tensor
-    count: tl.tensor
+    counts: tl.tensor
     permuted: tl.tensor
 
 
@@ -120,8 +120,8 @@ def split_kernel(
     if needs.mapped:
         mapped = map_pass(at, rows, columns, only_if(tiles, at.composed), spec)
         store_sum(parts, needs.mixed + needs.moved, columns, mapped, spec)
-    if needs.count:
-        counted = count_pass(at, rows, columns, only_if(tiles, wanted.count), spec, needs)
+    if needs.counts:
+        counted = count_pass(at, rows, columns, only_if(tiles, wanted.counts), spec, needs)
         store_count(parts, place.chunk, columns, counted, spec, needs)
 
 
@@ -173,9 +173,9 @@ def forward_kernel(
     _emit("plain", plain, whole, slots, at, place, spec, needs)
     _emit("zero_out", nothing, level_stats(no_key, zero, zero), slots, at, place, spec, needs)
 
-    if needs.count:
+    if needs.counts:
         if buffer is None:
-            counted = count_pass(at, rows, columns, only_if(tiles, wanted.count), spec, needs)
+            counted = count_pass(at, rows, columns, only_if(tiles, wanted.counts), spec, needs)
         else:
             counted = merge_count(parts, columns, spec, needs)
         level = 1 / tl.maximum(counted.allowed, 1).to(tl.float32)
@@ -187,7 +187,7 @@ def forward_kernel(
         unknown = found.row_sum * 0  # NaN if a score is, since then no key is the top one
         only = level_stats(found.top, 1 + unknown, unknown)
         _emit("only_max", top_value + unknown, only, slots, at, place, spec, needs)
-        if needs.count:
+        if needs.counts:
             level = found.row_sum * lag * whole.inverse_sum / tl.maximum(counted.allowed - 1, 1).to(tl.float32)
             kept = top_value * (whole.inverse_sum - level) + counted.summed * level
             pooled = Stats(whole.row_max, whole.inverse_sum, whole.log_inverse, found.top, level)

@@ -56,7 +56,7 @@ class Needs(NamedTuple):
     derangement_of: tuple[bool, ...]
     softmax: bool
     top: bool
-    count: bool
+    counts: bool
     mixed: int  # these four are sums of the values, and are 0 or 1
     moved: int
     mapped: int
@@ -141,11 +141,11 @@ def needs(spec: Spec, kinds: tuple[Kind, ...], on_some_heads: tuple[bool, ...]) 
     return Needs(
         kinds=tuple(kind.name for kind in kinds),
         scores_of=tuple(kind.scores for kind in kinds),
-        count_of=tuple(kind.count for kind in kinds),
+        count_of=tuple(kind.counts for kind in kinds),
         derangement_of=tuple(kind.derangement for kind in kinds),
         softmax=spec.softmax or top,
         top=top,
-        count=any(kind.count for kind in kinds),
+        counts=any(kind.counts for kind in kinds),
         mixed=int(values and (plain or any(kind.softmax_output for kind in kinds))),
         moved=int(values and any(kind.derangement for kind in kinds)),
         mapped=int(values and plain and spec.on == "weights" and spec.op != "multiply"),

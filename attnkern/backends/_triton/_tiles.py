@@ -87,14 +87,16 @@ def from_table(kernel: str, capability: int, work: Work) -> Tiles:
 
 def neighbours(tiles: Tiles) -> list[Tiles]:
     """What `attnkern tune` tries beside the table's tiles: one side halved or doubled, other warps, other stages."""
-    near = [
-        tiles._replace(**{side: size}) for side in ("block_m", "block_n") for size in _halved_and_doubled(tiles, side)
+    return [
+        *(tiles._replace(block_m=size) for size in _halved_and_doubled(tiles.block_m)),
+        *(tiles._replace(block_n=size) for size in _halved_and_doubled(tiles.block_n)),
+        tiles._replace(warps=8 if tiles.warps == 4 else 4),
+        tiles._replace(stages=3 if tiles.stages == 2 else 2),
     ]
-    return [*near, tiles._replace(warps=12 - tiles.warps), tiles._replace(stages=3 if tiles.stages == 2 else 2)]
 
 
-def _halved_and_doubled(tiles: Tiles, side: str) -> list[int]:
-    return [size for size in (getattr(tiles, side) // 2, getattr(tiles, side) * 2) if 16 <= size <= 128]
+def _halved_and_doubled(side: int) -> list[int]:
+    return [size for size in (side // 2, side * 2) if 16 <= size <= 128]
 
 
 class _Shape(NamedTuple):
@@ -139,7 +141,7 @@ def _candidates(kernel: str, capability: int, work: Work) -> Iterator[_Shape]:
 def _registers(kernel: str, capability: int, work: Work, shape: _Shape) -> float:
     """For one thread."""
     sums = {
-        "forward": 1 + 1.25 * (work.moves != "" and len(work.kinds) > 1),
+        "forward": 1 + 2.25 * (work.moves != "" and len(work.kinds) > 1),
         "weights": 0,
         "queries": 1,
         "keys": 1 if shape.apart else 2,
@@ -156,9 +158,11 @@ def _registers(kernel: str, capability: int, work: Work, shape: _Shape) -> float
 
     strided = sum(reach == "strided" for reach, _ in work.terms)
     per_score = _PER_SCORE[kernel] + sum(max(size, 2) / 4 for _, size in work.terms) + 4 * strided
-    if kernel == "keys" and work.length == "long" and not in_registers:  # whose edges take smaller steps
+    long = work.length == "long"  # then the edges, whose tests take registers, have smaller steps
+    if kernel == "keys" and long and not in_registers and not work.compose.endswith("weights"):
         per_score -= 2.1 if shape.step > 32 else 1
-    per_score += work.dropout + work.top * (1 if kernel == "keys" else 0.1) + (work.moves != "")
+    per_score += work.dropout + (work.moves != "")
+    per_score += work.top and (kernel == "keys" or (kernel == "queries" and not long))
     per_score += 0 if work.aligned else shape.chunk / 8
     if in_registers:  # the keys and values pass through them too
         per_score += {"forward": 1.5 if shape.chunk == 128 else strided, "queries": 1.25}.get(kernel, 0)
