@@ -88,7 +88,7 @@ def _alignment_of(causal_bias: object, is_causal: bool, scores: Sequence[int]) -
 
 
 def _number(name: str, x: object) -> float:
-    if isinstance(x, float):
+    if type(x) is float:
         return x
     if isinstance(x, Tensor) and x.requires_grad:
         raise TypeError(f"{name} takes no gradient; pass a number, and multiply query by a learned scale")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch._functorch.utils import unwrap_dead_wrappers
 
 from attnkern.backends import _operators, reference
 from attnkern.backends._call import Call
@@ -22,6 +23,7 @@ def run(call: Call, backend: str) -> tuple[Sequence[Tensor], Eager | None]:
         return _transformed(*call, backend)[:-1], None
     if torch.compiler.is_compiling() or is_traced() or not are_plain(call.tensors):
         return _operators.attention(*call, backend)[:-1], None
+    call = Call._make(unwrap_dead_wrappers(call))  # tensors that have outlived a function transform
     eager = Eager(call, backend)
     return eager(call.tensors), eager
 

@@ -36,6 +36,8 @@ def _forward(*args: Any) -> list[Tensor]:
     if call.is_empty:  # which it is under a vmap over nothing
         return _allocate_forward(*args)
     outputs, stats = plan_for(call, args[-1]).forward(call, keep_stats=True)
+    if stats.shape[2] > 0 and stats.shape[3] > call.query.shape[2]:
+        stats[..., call.query.shape[2] :].zero_()  # no kernel reads the padding, but an operator's result must repeat
     return [*outputs, stats]
 
 

@@ -35,8 +35,9 @@ ATTNKERN_INLINE Blend blend(Kind kind, const Row& row) {
 
 // Writes a blend out as weights. `r` is not read unless `rest` is other than 0.
 inline void spell_out(const Row& row, Blend b, const float* r, float* weights) {
+  const float each = b.each + 0 * b.one;  // a NaN hides the top key, so then no weight is known
   for_keys(row, [=](int64_t j, auto keys) ATTNKERN_LAMBDA {
-    const Floats x = b.rest != 0 ? load(r + j) * b.rest : splat(b.each);
+    const Floats x = b.rest != 0 ? load(r + j) * b.rest : splat(each);
     store(weights + j, keys.only(is_key(j, b.at) ? x + b.one : x));
   });
 }

@@ -99,3 +99,9 @@ def test_an_input_that_was_changed_in_place_raises(x):
     x[1].detach().mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace"):
         output.sum().backward()
+
+
+def test_a_tensor_that_has_outlived_a_function_transform(x):
+    kept = []
+    torch.func.grad(lambda key: kept.append(key * 2) or key.sum())(x[1].detach())
+    assert_close(*both([x[0], kept[0], x[2]], lambda output: torch.autograd.grad(output.sum(), x[0])))

@@ -82,7 +82,7 @@ def test_help_does_not_import_the_work():
 def test_a_closed_pipe_ends_quietly(monkeypatch, capsys):
     reader, writer = os.pipe()
     os.close(reader)
-    monkeypatch.setattr("attnkern._doctor.doctor", lambda: print("a line"))
+    monkeypatch.setattr("attnkern._machine.doctor.doctor", lambda: print("a line"))
     with open(writer, "w") as pipe, contextlib.redirect_stdout(pipe):
         assert main(["doctor"]) == 141
     assert capsys.readouterr().err == ""
@@ -90,5 +90,5 @@ def test_a_closed_pipe_ends_quietly(monkeypatch, capsys):
 
 @pytest.mark.parametrize(("healthy", "status"), [(True, 0), (False, 1)])
 def test_doctor_sets_the_exit_status(healthy, status, monkeypatch):
-    monkeypatch.setattr("attnkern._doctor.doctor", lambda: healthy)
+    monkeypatch.setattr("attnkern._machine.doctor.doctor", lambda: healthy)
     assert main(["doctor"]) == status

@@ -53,6 +53,7 @@ class Launcher:
                 # Without pipelining a kernel needs less shared memory, and waits for each product where it stands.
                 compiled, run = _checked(self.compile(args, stages=1))
             where = (driver.get_current_device(), driver.get_current_device, driver.get_current_stream)
+        self._compiled = compiled  # which keeps its code on the card
         self._loaded = (run, compiled.function, compiled.packed_metadata, *where)
         return self._loaded
 

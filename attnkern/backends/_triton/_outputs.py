@@ -155,7 +155,8 @@ def forward_kernel(
             found = merge_softmax(at, table, wanted.permuted, rows, columns, parts, spec, needs)
         plain, moved, whole = found.mixed, found.moved, softmax_stats(found.row_max, found.row_sum, no_key, zero)
         if needs.top:
-            rest = softmax_stats(found.row_max, found.row_sum, found.top, zero)
+            unknown = found.row_sum * 0  # NaN if a score is, since then no key is the top one
+            rest = softmax_stats(found.row_max, found.row_sum, tl.where(unknown == 0, found.top, -1), zero)
             _emit("zero_out_max", plain * rest.inverse_sum, rest, slots, at, place, spec, needs)
             lag = exp(at, found.row_max - finite(found.top_score), spec)  # the runner-up's weight over the top's
             whole = softmax_stats(found.top_score, 1 + found.row_sum * lag, no_key, zero)
@@ -184,7 +185,6 @@ def forward_kernel(
         _emit("last_state", last_value, level_stats(counted.last, zero + 1, zero), slots, at, place, spec, needs)
     if needs.top:
         top_value = value_of(at, rows, found.top, columns, spec)
-        unknown = found.row_sum * 0  # NaN if a score is, since then no key is the top one
         only = level_stats(found.top, 1 + unknown, unknown)
         _emit("only_max", top_value + unknown, only, slots, at, place, spec, needs)
         if needs.counts:

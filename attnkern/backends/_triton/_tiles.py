@@ -24,7 +24,7 @@ _PER_SCORE = {"forward": 2.0, "weights": 2.0, "queries": 3.5, "keys": 4.5, "term
 class Work(NamedTuple):
     """The class of a call: what decides how many registers and how much shared memory a tile takes."""
 
-    arithmetic: str  # "half", "tf32", "tf32x3" or "ieee"
+    arithmetic: str  # "half", "tf32" or "ieee"
     width: int  # the larger of the keys' and the values'
     aligned: bool  # whether queries, keys and values can be loaded 16 bytes at a time
     fixed_rows: bool  # whether their strides between rows are constants, on sentences long enough for that to count

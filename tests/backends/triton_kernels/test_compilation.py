@@ -133,7 +133,8 @@ def parameters_that_reach_the_driver():
         launch(self, programs, *args)
 
     given, received, sizes, launch = [], [], [], Launcher.__call__
-    StubDriver().observe(
+    driver = StubDriver()
+    driver.observe(
         lambda count, at: received.append((count, [ctypes.string_at(at[i], n) for i, n in enumerate(sizes)]))
     )
     with mock.patch.object(Launcher, "__call__", spy):
