@@ -99,6 +99,7 @@ def sample() -> list[Job]:
     """Every kernel, every card and each kind of arithmetic, in few enough calls for CI."""
     return [
         Job(90, "multiply-scores", rows=4096, keys=4096),
+        Job(90, "plain", rows=512, keys=512, mask="padding", backward=False),
         Job(90, "all", "fp16", 128, mask="padding", backward=False),
         Job(80, "zero_out_max", "fp16", rows=37, keys=45, bias=True, dropout=True, some_heads=True, learned=True),
         Job(86, "add-weights", width=128, rows=1024, keys=1024, causal=True, grouped=True, backward=False),

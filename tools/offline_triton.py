@@ -26,6 +26,7 @@ class Resources(NamedTuple):
     products: bool  # whether the kernel has a matrix product at all
     hgmma: int
     hmma: int
+    async_loads: int  # which a pipelined loop has
     hazards: list[str]
 
 
@@ -95,6 +96,7 @@ def resources(kernel: Any) -> Resources:
         products="tt.dot " in kernel.asm["ttir"],
         hgmma=count(code, "HGMMA"),
         hmma=count(code, "HMMA"),
+        async_loads=count(code, "LDGSTS"),
         hazards=list(hazards(code)) if count(code, "HGMMA") else [],
     )
 

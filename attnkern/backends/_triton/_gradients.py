@@ -21,7 +21,7 @@ from attnkern.backends._triton._memory import (
     store,
     store_field,
 )
-from attnkern.backends._triton._ranges import Range, key_range, loop_bounds, query_range, step, tile_start
+from attnkern.backends._triton._ranges import Range, extent, key_range, query_range, step, tile_start
 from attnkern.backends._triton._recompute import differentiate, recompute, softmax_gradient, weights_gradient
 from attnkern.backends._triton._scan import key_block
 from attnkern.backends._triton._stats import Stats, load_stats
@@ -99,9 +99,8 @@ def _sums_by_tile(
     delta = tl.zeros([spec.block_m], tl.float32)
     pooled, count = delta, tl.zeros([spec.block_m], tl.int32)
     for interior in tl.static_range(spec.loops):
-        low, high = loop_bounds(tiles, interior)
-        for position in range(low, high, step(spec.block_n, interior, spec.loops)):
-            block = key_block(rows, tiles, position, interior, spec)
+        for offset in range(0, extent(tiles, interior), step(spec.block_n, interior, spec.loops)):
+            block = key_block(rows, tiles, offset, interior, spec)
             tile = recompute(at, query, stats, flow.chosen, block, interior, spec)
             targets = move(at, flow.table, flow.chosen, rows, block.keys, spec)
             d_weights = weights_gradient(at, tile, grad, flow.grad, block, targets, interior, spec)
@@ -154,9 +153,8 @@ def queries_kernel(x: Inputs, up: Upstream, output: View | None, d_query: View |
         columns = chunk_columns(chunk, spec.head_dim, spec.key_chunk)
         total = tl.zeros([spec.block_m, spec.key_chunk], tl.float32)
         for interior in tl.static_range(spec.loops):
-            low, high = loop_bounds(tiles, interior)
-            for position in range(low, high, step(spec.block_n, interior, spec.loops)):
-                block = key_block(rows, tiles, position, interior, spec)
+            for offset in range(0, extent(tiles, interior), step(spec.block_n, interior, spec.loops)):
+                block = key_block(rows, tiles, offset, interior, spec)
                 tile = recompute(at, query, stats, flow.chosen, block, interior, spec)
                 targets = move(at, flow.table, flow.chosen, rows, block.keys, spec)
                 d_weights = weights_gradient(at, tile, grad, flow.grad, block, targets, interior, spec)
@@ -184,6 +182,7 @@ def keys_kernel(x: Inputs, up: Upstream, d_key: View | None, d_value: View | Non
     value_total = tl.zeros([spec.block_n, spec.value_chunk], tl.float32)
     scattered: tl.constexpr = spec.moves != "" and d_value is not None  # the keys whose weights land on `own`
     first_row = x.first_row if spec.moves == "strided" else 0  # only those have bands; a constant keeps tiles aligned
+    side: tl.constexpr = spec.block_m
     # Weights that come straight from a load are not pipelined, for the reason given in `map_pass`.
     stages: tl.constexpr = None if d_key is not None or spec.softmax else 1
 
@@ -197,12 +196,9 @@ def keys_kernel(x: Inputs, up: Upstream, d_key: View | None, d_value: View | Non
         key = hold(at.key, keys, spec.head_dim, spec.key_chunk)
         value = hold(at.value, targets, spec.value_dim, spec.value_chunk)
         for interior in tl.static_range(spec.loops):
-            low, high = loop_bounds(tiles, interior)
-            for position in tl.range(low, high, step(spec.block_m, interior, spec.loops), num_stages=stages):
-                rows = (
-                    tile_start(tiles, position, interior)
-                    + tl.arange(0, step(spec.block_m, interior, spec.loops))[None, :]
-                )
+            for offset in tl.range(0, extent(tiles, interior), step(side, interior, spec.loops), num_stages=stages):
+                start = tile_start(tiles, offset, interior)
+                rows = start + tl.arange(0, step(side, interior, spec.loops))[None, :]
                 tile_keys, tile_targets = keys, targets
                 if spec.moves == "strided":
                     tile_keys, tile_targets = _pair_up(at, flow, rows, own, scattered, spec)

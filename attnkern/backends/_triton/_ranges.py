@@ -4,9 +4,8 @@ A range has an interior, whose tiles lie wholly inside it, and where neither the
 anything. Its loop needs no test of those. The tiles on both sides of it are its edges, and share a second loop:
 
     for interior in tl.static_range(spec.loops):
-        low, high = loop_bounds(tiles, interior)
-        for position in range(low, high, step(side, interior, spec.loops)):
-            start = tile_start(tiles, position, interior)
+        for offset in range(0, extent(tiles, interior), step(side, interior, spec.loops)):
+            start = tile_start(tiles, offset, interior)
 """
 
 from typing import NamedTuple
@@ -103,17 +102,18 @@ def step(side: int, interior: int, loops: int) -> int:
 
 
 @triton.jit
-def loop_bounds(tiles: Range, interior: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    if interior:
-        low, high = tiles.interior_start, tiles.interior_end
-    else:
-        low, high = tiles.start, tiles.end - (tiles.interior_end - tiles.interior_start)
-    return low, high
+def extent(tiles: Range, interior: tl.constexpr) -> tl.tensor:
+    """Loops count from 0 up to this. Triton 3.9 forgets every alignment in a loop whose start came from a reduction."""
+    inner = tiles.interior_end - tiles.interior_start
+    return inner if interior else tiles.end - tiles.start - inner
 
 
 @triton.jit
-def tile_start(tiles: Range, position: tl.tensor, interior: tl.constexpr) -> tl.tensor:
+def tile_start(tiles: Range, offset: tl.tensor, interior: tl.constexpr) -> tl.tensor:
     """The loop over the edges jumps the interior."""
-    if not interior:
-        position += tl.where(position < tiles.interior_start, 0, tiles.interior_end - tiles.interior_start)
-    return position
+    if interior:
+        start = tiles.interior_start + offset
+    else:
+        start = tiles.start + offset
+        start += tl.where(start < tiles.interior_start, 0, tiles.interior_end - tiles.interior_start)
+    return start

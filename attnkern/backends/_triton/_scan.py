@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from attnkern.backends._triton._memory import Matrix, hold, load, mix
-from attnkern.backends._triton._ranges import Range, loop_bounds, step, tile_start
+from attnkern.backends._triton._ranges import Range, extent, step, tile_start
 from attnkern.backends._triton._stats import finite
 from attnkern.backends._triton._steps import NEG_INF, Head, compose, dropout, exp, forbid, move, read_map, score
 from attnkern.backends._triton._terms import Block, is_key
@@ -36,8 +36,8 @@ class Count(NamedTuple):
 
 
 @triton.jit
-def key_block(rows: tl.tensor, tiles: Range, position: tl.tensor, interior: tl.constexpr, spec: tl.constexpr) -> Block:
-    return _block_at(rows, tile_start(tiles, position, interior), step(spec.block_n, interior, spec.loops))
+def key_block(rows: tl.tensor, tiles: Range, offset: tl.tensor, interior: tl.constexpr, spec: tl.constexpr) -> Block:
+    return _block_at(rows, tile_start(tiles, offset, interior), step(spec.block_n, interior, spec.loops))
 
 
 @triton.jit
@@ -66,9 +66,8 @@ def softmax_pass(
     moved = mixed
 
     for interior in tl.static_range(spec.loops):
-        low, high = loop_bounds(tiles, interior)
-        for position in range(low, high, step(spec.block_n, interior, spec.loops)):
-            block = key_block(rows, tiles, position, interior, spec)
+        for offset in range(0, extent(tiles, interior), step(spec.block_n, interior, spec.loops)):
+            block = key_block(rows, tiles, offset, interior, spec)
             e, allowed = read_map(at, block, interior, spec), forbid(at, block, interior, spec)
             scores = tl.where(allowed, score(at, query, block, e, interior, spec).composed, NEG_INF)
             if needs.top:
@@ -102,9 +101,8 @@ def _find_top(
     runner_up, best_start = top_score, tl.zeros([spec.block_m], tl.int32)
     best = tl.full([spec.block_m, spec.block_n], NEG_INF, tl.float32)
     for interior in tl.static_range(spec.loops):
-        low, high = loop_bounds(tiles, interior)
-        for position in range(low, high, spec.block_n):
-            block = _block_at(rows, tile_start(tiles, position, interior), spec.block_n)
+        for offset in range(0, extent(tiles, interior), spec.block_n):
+            block = _block_at(rows, tile_start(tiles, offset, interior), spec.block_n)
             scores = score(at, query, block, read_map(at, block, interior, spec), interior, spec).composed
             scores = tl.where(forbid(at, block, interior, spec), scores, NEG_INF)
             tile_max = tl.max(scores, 1)
@@ -124,8 +122,8 @@ def map_pass(at: Head, rows: tl.tensor, columns: tl.tensor, tiles: Range, spec: 
     """The values mixed by the map itself. `add`, `average` and `replace` on the weights are linear in that."""
     total = tl.zeros([spec.block_m, spec.value_chunk], tl.float32)
     # Not pipelined: Triton 3.6 would load the next tile of the map into registers that a product is still reading.
-    for position in tl.range(tiles.start, tiles.end, spec.block_n, num_stages=1):
-        block = _block_at(rows, position, spec.block_n)
+    for offset in tl.range(0, tiles.end - tiles.start, spec.block_n, num_stages=1):
+        block = _block_at(rows, tiles.start + offset, spec.block_n)
         e = tl.where(forbid(at, block, False, spec), read_map(at, block, False, spec), 0.0)
         e = tl.broadcast_to(e, [spec.block_m, spec.block_n])
         total = _mix_values(at, total, e, rows, block.keys, columns, False, spec)
@@ -138,8 +136,8 @@ def count_pass(
 ) -> Count:
     count, last = tl.zeros([spec.block_m], tl.int32), tl.full([spec.block_m], -1, tl.int32)
     summed = tl.zeros([spec.block_m, spec.value_chunk], tl.float32)
-    for position in range(tiles.start, tiles.end, spec.block_n):
-        block = _block_at(rows, position, spec.block_n)
+    for offset in range(0, tiles.end - tiles.start, spec.block_n):
+        block = _block_at(rows, tiles.start + offset, spec.block_n)
         allowed = forbid(at, block, False, spec)
         count += tl.sum(allowed.to(tl.int32), 1)
         last = tl.maximum(last, tl.max(tl.where(allowed, block.keys, -1), 1))

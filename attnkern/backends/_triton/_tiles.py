@@ -127,7 +127,7 @@ def _candidates(kernel: str, capability: int, work: Work) -> Iterator[_Shape]:
     width = 64 if work.width <= 64 else 128
     loops, long = kernel not in ("weights", "term"), work.length == "long"
     # Twice the rows halve the traffic in what a program steps along, which is what limits a long sentence.
-    owns = (128, 64) if long and loops else (64,)
+    owns = (128, 64) if long and loops and (capability == 90 or kernel != "keys") else (64,)
     stages = (1,) if not loops else (3, 2) if long else (2,)
     ladder = [(128, True)] if kernel == "forward" and long and capability == 90 and width == 64 else []
     if kernel == "keys" and not work.moves:
@@ -166,6 +166,8 @@ def _registers(kernel: str, capability: int, work: Work, shape: _Shape) -> float
     per_score += 0 if work.aligned else shape.chunk / 8
     if in_registers:  # the keys and values pass through them too
         per_score += {"forward": 1.5 if shape.chunk == 128 else strided, "queries": 1.25}.get(kernel, 0)
+        per_score += sum(4 if reach == "unaligned" else 1 for reach, _ in work.terms) + work.dropout / 2
+        registers += work.top * (kernel == "forward") * shape.chunk / 2
     return registers + per_score * shape.step / 2
 
 
