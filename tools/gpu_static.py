@@ -8,6 +8,7 @@ writes DIR/gpu-static.csv. These are proxies, not speeds: docs/triton.md says wh
 import argparse
 import csv
 import functools
+import math
 import multiprocessing
 import os
 import sys
@@ -21,7 +22,7 @@ from tools.gpu_compile_jobs import Job, call
 COLUMNS = ("measure", "case", "ours", "yardstick")
 _WIDTHS = (64, 128)
 _MULTIPROCESSORS = 132  # of an H100
-_HOST_LIMITS = {"host_forward": 2.5, "host_backward": 10.0}
+_HOST_LIMITS = {"host_forward": 2.5, "host_backward": 10.0, "host_autograd": math.inf}
 
 
 class Row(NamedTuple):

@@ -21,9 +21,9 @@ def _bare(query, key, value, output, a, b, c, d, e, f, scale, size: tl.constexpr
     tl.store(output, tl.load(query))
 
 
-def _heads(length: int, learned: bool = False, batch: int = _BATCH) -> torch.Tensor:
+def _heads(length: int, learned: bool = False) -> torch.Tensor:
     """Laid out as a model's projections are."""
-    return torch.empty(batch, length, _HEADS, _WIDTH, dtype=torch.bfloat16).transpose(1, 2).requires_grad_(learned)
+    return torch.empty(_BATCH, length, _HEADS, _WIDTH, dtype=torch.bfloat16).transpose(1, 2).requires_grad_(learned)
 
 
 def _in_turn(steps: list[Callable[[], object]]) -> Callable[[], object]:
@@ -54,6 +54,24 @@ def _multiplying(length: int, trains: bool) -> Callable[[], object]:
     )
 
 
+class _Idle(torch.autograd.Function):
+    """What torch itself charges for a backward pass that is written in Python."""
+
+    @staticmethod
+    def forward(ctx, *inputs):
+        ctx.save_for_backward(*inputs)
+        return torch.empty_like(inputs[0])
+
+    @staticmethod
+    def backward(ctx, grad):
+        return tuple(map(torch.empty_like, ctx.saved_tensors))
+
+
+def _idling() -> Callable[[], object]:
+    inputs, grad = [_heads(32, learned=True) for _ in range(3)], _heads(32)
+    return lambda: torch.autograd.grad(_Idle.apply(*inputs), inputs, grad)
+
+
 def _microseconds(call: Callable[[], object]) -> float:
     start = time.perf_counter()
     for _ in range(_CALLS):
@@ -74,6 +92,7 @@ def measure() -> Iterator[tuple[str, str, float, float]]:
             "host_backward", "multiply with a mask and changing lengths", 3,
             _in_turn([_multiplying(length, trains=True) for length in range(17, 57)]),
         ),
+        ("host_autograd", "a function that only allocates", 0, _idling()),
     ]  # fmt: skip
 
     def bare() -> None:

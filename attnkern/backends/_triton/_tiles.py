@@ -152,6 +152,8 @@ def _registers(kernel: str, capability: int, work: Work, shape: _Shape) -> float
     in_registers = capability != 90 or work.arithmetic != "half"
     if in_registers and shape.chunk >= work.width:
         registers += _factors(kernel) * shape.chunk * _element_size(work) / 8
+    elif in_registers:  # the addresses of a loop over the columns
+        registers += 16
     if kernel == "keys" and work.grouped:
         registers += 24
     registers += 0 if work.fixed_rows else shape.chunk / 8
@@ -162,11 +164,15 @@ def _registers(kernel: str, capability: int, work: Work, shape: _Shape) -> float
     if kernel == "keys" and long and not in_registers and not work.compose.endswith("weights"):
         per_score -= 2.1 if shape.step > 32 else 1
     per_score += work.dropout + (work.moves != "")
-    per_score += work.top and (kernel == "keys" or (kernel == "queries" and not long))
+    if kernel == "keys":  # which loads a kind's statistics for each of its columns
+        per_score += work.kinds != ("plain",) and not work.moves
+        per_score += 1.5 * (len(work.terms) > 1) + 3 * (sum(reach == "unaligned" for reach, _ in work.terms) > 1)
+    per_score += work.top and kernel == "queries" and not long
     per_score += 0 if work.aligned else shape.chunk / 8
     if in_registers:  # the keys and values pass through them too
         per_score += {"forward": 1.5 if shape.chunk == 128 else strided, "queries": 1.25}.get(kernel, 0)
-        per_score += sum(4 if reach == "unaligned" else 1 for reach, _ in work.terms) + work.dropout / 2
+        per_score += sum(4 if reach == "unaligned" else 1 for reach, _ in work.terms)
+        per_score += (work.dropout + (work.moves != "")) / 2
         registers += work.top * (kernel == "forward") * shape.chunk / 2
     return registers + per_score * shape.step / 2
 
