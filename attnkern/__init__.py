@@ -20,8 +20,8 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Compose": "_interventions",
-    "Counterfactual": "_interventions",
+    "Compose": "_core.interventions",
+    "Counterfactual": "_core.interventions",
     "attention": "functional",
     "attention_weights": "functional",
     "counterfactuals": "functional",
@@ -34,7 +34,7 @@ _SUBMODULES = ("attribution", "backends", "corpus", "functional", "hf", "nn", "p
 if TYPE_CHECKING:
     from attnkern import hf as hf
     from attnkern import nn
-    from attnkern._interventions import Compose, Counterfactual
+    from attnkern._core.interventions import Compose, Counterfactual
     from attnkern._models import inject, intervene, patch
     from attnkern.functional import attention, attention_weights, counterfactuals
 else:

@@ -6,12 +6,13 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from attnkern import _repeat, _steep
-from attnkern._checks import Kind as _Kind
-from attnkern._checks import check
-from attnkern._interventions import Compose
-from attnkern.backends._dispatch import run
-from attnkern.backends._plan import repeats
+from attnkern._core.checks import Kind as _Kind
+from attnkern._core.checks import check
+from attnkern._core.interventions import Compose
+from attnkern.backends import repeat as _repeat
+from attnkern.backends import steep
+from attnkern.backends.dispatch import run
+from attnkern.backends.plan import repeats
 
 __all__ = ["attention", "attention_weights", "counterfactuals"]
 
@@ -130,7 +131,7 @@ def _attend(inputs: tuple[Any, ...], compose: Compose | None, settings: tuple[An
             return repeat(tensors)
 
     call, backend, seeds, lead = check(*inputs, *settings)
-    watched = _steep.warn_of_a_steep_term(call)
+    watched = steep.warn_of_a_steep_term(call)
     outputs, eager = run(call, backend)
     if lead is not None:
         return [output.reshape(*lead, *output.shape[2:]) for output in outputs]

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import torch
 
-from attnkern.backends._call import OPS
-from attnkern.backends._select import load, resolve
+from attnkern._core.call import OPS
+from attnkern.backends.select import load, resolve
 from bench import _contenders, _measure
 from bench._checks import Expected, with_gradients
 from bench._contenders import MODES, Run

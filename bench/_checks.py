@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from attnkern.backends._accuracy import largest, violation
+from attnkern.backends.accuracy import largest, violation
 from bench._contenders import Run, ours
 from bench._work import Inputs
 

@@ -9,8 +9,8 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 import attnkern
-from attnkern.backends._call import KINDS, OPS
-from attnkern.backends._hashing import derangement
+from attnkern._core.call import KINDS, OPS
+from attnkern._core.hashing import derangement
 from bench._work import Inputs
 
 Run = Callable[[], Sequence[Tensor]]

@@ -10,11 +10,11 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, EncoderDecoderCache
 
-from attnkern._interventions import COUNTERFACTUALS
-from attnkern.backends._hashing import derangement
-from attnkern.hf._output import argmax
-from attnkern.hf._packing import batches
-from attnkern.hf._rules import Rules
+from attnkern._core.hashing import derangement
+from attnkern._core.interventions import COUNTERFACTUALS
+from attnkern._studies.seq2seq.output import argmax
+from attnkern._studies.seq2seq.packing import batches
+from attnkern._studies.seq2seq.rules import Rules
 from attnkern.probing._engine import sentence_seed
 
 

@@ -29,7 +29,7 @@ from attnkern.attribution._methods import METHODS
 from attnkern.attribution._native import Native
 from attnkern.attribution._teacher import Teacher
 from attnkern.attribution._tokens import Pair
-from attnkern.corpus._pairs import Filters, TextPair, open_pairs
+from attnkern.corpus.pairs import Filters, TextPair, open_pairs
 from bench import _inseq as oracle
 from bench._measure import hardware, version, write_csv
 

@@ -23,13 +23,13 @@ import transformers
 if not __package__:  # run as a file
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from attnkern._interventions import COUNTERFACTUALS
-from attnkern._selection import select_indices
-from attnkern.backends._select import resolve
-from attnkern.corpus._corpus import SAMPLE
-from attnkern.corpus._text import read_lines
-from attnkern.hf._network import take_apart
-from attnkern.hf._rules import Rules, read_rules
+from attnkern._core.interventions import COUNTERFACTUALS
+from attnkern._core.selection import select_indices
+from attnkern._studies.seq2seq.network import take_apart
+from attnkern._studies.seq2seq.rules import Rules, read_rules
+from attnkern.backends.select import resolve
+from attnkern.corpus.sentences import SAMPLE
+from attnkern.corpus.text import read_lines
 from attnkern.probing._engine import Experiment
 from attnkern.probing._transformer import TransformerEngine
 from bench._measure import hardware, race, write_csv

@@ -19,7 +19,7 @@ import transformers
 if not __package__:  # run as a file
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from attnkern.corpus._corpus import SAMPLE
+from attnkern.corpus.sentences import SAMPLE
 from attnkern.probing import probe
 from bench._measure import hardware, peak_mib, write_csv
 

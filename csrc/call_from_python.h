@@ -1,4 +1,4 @@
-// Reads attnkern.backends._call.Call, by the names of its fields, for the CPU and the CUDA kernels alike.
+// Reads attnkern._core.call.Call, by the names of its fields, for the CPU and the CUDA kernels alike.
 #pragma once
 
 #include <pybind11/stl.h>
@@ -10,7 +10,7 @@ namespace attnkern {
 // Keeps the settings of one call, and joins them with the tensors of any call that has the same settings.
 class CallReader {
  public:
-  // `kinds` is the table of attnkern/backends/_kinds.py.
+  // `kinds` is the table of attnkern/_core/kinds.py.
   CallReader(pybind11::handle call, const pybind11::tuple& kinds)
       : selection{call.attr("compose_heads").cast<std::vector<int>>(), call.attr("kinds").cast<std::vector<int>>(),
                   call.attr("kind_heads").cast<std::vector<int>>()},

@@ -1,4 +1,4 @@
-// What every native kernel shares with attnkern/backends: the call of _call.py, and the hash of _hashing.py.
+// What every native kernel shares with attnkern/_core: the call of call.py, and the hash of hashing.py.
 #pragma once
 
 #include <cstddef>
@@ -25,7 +25,7 @@ enum class Dtype : int { float32, float16, bfloat16, float64, boolean };
 
 constexpr size_t kKinds = static_cast<size_t>(Kind::keep_max_uniform) + 1;
 
-// The columns of the table in _kinds.py, each as a bit.
+// The columns of the table in kinds.py, each as a bit.
 enum Needs : unsigned {
   kScores = 1,
   kTop = 2,

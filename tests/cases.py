@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 
 import attnkern
-from attnkern.backends import _accuracy
-from attnkern.backends._accuracy import largest
-from attnkern.backends._call import KINDS, OPS
+from attnkern._core.call import KINDS, OPS
+from attnkern.backends import accuracy
+from attnkern.backends.accuracy import largest
 from tests.tf32 import as_on_a_card
 
 COUNTERFACTUALS = KINDS[1:]
@@ -217,7 +217,7 @@ def check(case, backend, device="cpu", *, backward=True):
         assert x.dtype == ref[name].dtype, f"{name} is {x.dtype} in {case}"
         # A map in a finer dtype than the query's still gets its gradient from arithmetic in the query's.
         dtype = max(x.dtype, case.dtype, key=lambda dtype: torch.finfo(dtype).eps)
-        fault = _accuracy.violation(
+        fault = accuracy.violation(
             x.to(dtype), ref[name].to(dtype), ref64[name], gradient=name != "output", terms=terms[name]
         )
         assert fault is None, f"{name}: {fault} in {case}"

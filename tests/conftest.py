@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 
-from attnkern.backends import _buffers, _plan
+from attnkern.backends import _buffers, plan
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when triton is first imported
@@ -34,7 +34,7 @@ def _no_tuning(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _no_plans():
     """A plan from an earlier test would keep its instruction set, and go round what this one has patched."""
-    _plan.forget()
+    plan.forget()
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from attnkern._errors import InputError
+from attnkern._core.errors import InputError
 
 
 def zero_block(path, at=0.5, size=4096):

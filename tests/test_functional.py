@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.testing import assert_close
 
 from attnkern import Compose, Counterfactual, attention, attention_weights, counterfactuals
-from attnkern.backends import _select
+from attnkern.backends import select
 from tests.cases import COUNTERFACTUALS
 
 
@@ -138,7 +138,7 @@ def test_a_named_backend_says_why_it_cannot_serve():
 
 
 def test_auto_warns_once_when_it_falls_back(monkeypatch):
-    monkeypatch.setattr(_select, "_warned", set())
+    monkeypatch.setattr(select, "_warned", set())
     with pytest.warns(UserWarning, match="reference.*float64") as caught:
         attention(*[X.double()] * 3)
     assert caught[0].filename == __file__

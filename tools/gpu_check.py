@@ -57,7 +57,7 @@ def plan(out: Path, jobs: int, scratch: Path | None = None) -> list[Step]:
         Step("backend-tests", 60, [*pytest, *unmarked]),
         Step("bench", 75, ["-m", "bench", "--quick", *bench]),
         Step("bench-probe", 35, ["-m", "bench.probe", "--random", *bench, *choose([], toy_probe)]),
-        Step("tune", 55, choose(["-m", "attnkern", "tune", *toy_tuning], [*pytest, "tests/test_tune.py"])),
+        Step("tune", 55, choose(["-m", "attnkern", "tune", *toy_tuning], [*pytest, "tests/machine/test_tune.py"])),
     ]
 
 

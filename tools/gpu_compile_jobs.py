@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import attnkern
-from attnkern.backends._call import KINDS, OPS
+from attnkern._core.call import KINDS, OPS
 
 CARDS = (80, 86, 90)
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "tf32": torch.float32}

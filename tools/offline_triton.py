@@ -12,7 +12,7 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 
-from attnkern.backends import _plan, _select
+from attnkern.backends import plan, select
 from attnkern.backends._triton import _device
 from attnkern.backends._triton._hazards import hazards
 from attnkern.backends._triton._launcher import Launcher
@@ -64,11 +64,11 @@ def pretend_card(capability: int) -> Iterator[list[Launch]]:
         mock.patch.object(triton.runtime.driver, "_active", _Driver(capability)),
         mock.patch.object(Launcher, "__call__", compile_only),
         mock.patch.object(_device, "capability", return_value=capability),
-        mock.patch.object(_select, "refusal", return_value=None),
+        mock.patch.object(select, "refusal", return_value=None),
     ):
-        _plan.forget()  # they were made for another card
+        plan.forget()  # they were made for another card
         yield launches
-    _plan.forget()
+    plan.forget()
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import triton
 
-from attnkern.backends import _select
+from attnkern.backends import select
 
 # What Triton needs an answer from. The card is an H100.
 _ANSWERS = """
@@ -60,7 +60,7 @@ class StubDriver:
         driver.get_current_stream = lambda device: 0
         driver.get_device_capability = lambda device: (9, 0)
         triton.runtime.driver.set_active(driver)
-        _select.refusal = lambda *args: None
+        select.refusal = lambda *args: None
 
     @property
     def launches(self) -> int:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 from torch import Tensor
 
-from attnkern._errors import InputError, check_counts
+from attnkern._core.errors import InputError, check_counts
 
 _POOL = 100  # batches whose pairs are sorted together
 

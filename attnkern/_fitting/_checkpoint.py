@@ -9,9 +9,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from attnkern._errors import InputError
-from attnkern._runs import Json, replacing
-from attnkern._tensor_files import matches_checksum, with_checksum
+from attnkern._core.errors import InputError
+from attnkern._studies.runs import Json, replacing
+from attnkern._studies.tensor_files import matches_checksum, with_checksum
 
 CHECKPOINT = "checkpoint.safetensors"
 FORMAT = 1

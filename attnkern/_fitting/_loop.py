@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from attnkern._errors import InputError
+from attnkern._core.errors import InputError
 from attnkern._fitting._batches import Examples, Recipe, by_length, epoch_batches
 from attnkern._fitting._checkpoint import CHECKPOINT, State
 from attnkern._fitting._dropout import Draws, Dropout, draws
 from attnkern._fitting._loss import summed_loss
 from attnkern._fitting._team import Team
-from attnkern._runs import Json
-from attnkern._transfer import upload
+from attnkern._studies.runs import Json
+from attnkern._studies.transfer import upload
 
 
 def fit(

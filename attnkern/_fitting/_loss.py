@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attnkern.hf._packing import Packing
+from attnkern._studies.seq2seq.packing import Packing
 
 _LOGITS = {"cpu": 2**20}  # at a time. On a CPU they stay in cache.
 _MOST_LOGITS = 2**26

@@ -2,7 +2,7 @@
 
 import math
 
-from attnkern._errors import InputError
+from attnkern._core.errors import InputError
 
 FLAGS = {"train": "--", "valid": "--valid-", "test": "--test-"}  # how each split's options begin
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnkern._errors import InputError, check_choices
-from attnkern._ranks import rank_and_world
-from attnkern.hf._loading import pick_device
+from attnkern._core.errors import InputError, check_choices
+from attnkern._studies.ranks import rank_and_world
+from attnkern._studies.seq2seq.loading import pick_device
 
 PRECISIONS = ("auto", "float32", "bfloat16")
 

@@ -8,7 +8,7 @@ import torch
 
 import attnkern
 from attnkern._machine.trials import DTYPES, MODES, Trial, in_parallel
-from attnkern.backends import _select
+from attnkern.backends import select
 
 _LIBRARIES = ("torch", "triton", "transformers", "numpy")
 
@@ -61,7 +61,7 @@ def _cards() -> str:
 
 def _examine(backend: str, device: torch.device, needed: bool) -> tuple[bool, str]:
     try:
-        refusals = {name: _select.refusal(backend, device, dtype) for name, dtype in DTYPES.items()}
+        refusals = {name: select.refusal(backend, device, dtype) for name, dtype in DTYPES.items()}
         if refusals["float32"] is not None:
             return not needed, f"{'PROBLEM: ' * needed}not usable: {refusals['float32']}"
         dtypes = [name for name, reason in refusals.items() if reason is None]

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 import attnkern
-from attnkern._checks import check
-from attnkern.backends._accuracy import largest, violation
-from attnkern.backends._call import OPS, Call
-from attnkern.backends._kinds import KINDS, TABLE
+from attnkern._core.call import OPS, Call
+from attnkern._core.checks import check
+from attnkern._core.kinds import KINDS, TABLE
+from attnkern.backends.accuracy import largest, violation
 
 MODES = (*KINDS, *(f"{op}-{on}" for on in ("scores", "weights") for op in OPS))
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}

@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from attnkern._errors import InputError, first_line
+from attnkern._core.errors import InputError, first_line
+from attnkern._core.kinds import KINDS
 from attnkern._machine.trials import DTYPES, Trial, in_parallel
-from attnkern._runs import write_text
-from attnkern.backends import _plan, _select, _tuned
-from attnkern.backends._kinds import KINDS
-from attnkern.backends._tuned import Size
+from attnkern._studies.runs import write_text
+from attnkern.backends import plan, select
+from attnkern.backends import tuned as _tuned
+from attnkern.backends.tuned import Size
 
 if TYPE_CHECKING:  # importing it needs triton
     from attnkern.backends._triton._tiles import Tiles
@@ -58,18 +59,18 @@ def tune(
     about = _tuned.machine(device)
     if about is None:
         raise InputError("there is no NVIDIA card to tune for. The CPU kernel needs no tuning.")
-    if reason := _select.refusal("triton", device, torch.float16):
+    if reason := select.refusal("triton", device, torch.float16):
         raise InputError(f"the triton backend is not usable: {reason}.")
     tuned, path = _tuned.load(device), _tuned.path(about)
 
     def save() -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_text(path, _tuned.dumps(tuned, about))
-        _plan.forget()
+        plan.forget()
 
     save()  # so that a folder that cannot be written shows before the work
     print(f"{about['card']}. Results go to {path}", flush=True)
-    no_cuda = _select.refusal("cuda", device, torch.float16)
+    no_cuda = select.refusal("cuda", device, torch.float16)
     healthy, done = True, set[str]()
     with in_parallel(device) as mapper:
         for dtype, width, group, mode in itertools.product(dtypes, widths, groups, modes):
@@ -135,13 +136,13 @@ def _trying(entry: Entry, device: torch.device) -> Iterator[None]:
     table = _tuned.load(device).tiles
     before = dict(table)
     table[entry.key] = tuple(entry.tiles)
-    _plan.forget()
+    plan.forget()
     try:
         yield
     finally:
         table.clear()
         table.update(before)
-        _plan.forget()
+        plan.forget()
 
 
 def _fault(entry: Entry, device: torch.device) -> str | None:

@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 
-from attnkern._errors import InputError, check_choices, check_counts
-from attnkern._ranks import rank_device
-from attnkern._runs import Json
+from attnkern._core.call import BACKENDS
+from attnkern._core.errors import InputError, check_choices, check_counts
+from attnkern._studies.ranks import rank_device
+from attnkern._studies.runs import Json
+from attnkern._studies.seq2seq.loading import check_one_device, resolve_model
 from attnkern.attribution._inseq import Inseq
 from attnkern.attribution._job import Job
 from attnkern.attribution._methods import METHODS, REDUCTIONS, Engine
@@ -19,10 +21,8 @@ from attnkern.attribution._native import Native
 from attnkern.attribution._result import AttributionResult
 from attnkern.attribution._saved import Saved
 from attnkern.attribution._teacher import Teacher
-from attnkern.backends._select import NAMES
-from attnkern.corpus._corpus import Source
-from attnkern.corpus._pairs import PAPER, Filters, Pairs, open_pairs
-from attnkern.hf._loading import check_one_device, resolve_model
+from attnkern.corpus.pairs import PAPER, Filters, Pairs, open_pairs
+from attnkern.corpus.sentences import Source
 
 _SHARD_SIZE = 128
 
@@ -103,7 +103,7 @@ def attribute(
         ValueError: for a file, model or setting that cannot be used, and for a map that would be wrong.
     """
     methods = sorted({method} if isinstance(method, str) else set(method))
-    check_choices(reduce=(reduce, REDUCTIONS), engine=(engine, ("native", "inseq")), backend=(backend, NAMES))
+    check_choices(reduce=(reduce, REDUCTIONS), engine=(engine, ("native", "inseq")), backend=(backend, BACKENDS))
     _check_methods(methods, engine, inseq_options)
     check_counts(steps=steps, samples=samples, batch_size=batch_size, shard_size=shard_size)
     check_counts(max_length=max_length, max_new_tokens=max_new_tokens)

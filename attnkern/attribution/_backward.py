@@ -13,10 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from attnkern._studies.seq2seq.network import Stack, Step
 from attnkern.attribution._forward import Attended, Batch, Fed
 from attnkern.attribution._parts import MOST_ACTIVE, by_unit, norm_of, weight_of
 from attnkern.attribution._rows import Rows
-from attnkern.hf._network import Stack, Step
 
 _TOGETHER = 16  # sweeps under way at a time
 

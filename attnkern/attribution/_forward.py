@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-from attnkern._transfer import upload
+from attnkern._studies.seq2seq.network import Attention, FeedForward
+from attnkern._studies.seq2seq.packing import Packing, by_head
+from attnkern._studies.transfer import upload
 from attnkern.attribution._teacher import Teacher
 from attnkern.attribution._tokens import Pair
 from attnkern.functional import attention, attention_weights
-from attnkern.hf._network import Attention, FeedForward
-from attnkern.hf._packing import Packing, by_head
 
 _MOST_LOGITS = 2**23
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from attnkern._transfer import upload
+from attnkern._studies.transfer import upload
 from attnkern.attribution._forward import Batch
 from attnkern.attribution._jacobian import Differentiator, Jacobians
 from attnkern.attribution._methods import Scores

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnkern._errors import InputError
-from attnkern._transfer import Readback
+from attnkern._core.errors import InputError
+from attnkern._studies.transfer import Readback
 from attnkern.attribution._methods import Scores
 from attnkern.attribution._tokens import Pair
 

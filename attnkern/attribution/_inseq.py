@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnkern._errors import InputError
-from attnkern._runs import Json, versions
-from attnkern._transfer import Readback
+from attnkern._core.errors import InputError
+from attnkern._studies.runs import Json, versions
+from attnkern._studies.transfer import Readback
 from attnkern.attribution._gradients import pair_hash
 from attnkern.attribution._methods import Scores
 from attnkern.attribution._teacher import Teacher

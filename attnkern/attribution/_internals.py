@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from attnkern._studies.seq2seq.network import Network, same
 from attnkern.attribution._forward import Attended, Batch, Fed
 from attnkern.attribution._methods import Scores
 from attnkern.attribution._zeroing import Zeroing
-from attnkern.hf._network import Network, same
 
 METHODS = ("attention", "value_zeroing")
 THRESHOLD = 1e-5  # Inseq's: a smaller distance counts as none

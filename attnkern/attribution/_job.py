@@ -11,17 +11,17 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from attnkern._errors import InputError
-from attnkern._ranks import joining
-from attnkern._runs import SKIPPED, SUMMARY, Json, open_run, write_bytes
-from attnkern._transfer import Readback
+from attnkern._core.errors import InputError
+from attnkern._studies.ranks import joining
+from attnkern._studies.runs import SKIPPED, SUMMARY, Json, open_run, write_bytes
+from attnkern._studies.transfer import Readback
 from attnkern.attribution import _shards
 from attnkern.attribution._guards import reduce_all
 from attnkern.attribution._methods import Engine, Scores
 from attnkern.attribution._result import AttributionResult, finish
 from attnkern.attribution._teacher import Teacher
 from attnkern.attribution._tokens import Pair
-from attnkern.corpus._pairs import Filters, Pairs, TextPair
+from attnkern.corpus.pairs import Filters, Pairs, TextPair
 
 
 @dataclass(frozen=True)

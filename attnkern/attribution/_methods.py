@@ -5,8 +5,8 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from attnkern._runs import Json
-from attnkern._transfer import Readback
+from attnkern._studies.runs import Json
+from attnkern._studies.transfer import Readback
 from attnkern.attribution._tokens import Pair
 
 METHODS = (

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from attnkern._errors import InputError
-from attnkern._runs import Json, versions
-from attnkern._transfer import Readback
+from attnkern._core.errors import InputError
+from attnkern._studies.runs import Json, versions
+from attnkern._studies.seq2seq.packing import batch_rows, batches
+from attnkern._studies.transfer import Readback
 from attnkern.attribution import _gradients, _internals
 from attnkern.attribution._forward import Batch
 from attnkern.attribution._jacobian import Differentiator
@@ -16,8 +17,7 @@ from attnkern.attribution._methods import Scores
 from attnkern.attribution._parts import is_plain
 from attnkern.attribution._teacher import Teacher
 from attnkern.attribution._tokens import Pair
-from attnkern.backends._select import resolve
-from attnkern.hf._packing import batch_rows, batches
+from attnkern.backends.select import resolve
 
 # For each unit of the batch size: tokens in a forward pass, tokens in one that is differentiated, and rows that a
 # backward pass or value zeroing multiplies at once.

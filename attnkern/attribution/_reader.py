@@ -13,9 +13,9 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from attnkern._checksums import digest
-from attnkern._errors import InputError
-from attnkern._runs import FORMAT_VERSION, MANIFEST, SKIPPED, SUMMARY, Json, read_log
+from attnkern._core.errors import InputError
+from attnkern._studies.checksums import digest
+from attnkern._studies.runs import FORMAT_VERSION, MANIFEST, SKIPPED, SUMMARY, Json, read_log
 from attnkern.attribution import _shards
 from attnkern.attribution._guards import FLAGS
 

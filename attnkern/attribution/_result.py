@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from attnkern._checksums import digest
-from attnkern._runs import FORMAT_VERSION, SKIPPED, SUMMARY, Json, write_json, write_text
+from attnkern._studies.checksums import digest
+from attnkern._studies.runs import FORMAT_VERSION, SKIPPED, SUMMARY, Json, write_json, write_text
 from attnkern.attribution import _shards
 from attnkern.attribution._guards import FLAGS
 

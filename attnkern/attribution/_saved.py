@@ -16,9 +16,9 @@ from typing import NamedTuple
 import safetensors.torch
 from torch import Tensor
 
-from attnkern._errors import InputError
-from attnkern._runs import Json, versions
-from attnkern._transfer import Readback
+from attnkern._core.errors import InputError
+from attnkern._studies.runs import Json, versions
+from attnkern._studies.transfer import Readback
 from attnkern.attribution._inseq import as_rows
 from attnkern.attribution._methods import Scores
 from attnkern.attribution._teacher import Teacher

@@ -12,10 +12,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from attnkern._checksums import digest
-from attnkern._errors import InputError
-from attnkern._runs import FORMAT_VERSION, Json
-from attnkern._tensor_files import matches_checksum, with_checksum
+from attnkern._core.errors import InputError
+from attnkern._studies.checksums import digest
+from attnkern._studies.runs import FORMAT_VERSION, Json
+from attnkern._studies.tensor_files import matches_checksum, with_checksum
 from attnkern.attribution._guards import FLAGS, Reduced
 from attnkern.attribution._tokens import Pair
 

@@ -9,22 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnkern._checksums import digest
-from attnkern._errors import InputError
-from attnkern._runs import Json
-from attnkern._tf32 import allows_tf32
-from attnkern._transfer import Readback, upload
+from attnkern._core.errors import InputError
+from attnkern._core.tf32 import allows_tf32
+from attnkern._studies.checksums import digest
+from attnkern._studies.runs import Json
+from attnkern._studies.seq2seq.behaviour import SAMPLE_LINES, config_settings, sample_output
+from attnkern._studies.seq2seq.languages import choose_prefix, set_languages
+from attnkern._studies.seq2seq.loading import evaluating, fingerprint, source_limit
+from attnkern._studies.seq2seq.network import take_apart
+from attnkern._studies.seq2seq.output import OutputLayer
+from attnkern._studies.seq2seq.packing import batches
+from attnkern._studies.seq2seq.rules import read_rules
+from attnkern._studies.seq2seq.sides import Side
+from attnkern._studies.seq2seq.translate import Decoder, translate
+from attnkern._studies.transfer import Readback, upload
 from attnkern.attribution._tokens import Pair, vocabulary_digest
-from attnkern.corpus._pairs import Filters, TextPair
-from attnkern.hf._behaviour import SAMPLE_LINES, config_settings, sample_output
-from attnkern.hf._languages import choose_prefix, set_languages
-from attnkern.hf._loading import evaluating, fingerprint, source_limit
-from attnkern.hf._network import take_apart
-from attnkern.hf._output import OutputLayer
-from attnkern.hf._packing import batches
-from attnkern.hf._rules import read_rules
-from attnkern.hf._sides import Side
-from attnkern.hf._translate import Decoder, translate
+from attnkern.corpus.pairs import Filters, TextPair
 
 _MOST_LOG_ERROR = 0.01  # float32 rounding gives about 1e-5
 _MOST_LOG_ERROR_TF32 = 0.1

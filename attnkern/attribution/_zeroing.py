@@ -10,9 +10,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from attnkern._studies.seq2seq.network import Layer, Step
 from attnkern.attribution._forward import Attended, Batch, Fed
 from attnkern.attribution._parts import MOST_ACTIVE, bias_of, by_unit, norm_of, weight_of
-from attnkern.hf._network import Layer, Step
 
 
 class Zeroing:

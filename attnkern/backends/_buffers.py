@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from attnkern.backends._call import TERMS, Call, Gradients
+from attnkern._core.call import TERMS, Call, Gradients
 
 _BEHIND_SCORES = ("query", "key", "mask", "bias")
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 import attnkern.backends._cpu_kernels as _kernels
+from attnkern._core.call import Backward, Call, Forward, Gradients
+from attnkern._core.kinds import TABLE
 from attnkern.backends import _buffers
-from attnkern.backends._call import Backward, Call, Forward, Gradients
-from attnkern.backends._kinds import TABLE
 
 STATS = 0  # the backward pass recomputes whole rows
 JOINT_BACKWARD = True

@@ -2,8 +2,8 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from attnkern.backends._call import Call, Gradients
-from attnkern.backends._kinds import Kind
+from attnkern._core.call import Call, Gradients
+from attnkern._core.kinds import Kind
 
 def signature(
     tensors: tuple[object, ...],

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkern.backends import _select
-from attnkern.backends._call import Backward, Call, Forward, Gradients
-from attnkern.backends._kinds import TABLE
-from attnkern.backends._plan import plan_for
+from attnkern._core.call import Backward, Call, Forward, Gradients
+from attnkern._core.kinds import TABLE
+from attnkern.backends import select
+from attnkern.backends.plan import plan_for
 
 try:
     import attnkern.backends._cuda_kernels as _kernels
@@ -52,7 +52,7 @@ def _launch(kernel: Any, index: int, call: Call, outputs: Sequence[Tensor], stat
 def prepare_backward(
     call: Call, grads: Sequence[Tensor], outputs: Sequence[Tensor], stats: Any, into: Gradients
 ) -> Backward:
-    reason = _select.refusal("triton", call.query.device, call.query.dtype)
+    reason = select.refusal("triton", call.query.device, call.query.dtype)
     if reason is not None:
         raise RuntimeError(f"the cuda backend takes its gradients from the triton backend, but {reason}")
     return _backward

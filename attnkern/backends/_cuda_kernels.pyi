@@ -2,8 +2,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from attnkern.backends._call import Call
-from attnkern.backends._kinds import Kind
+from attnkern._core.call import Call
+from attnkern._core.kinds import Kind
 
 def load_kernels() -> None: ...
 

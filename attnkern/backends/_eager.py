@@ -9,10 +9,10 @@ from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_d
 from torch._C._functorch import is_legacy_batchedtensor
 from torch.compiler import is_compiling
 
+from attnkern._core.call import DIFFERENTIABLE, TENSORS, Call
 from attnkern.backends import _buffers, _operators
-from attnkern.backends._call import DIFFERENTIABLE, TENSORS, Call
-from attnkern.backends._plan import plan_for
 from attnkern.backends._signature import PLAIN_TYPES
+from attnkern.backends.plan import plan_for
 
 _SAVED = TENSORS.stop
 _NO_GRADIENTS = (None,) * (TENSORS.stop - DIFFERENTIABLE.stop)

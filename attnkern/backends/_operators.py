@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnkern._core.call import DIFFERENTIABLE, TENSORS, Call, Gradients
 from attnkern.backends import _buffers, _vmap
-from attnkern.backends._call import DIFFERENTIABLE, TENSORS, Call, Gradients
-from attnkern.backends._plan import plan_for
-from attnkern.backends._select import load
+from attnkern.backends.plan import plan_for
+from attnkern.backends.select import load
 
 _TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", float: "float", int: "int", bool: "bool", Sequence[int]: "int[]"}
 _CALL = "".join(f"{_TYPES[kind]} {name}, " for name, kind in Call.__annotations__.items()) + "str backend"

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkern.backends._call import TERMS, Call, Gradients
+from attnkern._core.call import TERMS, Call, Gradients
 
 _NO_GRADIENTS = (False,) * len(Gradients._fields)
 

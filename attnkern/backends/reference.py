@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from attnkern.backends._call import KINDS, OPS, Call
-from attnkern.backends._hashing import derangement, kept
+from attnkern._core.call import KINDS, OPS, Call
+from attnkern._core.hashing import derangement, kept
 
 
 def attend(call: Call) -> list[Tensor]:

@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from attnkern._errors import InputError
+from attnkern._core.errors import InputError
 from attnkern.cli import _shared
 
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 import attnkern
-from attnkern._errors import InputError, first_line, is_disk_full, is_out_of_memory
+from attnkern._core.errors import InputError, first_line, is_disk_full, is_out_of_memory
 from attnkern.cli import _attribute, _probe, _report, _sweep, _train, _tune
 
 _RESUME = "Finished work is kept, and the same command takes it up again."

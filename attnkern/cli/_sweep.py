@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from attnkern._errors import InputError
+from attnkern._core.errors import InputError
 from attnkern.cli import _shared
 from attnkern.cli._train import add_running_options
 

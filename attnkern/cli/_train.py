@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from attnkern._errors import InputError
+from attnkern._core.errors import InputError
 from attnkern.cli import _shared
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from attnkern._errors import check_choices, check_counts
+from attnkern._core.errors import check_choices, check_counts
 
 
 def add(commands: Any) -> None:

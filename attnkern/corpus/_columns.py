@@ -6,10 +6,10 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from attnkern._errors import InputError
-from attnkern._language_codes import language_key, language_pair
+from attnkern._core.errors import InputError
 from attnkern.corpus._headers import Meaning, fold, is_sentence, meaning, named
 from attnkern.corpus._table import Row, Table, Wanted
+from attnkern.corpus.language_codes import language_key, language_pair
 
 _LABEL = re.compile(r"([\w./:-]*\w)?", re.ASCII)  # such as `doc-1`, `wiki` or `en`
 _LANGUAGE_HEADER = re.compile(r"(.*?)(?:lang(?:uage)?|locale|^lp|^pair|^direction)[\s_.-]?(?:code|pair|id)?")

@@ -8,9 +8,9 @@ import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from attnkern._errors import InputError
+from attnkern._core.errors import InputError
 from attnkern.corpus._table import Row, Table
-from attnkern.corpus._text import MAX_LINE
+from attnkern.corpus.text import MAX_LINE
 
 
 class Layout(NamedTuple):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from attnkern._errors import InputError
+from attnkern._core.errors import InputError
 
 _EXPORT = "Export its sentences as TSV, as CSV, or one on each line."
 _BINARY = {  # by their first bytes

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import regex
 
-from attnkern._language_codes import language_names, scripts_and_regions
-from attnkern.corpus._text import clean
+from attnkern.corpus.language_codes import language_names, scripts_and_regions
+from attnkern.corpus.text import clean
 
 _SOURCE = dict.fromkeys(("source", "src", "original", "input"), "source")
 _ROLES = _SOURCE | dict.fromkeys(("target", "tgt", "trg", "reference", "ref", "output"), "target")

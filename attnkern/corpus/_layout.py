@@ -4,7 +4,7 @@ import collections
 import re
 from collections.abc import Sequence
 
-from attnkern._errors import InputError
+from attnkern._core.errors import InputError
 from attnkern.corpus._delimited import Layout, split, unquote, width
 from attnkern.corpus._headers import is_sentence, meaning, named
 from attnkern.corpus._table import Row

@@ -7,11 +7,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from attnkern._errors import InputError, first_line, is_disk_full, is_out_of_memory
-from attnkern._imports import require
-from attnkern._language_codes import Languages, language_key
+from attnkern._core.errors import InputError, first_line, is_disk_full, is_out_of_memory
+from attnkern._core.imports import require
 from attnkern.corpus._table import Row, Table
-from attnkern.corpus._text import read_lines
+from attnkern.corpus.language_codes import Languages, language_key
+from attnkern.corpus.text import read_lines
 
 _HF_FORM = "hf:NAME:SPLIT or hf:NAME:CONFIG:SPLIT"
 

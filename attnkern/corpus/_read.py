@@ -6,15 +6,15 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from attnkern._errors import InputError
-from attnkern._imports import is_installed
-from attnkern._language_codes import Languages, keys_of, language_names
+from attnkern._core.errors import InputError
+from attnkern._core.imports import is_installed
 from attnkern.corpus import _delimited, _formats, _layout, _named, _records
-from attnkern.corpus._address import Address
 from attnkern.corpus._columns import sentences
 from attnkern.corpus._headers import is_sentence
 from attnkern.corpus._table import Table, Wanted
-from attnkern.corpus._text import clean, decode, open_file, start_of
+from attnkern.corpus.address import Address
+from attnkern.corpus.language_codes import Languages, keys_of, language_names
+from attnkern.corpus.text import clean, decode, open_file, start_of
 
 _JSON_OBJECT = r'\s*\{\s*"[^"\n]*"\s*:'
 _JSON_ARRAY = rf'\s*\[({_JSON_OBJECT}|(\s*\[)?\s*"(?:[^"\\\n]|\\.)*+"\s*(,\s*"|\]\s*[,\]]))'

@@ -7,8 +7,8 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from attnkern._errors import InputError, first_line
-from attnkern._imports import require
+from attnkern._core.errors import InputError, first_line
+from attnkern._core.imports import require
 from attnkern.corpus._table import ABSENT, Row, Table
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from attnkern._errors import InputError
-from attnkern._language_codes import language_key
-from attnkern.corpus._text import MAX_LINE, clean, is_text
+from attnkern._core.errors import InputError
+from attnkern.corpus.language_codes import language_key
+from attnkern.corpus.text import MAX_LINE, clean, is_text
 
 ABSENT = object()  # in place of a cell that its row lacks
 

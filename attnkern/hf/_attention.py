@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from attnkern import _blocks
-from attnkern._interventions import Counterfactual
-from attnkern._weight_gradients import on_the_path
+from attnkern._core.interventions import Counterfactual
+from attnkern._patching import scopes
+from attnkern._patching.weight_gradients import on_the_path
 from attnkern.functional import attention, attention_weights
 from attnkern.hf import _families, _injection, _keywords, _masks, _weights
 
@@ -37,7 +37,7 @@ def attend(
         mask = _masks.keep_apart(mask, query, key, kwargs)
     if position_bias is not None and position_bias.dim() == 3:
         position_bias = position_bias.unsqueeze(0)
-    counterfactual, query = _blocks.counterfactual_of(module, query)
+    counterfactual, query = scopes.counterfactual_of(module, query)
     options: dict[str, Any] = {
         "attn_mask": mask,
         "is_causal": causal,

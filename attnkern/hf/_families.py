@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from attnkern._guards import IMPLEMENTATION as IMPLEMENTATION
+from attnkern._patching.guards import IMPLEMENTATION as IMPLEMENTATION
 from attnkern.hf import _source
 
 INTERFACE = "ALL_ATTENTION_FUNCTIONS"  # what transformers' modeling files call their `AttentionInterface`

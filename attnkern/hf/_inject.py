@@ -10,9 +10,8 @@ import transformers
 from torch import nn
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
-from attnkern import _models
-from attnkern._interventions import Heads, check_name, freeze_heads, head_flags
-from attnkern.backends._call import OPS
+from attnkern._core.call import OPS
+from attnkern._core.interventions import Heads, check_name, freeze_heads, head_flags
 from attnkern.hf import _families, _patch, _sites, _subclasses
 from attnkern.hf._injection import RECORD, Injection, LayOutMaps
 
@@ -47,7 +46,7 @@ def inject(
     present = _injections(model)
     if present.get(site, injection) != injection:
         raise ValueError(f"the model already has another injection at site={site!r}: {present[site]}")
-    _models.patch(model)
+    _patch.patch(model)
     if site in present:
         return
 
@@ -74,7 +73,8 @@ def load(path: str | os.PathLike[str], **options: Any) -> Any:
         config = AutoConfig.from_pretrained(path, **location, **{name: options.pop(name) for name in changes})
     injections = _read(vars(config).get(RECORD), path)
     _forget(config)
-    model = _models.patch(_architecture(config, path).from_pretrained(path, config=config, **options))
+    model = _architecture(config, path).from_pretrained(path, config=config, **options)
+    _patch.patch(model)
     for injection in injections:
         inject(model, **dataclasses.asdict(injection), by_rank=True)
     return model

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from attnkern._interventions import Compose
+from attnkern._core.interventions import Compose
 from attnkern.hf import _maps
 from attnkern.hf._families import IMPLEMENTATION
 

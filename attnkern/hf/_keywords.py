@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from attnkern import _layers
+from attnkern._patching import sites
 from attnkern.hf import _families, _injection, _sites, _source, _weights
 
 # Those of `attnkern.attention`, and how to do the same to a model.
@@ -44,7 +44,7 @@ def install_hooks(model: nn.Module) -> None:
         if not isinstance(owner, PreTrainedModel) or _families.is_tested(owner.config):
             continue
         lines = [
-            [x for x in _layers.lineage(owner, path).values() if not isinstance(x, _layers.LISTS)]
+            [x for x in sites.lineage(owner, path).values() if not isinstance(x, sites.LISTS)]
             for path, module in owner.named_modules()
             if _sites.uses_interface(module)
         ]

@@ -7,11 +7,14 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from attnkern.hf import _families, _keywords, _sites
+from attnkern.nn import _patch as torch_layers
 
 
 def patch(model: nn.Module) -> None:
-    """`model` is a Hugging Face model, or holds some."""
+    """`model` is a Hugging Face model, or holds some. Any `torch.nn.MultiheadAttention` in it is patched too."""
+    torch_layers.check(model)
     _check(model)
+    torch_layers.patch(model)
     _keywords.install_hooks(model)
     if all(_sites.is_patched(module) for module in model.modules() if _sites.uses_interface(module)):
         return

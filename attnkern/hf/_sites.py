@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from attnkern import _layers
-from attnkern._layers import LISTS, MERGED, Place
+from attnkern._patching import sites as _layers
+from attnkern._patching.sites import LISTS, MERGED, Place
 from attnkern.hf import _source
 from attnkern.hf._families import IMPLEMENTATION, INTERFACE
 

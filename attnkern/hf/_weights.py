@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import output_capturing
 
-from attnkern._guards import HOOK
+from attnkern._patching.guards import HOOK
 from attnkern.hf import _source
 
 # The threads that are in a watched model's pass with `output_attentions`. torch.compile can follow neither a

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from attnkern._interventions import Compose, Counterfactual, check_name
-from attnkern._weight_gradients import on_the_path
+from attnkern._core.interventions import Compose, Counterfactual, check_name
+from attnkern._patching.weight_gradients import on_the_path
 from attnkern.functional import attention, attention_weights, counterfactuals
 from attnkern.nn._masks import allowed_keys, check_mask
 

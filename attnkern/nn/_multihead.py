@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from attnkern import _blocks
-from attnkern._interventions import Compose, Counterfactual
+from attnkern._core.interventions import Compose, Counterfactual
+from attnkern._patching import scopes
 from attnkern.functional import attention, attention_weights
 from attnkern.nn._masks import additive, allowed_keys, check_mask
 
@@ -81,7 +81,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         causal = is_causal and (attn_mask is None or (key_padding_mask is None and not need_weights))
         mask, bias = self._masks(key_padding_mask, attn_mask, causal, q, k, batched)
         k, v, mask, bias = self._append_keys(k, v, mask, bias)
-        counterfactual, q = _blocks.counterfactual_of(self, q, counterfactual)
+        counterfactual, q = scopes.counterfactual_of(self, q, counterfactual)
         options: dict[str, Any] = {
             "is_causal": causal, "bias": bias, "compose": compose, "counterfactual": counterfactual,
         }  # fmt: skip

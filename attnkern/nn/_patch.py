@@ -5,8 +5,8 @@ from types import MethodType
 from torch import nn
 from torch.nn.utils import parametrize
 
-from attnkern import _layers
-from attnkern._layers import LISTS, Place
+from attnkern._patching import sites
+from attnkern._patching.sites import LISTS, Place
 from attnkern.nn._multihead import MultiheadAttention, block_fast_path
 
 
@@ -71,7 +71,7 @@ def places(model: nn.Module) -> list[Place]:
 def _stack(model: nn.Module, path: str) -> str | None:
     """The list within which the layer at `path` is numbered. A `Sequential` joins the stacks that it runs in turn."""
     found = None
-    for where, module in _layers.lineage(model, path).items():
+    for where, module in sites.lineage(model, path).items():
         if isinstance(module, nn.Sequential):
             return found or where
         if isinstance(module, nn.TransformerEncoder | nn.TransformerDecoder):

@@ -9,13 +9,13 @@ from typing import Generic, NamedTuple
 import torch
 from torch import Tensor
 
-from attnkern._interventions import COUNTERFACTUALS, Counterfactual
-from attnkern._transfer import upload
+from attnkern._core.interventions import COUNTERFACTUALS, Counterfactual
+from attnkern._studies.seq2seq.output import Chooser
+from attnkern._studies.seq2seq.packing import Packing, batches, length_mask
+from attnkern._studies.seq2seq.rules import Rules
+from attnkern._studies.seq2seq.translate import States, Stepper, Trace, translate
+from attnkern._studies.transfer import upload
 from attnkern.functional import attention_weights
-from attnkern.hf._output import Chooser
-from attnkern.hf._packing import Packing, batches, length_mask
-from attnkern.hf._rules import Rules
-from attnkern.hf._translate import States, Stepper, Trace, translate
 
 Ids = Sequence[Sequence[int]]
 

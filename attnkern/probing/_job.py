@@ -14,11 +14,11 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from attnkern._checksums import digest
-from attnkern._errors import InputError
-from attnkern._ranks import Member, joining
-from attnkern._runs import FORMAT_VERSION, SKIPPED, Json, Run, open_run, write_text
-from attnkern.corpus._pairs import Pairs
+from attnkern._core.errors import InputError
+from attnkern._studies.checksums import digest
+from attnkern._studies.ranks import Member, joining
+from attnkern._studies.runs import FORMAT_VERSION, SKIPPED, Json, Run, open_run, write_text
+from attnkern.corpus.pairs import Pairs
 from attnkern.probing._result import OUTPUTS, TOKENS, ProbeResult, finish
 from attnkern.probing._study import Study
 from attnkern.report._probe import check_lines

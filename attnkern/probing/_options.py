@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from attnkern._errors import InputError, check_choices, check_counts
-from attnkern._interventions import COUNTERFACTUALS, check_name
-from attnkern._selection import Selection, select_indices
-from attnkern.backends._select import NAMES
+from attnkern._core.call import BACKENDS
+from attnkern._core.errors import InputError, check_choices, check_counts
+from attnkern._core.interventions import COUNTERFACTUALS, check_name
+from attnkern._core.selection import Selection, select_indices
 from attnkern.probing._engine import Cell, Experiment
 
 
@@ -29,7 +29,7 @@ class Options:
     backend: str
 
     def __post_init__(self) -> None:
-        check_name("backend", self.backend, NAMES)
+        check_name("backend", self.backend, BACKENDS)
         check_counts(max_new_tokens=self.max_new_tokens, max_source_tokens=self.max_source_tokens)
         check_counts(permutations=self.permutations)
         if not isinstance(self.seed, int):

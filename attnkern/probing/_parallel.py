@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from attnkern._interventions import Counterfactual
+from attnkern._core.interventions import Counterfactual
+from attnkern._studies.seq2seq.network import Attention, Stack
+from attnkern._studies.seq2seq.packing import Packing, by_head, length_mask
+from attnkern._studies.seq2seq.translate import Cache
 from attnkern.functional import attention, counterfactuals
-from attnkern.hf._network import Attention, Stack
-from attnkern.hf._packing import Packing, by_head, length_mask
-from attnkern.hf._translate import Cache
 from attnkern.probing._engine import Watcher
 
 

@@ -9,20 +9,20 @@ from typing import Any
 
 import torch
 
-from attnkern._checksums import digest
-from attnkern._errors import InputError, check_counts
-from attnkern._interventions import check_name
-from attnkern._ranks import rank_device
-from attnkern._runs import Json
-from attnkern._selection import Selection
-from attnkern.corpus._corpus import SAMPLE, Source, open_corpus
-from attnkern.corpus._pairs import Pairs, open_pairs
-from attnkern.hf._languages import language_of
-from attnkern.hf._loading import DTYPES, evaluating, pick_device, resolve_model
+from attnkern._core.errors import InputError, check_counts
+from attnkern._core.interventions import check_name
+from attnkern._core.selection import Selection
+from attnkern._studies.checksums import digest
+from attnkern._studies.ranks import rank_device
+from attnkern._studies.runs import Json
+from attnkern._studies.seq2seq.languages import language_of
+from attnkern._studies.seq2seq.loading import DTYPES, evaluating, pick_device, resolve_model
+from attnkern.corpus.pairs import Pairs, open_pairs
+from attnkern.corpus.sentences import SAMPLE, Source, open_corpus
 from attnkern.probing._job import Job
+from attnkern.probing._lstm.saved import holds_lstm, load_lstm
 from attnkern.probing._options import Options, select_kinds
 from attnkern.probing._result import ProbeResult
-from attnkern.probing._saved import holds_lstm, load_lstm
 from attnkern.probing._study import Study
 from attnkern.probing._translator import Translator
 from attnkern.probing._words import FunctionWords

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from attnkern._errors import InputError
-from attnkern._interventions import Counterfactual
-from attnkern._transfer import upload
+from attnkern._core.errors import InputError
+from attnkern._core.interventions import Counterfactual
+from attnkern._studies.seq2seq.output import Chooser
+from attnkern._studies.seq2seq.packing import Packing, length_mask
+from attnkern._studies.seq2seq.rules import DEFAULT_MAX_NEW_TOKENS, Rules
+from attnkern._studies.seq2seq.translate import Trace
+from attnkern._studies.transfer import upload
 from attnkern.functional import attention, counterfactuals
-from attnkern.hf._output import Chooser
-from attnkern.hf._packing import Packing, length_mask
-from attnkern.hf._rules import DEFAULT_MAX_NEW_TOKENS, Rules
-from attnkern.hf._translate import Trace
 from attnkern.probing._engine import Engine, Experiment, Ids, Watcher
 from attnkern.probing._translator import Translator
 

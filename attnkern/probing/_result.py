@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from attnkern._runs import SUMMARY, read_log, read_manifest, write_json
+from attnkern._studies.runs import SUMMARY, read_log, read_manifest, write_json
 from attnkern.report import _probe
 from attnkern.report._pages import REPORT
 from attnkern.report._probe import OUTPUTS, TOKENS

@@ -5,15 +5,15 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from attnkern._checksums import digest
-from attnkern._errors import InputError
-from attnkern._runs import Json, versions
-from attnkern.backends._select import resolve
-from attnkern.corpus._corpus import Line
-from attnkern.corpus._pairs import TextPair
-from attnkern.hf._behaviour import SAMPLE_LINES, sample_output
-from attnkern.hf._loading import check_one_device
-from attnkern.hf._sides import target_tokenizer
+from attnkern._core.errors import InputError
+from attnkern._studies.checksums import digest
+from attnkern._studies.runs import Json, versions
+from attnkern._studies.seq2seq.behaviour import SAMPLE_LINES, sample_output
+from attnkern._studies.seq2seq.loading import check_one_device
+from attnkern._studies.seq2seq.sides import target_tokenizer
+from attnkern.backends.select import resolve
+from attnkern.corpus.pairs import TextPair
+from attnkern.corpus.sentences import Line
 from attnkern.probing._options import Options
 from attnkern.probing._records import describe
 from attnkern.probing._subjects import Own, Pretrained, Subject

@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from attnkern._checksums import digest
-from attnkern._errors import InputError
-from attnkern._runs import Json
-from attnkern.corpus._corpus import Line
-from attnkern.hf._behaviour import config_settings
-from attnkern.hf._languages import choose_prefix, set_languages
-from attnkern.hf._loading import fingerprint, source_limit
-from attnkern.hf._network import take_apart
-from attnkern.hf._rules import Rules, read_rules, unused_penalties
-from attnkern.hf._sides import Side
+from attnkern._core.errors import InputError
+from attnkern._studies.checksums import digest
+from attnkern._studies.runs import Json
+from attnkern._studies.seq2seq.behaviour import config_settings
+from attnkern._studies.seq2seq.languages import choose_prefix, set_languages
+from attnkern._studies.seq2seq.loading import fingerprint, source_limit
+from attnkern._studies.seq2seq.network import take_apart
+from attnkern._studies.seq2seq.rules import Rules, read_rules, unused_penalties
+from attnkern._studies.seq2seq.sides import Side
+from attnkern.corpus.sentences import Line
 from attnkern.probing._engine import Engine
 from attnkern.probing._options import Options
 from attnkern.probing._recurrent import DEFAULT_SOURCE_LIMIT, RecurrentEngine, rules_of

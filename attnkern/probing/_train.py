@@ -9,20 +9,29 @@ from pathlib import Path
 
 import torch
 
-from attnkern._checksums import digest
-from attnkern._errors import InputError, check_choices, check_counts
+from attnkern._core.errors import InputError, check_choices, check_counts
+from attnkern._core.tf32 import cudnn_as_matmul
 from attnkern._fitting import CHECKPOINT, Recipe, TrainResult, check_seed, check_split, fit, join
-from attnkern._runs import FORMAT_VERSION, SUMMARY, Json, open_run, read_summary, versions, write_json, write_text
-from attnkern._scores import score
-from attnkern._tf32 import cudnn_as_matmul
-from attnkern.corpus._corpus import Source
-from attnkern.corpus._pairs import open_pairs
-from attnkern.probing._bitext import Bitext, Numbered, read_bitext
-from attnkern.probing._codes import moses_codes
-from attnkern.probing._lstm import LSTMTranslator, Shape
-from attnkern.probing._moses import END, Moses, Vocabulary
+from attnkern._studies.checksums import digest
+from attnkern._studies.metrics import score
+from attnkern._studies.runs import (
+    FORMAT_VERSION,
+    SUMMARY,
+    Json,
+    open_run,
+    read_summary,
+    versions,
+    write_json,
+    write_text,
+)
+from attnkern.corpus.pairs import open_pairs
+from attnkern.corpus.sentences import Source
+from attnkern.probing._lstm.bitext import Bitext, Numbered, read_bitext
+from attnkern.probing._lstm.codes import moses_codes
+from attnkern.probing._lstm.model import LSTMTranslator, Shape
+from attnkern.probing._lstm.moses import END, Moses, Vocabulary
+from attnkern.probing._lstm.saved import COMMAND, CONFIG, CURLY, WEIGHTS, check_lstm, knows_curly_apostrophes, save_lstm
 from attnkern.probing._recurrent import DEFAULT_SOURCE_LIMIT, RecurrentEngine, rules_of
-from attnkern.probing._saved import COMMAND, CONFIG, CURLY, WEIGHTS, check_lstm, knows_curly_apostrophes, save_lstm
 
 TRANSLATIONS = "translations.txt"
 

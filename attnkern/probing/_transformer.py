@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkern._errors import InputError
-from attnkern._interventions import Counterfactual
-from attnkern._tf32 import allows_tf32
-from attnkern.hf._network import Network
-from attnkern.hf._output import OutputLayer
-from attnkern.hf._packing import Packing
-from attnkern.hf._rules import Rules
-from attnkern.hf._translate import Cache, Decoder, Trace
+from attnkern._core.errors import InputError
+from attnkern._core.interventions import Counterfactual
+from attnkern._core.tf32 import allows_tf32
+from attnkern._studies.seq2seq.network import Network
+from attnkern._studies.seq2seq.output import OutputLayer
+from attnkern._studies.seq2seq.packing import Packing
+from attnkern._studies.seq2seq.rules import Rules
+from attnkern._studies.seq2seq.translate import Cache, Decoder, Trace
 from attnkern.probing._engine import Engine, Experiment, Watcher
 from attnkern.probing._parallel import Pass
 

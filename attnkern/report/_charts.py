@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from attnkern._runs import Json
+from attnkern._studies.runs import Json
 from attnkern.report._tables import figure
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from attnkern._runs import Json
+from attnkern._studies.runs import Json
 from attnkern.report._student_tables import CAVEAT
 from attnkern.report._tables import Cell, Column, Sheet, Table, figure
 from attnkern.report._variants import LEVEL

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from attnkern._runs import Json
+from attnkern._studies.runs import Json
 
 CLASSES = ("function", "content", "all")
 AGGREGATED = ("random_permute", "uniform", "zero_out_max")

@@ -8,8 +8,8 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from attnkern._errors import InputError
-from attnkern._runs import FORMAT_VERSION, SKIPPED, SUMMARY, Json, check_records, read_log, write_text
+from attnkern._core.errors import InputError
+from attnkern._studies.runs import FORMAT_VERSION, SKIPPED, SUMMARY, Json, check_records, read_log, write_text
 from attnkern.report import _probe_tables
 from attnkern.report._charts import Chart, bars
 from attnkern.report._kinds import AGGREGATED, MEANINGS, row_names

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from attnkern._runs import Json
+from attnkern._studies.runs import Json
 from attnkern.report._bootstrap import RESAMPLES
 from attnkern.report._kinds import CLASSES, PAPER, PAPER_SHARES
 from attnkern.report._summary import RARE

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from attnkern._runs import Json
+from attnkern._studies.runs import Json
 from attnkern.report._kinds import CLASSES
 from attnkern.report._probe_tables import percentage, sweep, without_repeats
 from attnkern.report._tables import counted, figure, to_text

@@ -3,8 +3,17 @@
 import os
 from pathlib import Path
 
-from attnkern._errors import InputError
-from attnkern._runs import MANIFEST, SUMMARY, Json, holding, read_manifest, read_summary, taking_turns, write_json
+from attnkern._core.errors import InputError
+from attnkern._studies.runs import (
+    MANIFEST,
+    SUMMARY,
+    Json,
+    holding,
+    read_manifest,
+    read_summary,
+    taking_turns,
+    write_json,
+)
 
 _NO_REPORT = {
     "attribute": "a store of maps, which has no report. Open it with attnkern.attribution.open_maps, or train students "

@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from attnkern._controls import BASELINE
-from attnkern._runs import SUMMARY, Json, write_text
+from attnkern._studies.controls import BASELINE
+from attnkern._studies.runs import SUMMARY, Json, write_text
 from attnkern.report import _entropy, _student_tables
 from attnkern.report._cautions import cautions
 from attnkern.report._pages import REPORT, render

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from attnkern._controls import BASELINE
-from attnkern._runs import Json
+from attnkern._studies.controls import BASELINE
+from attnkern._studies.runs import Json
 from attnkern.report._cautions import cautions
 from attnkern.report._tables import Cell, Column, Sheet, Table, figure
 from attnkern.report._variants import LEVEL, METRICS, Setting, Variant, finished

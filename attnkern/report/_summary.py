@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from attnkern._runs import Json
+from attnkern._studies.runs import Json
 from attnkern.report._bootstrap import RESAMPLES, Ratios
 from attnkern.report._kinds import CLASSES, MEAN_RATE, preserved_by_row, row_names
 from attnkern.report._repeats import repeats_itself

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from attnkern._runs import Json, write_text
+from attnkern._studies.runs import Json, write_text
 
 FOLDER = "tables"
 _PREAMBLE = "% Needs \\usepackage{booktabs}, and with pdfLaTeX \\usepackage[T1]{fontenc}.\n"

@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from attnkern._controls import BASELINE, CONTROLS
-from attnkern._runs import Json
+from attnkern._studies.controls import BASELINE, CONTROLS
+from attnkern._studies.runs import Json
 
 METRICS = {"bleu": "BLEU", "chrf": "chrF"}
 LEVEL = 0.05

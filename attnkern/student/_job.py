@@ -8,13 +8,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from attnkern._controls import BASELINE
 from attnkern._fitting import CHECKPOINT, Recipe, Team, TrainResult, fit
-from attnkern._runs import FORMAT_VERSION, SUMMARY, Json, Run, open_run, versions, write_json
-from attnkern._tensor_files import check_tensors
+from attnkern._studies.controls import BASELINE
+from attnkern._studies.runs import FORMAT_VERSION, SUMMARY, Json, Run, open_run, versions, write_json
+from attnkern._studies.seq2seq.sides import target_tokenizer
+from attnkern._studies.tensor_files import check_tensors
 from attnkern.attribution._teacher import Teacher
-from attnkern.backends._select import resolve
-from attnkern.hf._sides import target_tokenizer
+from attnkern.backends.select import resolve
 from attnkern.student._maps import Guided, normalise, teacher_behaviour
 from attnkern.student._marian import Lessons, build, learning
 from attnkern.student._options import Guidance, Shape

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnkern._checksums import digest
-from attnkern._controls import BASELINE, DRAWN, GENERATED, uses_reference
-from attnkern._errors import InputError
+from attnkern._core.errors import InputError
 from attnkern._fitting import held_out
-from attnkern._runs import Json, extra_differences, read_manifest
+from attnkern._studies.checksums import digest
+from attnkern._studies.controls import BASELINE, DRAWN, GENERATED, uses_reference
+from attnkern._studies.runs import Json, extra_differences, read_manifest
 from attnkern.attribution._reader import Maps, open_maps, skipped_lines
 from attnkern.student._splits import Example, Split
 

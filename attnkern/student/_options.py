@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from attnkern._controls import BASELINE
-from attnkern._errors import InputError, check_choices
+from attnkern._core.call import OPS
+from attnkern._core.errors import InputError, check_choices
+from attnkern._core.selection import Selection, select_indices
 from attnkern._fitting import Recipe
-from attnkern._runs import Json
-from attnkern._selection import Selection, select_indices
-from attnkern.backends._call import OPS
+from attnkern._studies.controls import BASELINE
+from attnkern._studies.runs import Json
 
 NORMALISATIONS = ("minmax", "sum", "none")
 

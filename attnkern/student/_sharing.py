@@ -7,7 +7,7 @@ from pathlib import Path
 
 import filelock
 
-from attnkern._runs import check_idle, holding
+from attnkern._studies.runs import check_idle, holding
 
 _WORKERS = ".worker.*.lock"
 

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from attnkern._checksums import digest
-from attnkern._errors import InputError
-from attnkern._runs import Json
+from attnkern._core.errors import InputError
+from attnkern._studies.checksums import digest
+from attnkern._studies.runs import Json
 from attnkern.attribution._teacher import Teacher
-from attnkern.corpus._pairs import Filters, Pairs
+from attnkern.corpus.pairs import Filters, Pairs
 
 
 class Example(NamedTuple):

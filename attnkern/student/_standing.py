@@ -4,9 +4,9 @@ import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from attnkern._controls import BASELINE, DRAWN, uses_reference
-from attnkern._errors import InputError
-from attnkern._runs import (
+from attnkern._core.errors import InputError
+from attnkern._studies.controls import BASELINE, DRAWN, uses_reference
+from attnkern._studies.runs import (
     FORMAT_VERSION,
     SUMMARY,
     Json,

@@ -12,15 +12,15 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from tqdm import tqdm
 
-from attnkern._errors import InputError, check_counts
-from attnkern._runs import Json, replacing, write_text
-from attnkern._tensor_files import check_tensors, with_checksum
-from attnkern._transfer import upload
-from attnkern.corpus._text import clean
+from attnkern._core.errors import InputError, check_counts
+from attnkern._studies.runs import Json, replacing, write_text
+from attnkern._studies.seq2seq.loading import load_tokenizer, loading, pick_device, without_bars
+from attnkern._studies.seq2seq.packing import batches
+from attnkern._studies.seq2seq.sides import Side, target_tokenizer
+from attnkern._studies.tensor_files import check_tensors, with_checksum
+from attnkern._studies.transfer import upload
+from attnkern.corpus.text import clean
 from attnkern.hf import load
-from attnkern.hf._loading import load_tokenizer, loading, pick_device, without_bars
-from attnkern.hf._packing import batches
-from attnkern.hf._sides import Side, target_tokenizer
 from attnkern.student._maps import normalise
 from attnkern.student._marian import encoder_inputs
 from attnkern.student._vocabulary import Vocabulary

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from attnkern._controls import BASELINE, CONTROLS
-from attnkern._errors import InputError, check_choices, check_counts
+from attnkern._core.errors import InputError, check_choices, check_counts
 from attnkern._fitting import Recipe, check_seed
-from attnkern._runs import Json
+from attnkern._studies.controls import BASELINE, CONTROLS
+from attnkern._studies.runs import Json
 from attnkern.attribution._methods import METHODS, REDUCTIONS
-from attnkern.corpus._address import anchor
-from attnkern.corpus._pairs import Filters
+from attnkern.corpus.address import anchor
+from attnkern.corpus.pairs import Filters
 from attnkern.student._options import Guidance, Shape, choose_size
 
 SPLITS = ("train", "valid", "test")

@@ -13,10 +13,10 @@ import filelock
 import torch
 from tqdm import tqdm
 
-from attnkern._errors import InputError, is_disk_full, is_out_of_memory
+from attnkern._core.errors import InputError, is_disk_full, is_out_of_memory
 from attnkern._fitting import Team, join
-from attnkern._ranks import rank_and_world, rank_device
-from attnkern._runs import SUMMARY, Json, taking_turns, write_text
+from attnkern._studies.ranks import rank_and_world, rank_device
+from attnkern._studies.runs import SUMMARY, Json, taking_turns, write_text
 from attnkern.report import _student as report
 from attnkern.report._pages import REPORT
 from attnkern.student._sharing import entering

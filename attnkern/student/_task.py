@@ -12,14 +12,14 @@ from typing import Any
 import filelock
 import torch
 
-from attnkern._controls import BASELINE, CONTROLS, DRAWN, GENERATED
-from attnkern._errors import InputError
-from attnkern._runs import MANIFEST, SUMMARY, Json, open_run, read_summary, taking_turns
+from attnkern._core.errors import InputError
+from attnkern._studies.controls import BASELINE, CONTROLS, DRAWN, GENERATED
+from attnkern._studies.runs import MANIFEST, SUMMARY, Json, open_run, read_summary, taking_turns
+from attnkern._studies.seq2seq.loading import resolve_model
 from attnkern.attribution import _gradients, _internals, attribute
 from attnkern.attribution._reader import Maps, open_maps
 from attnkern.attribution._teacher import Teacher
-from attnkern.corpus._pairs import Filters, open_pairs
-from attnkern.hf._loading import resolve_model
+from attnkern.corpus.pairs import Filters, open_pairs
 from attnkern.student._job import Job
 from attnkern.student._maps import Guided, entropy
 from attnkern.student._splits import read_split, tokens_digest

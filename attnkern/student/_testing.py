@@ -7,10 +7,10 @@ from pathlib import Path
 
 from torch import Tensor
 
-from attnkern._checksums import digest, file_checksum
-from attnkern._errors import InputError
-from attnkern._runs import Json, read_summary, write_json, write_text
-from attnkern._scores import paired_bootstrap, score
+from attnkern._core.errors import InputError
+from attnkern._studies.checksums import digest, file_checksum
+from attnkern._studies.metrics import paired_bootstrap, score
+from attnkern._studies.runs import Json, read_summary, write_json, write_text
 from attnkern.student._maps import Guided
 from attnkern.student._student import Student
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from attnkern._controls import BASELINE, DRAWN
-from attnkern._errors import InputError, check_counts
+from attnkern._core.errors import InputError, check_counts
+from attnkern._core.selection import Selection
 from attnkern._fitting import FLAGS, TrainResult, check_seed, check_split, join
-from attnkern._runs import Json
-from attnkern._selection import Selection
+from attnkern._studies.controls import BASELINE, DRAWN
+from attnkern._studies.runs import Json
+from attnkern._studies.seq2seq.loading import resolve_model
 from attnkern.attribution._teacher import Teacher
-from attnkern.corpus._corpus import Source
-from attnkern.corpus._pairs import PAPER, Filters, open_pairs
-from attnkern.hf._loading import resolve_model
+from attnkern.corpus.pairs import PAPER, Filters, open_pairs
+from attnkern.corpus.sentences import Source
 from attnkern.student._job import Job
 from attnkern.student._maps import Guided, check_alike, open_store
 from attnkern.student._options import Guidance, choose_size

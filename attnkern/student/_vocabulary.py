@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from attnkern._errors import InputError
+from attnkern._core.errors import InputError
 
 
 class Vocabulary:

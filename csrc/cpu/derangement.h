@@ -1,4 +1,4 @@
-// The permutation of random_permute, as attnkern/backends/_hashing.py defines it.
+// The permutation of random_permute, as attnkern/_core/hashing.py defines it.
 #pragma once
 
 #include "memory.h"

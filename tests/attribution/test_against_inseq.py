@@ -8,7 +8,7 @@ from attnkern.attribution._gradients import draws
 from attnkern.attribution._guards import reduce
 from attnkern.attribution._native import Native
 from attnkern.attribution._teacher import Teacher
-from attnkern.corpus._pairs import Filters, TextPair
+from attnkern.corpus.pairs import Filters, TextPair
 from tests.attribution.teachers import corpus, need_inseq
 from tests.probing.translators import translator
 

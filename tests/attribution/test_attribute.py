@@ -8,14 +8,14 @@ import torch
 import transformers as tf
 
 import attnkern
-from attnkern._errors import InputError
+from attnkern._core.errors import InputError
+from attnkern._studies.seq2seq.sides import Side
 from attnkern.attribution import METHODS, open_maps
 from attnkern.attribution._guards import reduce
 from attnkern.attribution._methods import Scores
 from attnkern.attribution._teacher import Teacher
 from attnkern.attribution._tokens import Pair
-from attnkern.corpus._pairs import Filters, TextPair
-from attnkern.hf._sides import Side
+from attnkern.corpus.pairs import Filters, TextPair
 from tests.attribution.teachers import corpus, marian_tokenizer
 from tests.probing.translators import multilingual_tokenizer, translator
 

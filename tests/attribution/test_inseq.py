@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from attnkern._errors import InputError
+from attnkern._core.errors import InputError
 from attnkern.attribution import METHODS, _inseq, import_inseq, open_maps
 from attnkern.cli import main
 from attnkern.student import train

@@ -14,7 +14,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from attnkern._errors import InputError
+from attnkern._core.errors import InputError
 from attnkern.attribution import _shards, open_maps
 from attnkern.cli import main
 from tests.attribution.teachers import corpus

@@ -10,7 +10,7 @@ import torch
 from torch.testing import assert_close
 
 from attnkern import Compose, Counterfactual, attention, attention_weights, counterfactuals
-from attnkern.backends import _accuracy, _cpu  # a backend that did not build fails here
+from attnkern.backends import _cpu, accuracy
 from tests.cases import COUNTERFACTUALS, LAYOUTS, MASKS, MODES, Case, check, random_case, tensors_of
 
 DTYPES = (torch.float32, torch.float32, torch.float32, torch.float16, torch.bfloat16)
@@ -100,7 +100,7 @@ def test_outputs_of_one_kind_are_differentiated_together(layout, dtype, dropout_
         return torch.autograd.grad(outputs, leaves, [grad.to(dtype) for grad in grads])
 
     results = gradients("cpu", dtype), gradients("reference", dtype), gradients("reference", torch.float64)
-    assert [_accuracy.violation(*each, gradient=True) for each in zip(*results, strict=True)] == [None] * 3
+    assert [accuracy.violation(*each, gradient=True) for each in zip(*results, strict=True)] == [None] * 3
 
 
 @pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"dropout_p": 0.4}])

@@ -7,8 +7,9 @@ from torch.testing import assert_close
 
 import attnkern
 from attnkern import Compose, Counterfactual, attention
-from attnkern.backends import _operators, _plan
-from attnkern.backends._call import KINDS, OPS, Call
+from attnkern._core.call import KINDS, OPS, Call
+from attnkern.backends import _operators
+from attnkern.backends import plan as _plan
 
 
 def inputs(rows=5, keys=6):

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from attnkern import Compose, Counterfactual, attention, counterfactuals, functional
-from attnkern.backends import _plan
+from attnkern.backends import plan
 from tests.cases import DIFFERENTIABLE, LAYOUTS, MODES, Case, check, evaluate, random_case, tensors_of
 
 
@@ -34,7 +34,7 @@ def test_a_repeat_at_other_lengths_equals_a_first_call(mode, checked):
         other = replace(case, rows=other_rows, keys=51, seed=case.seed + 6)
         first, second = tensors_of(case), tensors_of(other)
         expected = evaluate(other, second, "cpu")
-        _plan.forget()
+        plan.forget()
         evaluate(case, first, "cpu")
         checked.clear()
         assert torch.equal(evaluate(other, second, "cpu"), expected)
@@ -110,7 +110,7 @@ def test_backward_passes_that_differ_are_kept_apart():
         grads = [grad] if second is None else [grad, second]
         outputs = (counterfactuals(**x, **terms, backend=name)[: len(grads)] for name in ("cpu", "reference"))
         assert_close(*(torch.autograd.grad(each, list(x.values()), grads) for each in outputs))
-    assert len(_plan.repeats) == 1
+    assert len(plan.repeats) == 1
 
 
 def test_inference_and_training_are_kept_apart():
@@ -179,7 +179,7 @@ def test_calls_that_differ_in_one_thing_are_kept_apart():
 def test_what_surrounds_a_call_still_counts():
     x, scale = inputs(), torch.tensor(1.0)
     plain = attention(**x)
-    assert len(_plan.repeats) == 1
+    assert len(plan.repeats) == 1
     with torch.autocast("cpu", torch.bfloat16):
         assert attention(**x).dtype == torch.bfloat16
     assert not torch.equal(attention(**x, dropout_p=0.5), attention(**x, dropout_p=0.5))

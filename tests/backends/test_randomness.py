@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from attnkern import Counterfactual, attention, attention_weights
-from attnkern.backends._hashing import derangement, hash_words, kept
+from attnkern._core.hashing import derangement, hash_words, kept
 from tests.test_docs import run_examples
 
 # For each key, the key whose weight it takes. Results that users have published depend on these.

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from attnkern.backends._accuracy import violation
+from attnkern.backends.accuracy import violation
 from tests.cases import MODES, Case, evaluate, tensors_of
 
 

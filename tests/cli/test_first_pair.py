@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from attnkern.cli import main
-from attnkern.corpus._pairs import open_pairs
+from attnkern.corpus.pairs import open_pairs
 from tests.cli.commands import COMMANDS, PAIRS, TEACHER, arguments
 
 

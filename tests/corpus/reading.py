@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from attnkern.corpus._corpus import open_corpus
-from attnkern.corpus._pairs import open_pairs
+from attnkern.corpus.pairs import open_pairs
+from attnkern.corpus.sentences import open_corpus
 
 PAIRS = [
     ("My sister paints boats.", "Meine Schwester malt Boote."),

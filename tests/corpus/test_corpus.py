@@ -6,9 +6,9 @@ import unicodedata
 
 import pytest
 
-from attnkern._errors import InputError
-from attnkern.corpus._corpus import open_corpus
-from attnkern.corpus._text import MAX_LINE
+from attnkern._core.errors import InputError
+from attnkern.corpus.sentences import open_corpus
+from attnkern.corpus.text import MAX_LINE
 
 CLEAN = "Ein Café.\n\nZwei Bäume.\n"
 

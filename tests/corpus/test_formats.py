@@ -15,8 +15,8 @@ import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 
-from attnkern._errors import InputError
-from attnkern.corpus._text import MAX_LINE
+from attnkern._core.errors import InputError
+from attnkern.corpus.text import MAX_LINE
 from tests.corpus.reading import ENGLISH, PAIRS, lines, read, read_source
 
 TSV = lines("{en}\t{de}", "en\tde").encode()

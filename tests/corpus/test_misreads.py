@@ -2,7 +2,7 @@
 
 import pytest
 
-from attnkern._errors import InputError
+from attnkern._core.errors import InputError
 from tests.corpus.reading import ENGLISH, GERMAN, PAIRS, lines, read, read_source, write
 
 TAGGED = "source_lang,target_lang,source_text,target_text"

@@ -8,9 +8,9 @@ import urllib.request
 import pytest
 import sacrebleu
 
-from attnkern._errors import InputError
-from attnkern.corpus._corpus import open_corpus
-from attnkern.corpus._pairs import open_pairs
+from attnkern._core.errors import InputError
+from attnkern.corpus.pairs import open_pairs
+from attnkern.corpus.sentences import open_corpus
 
 ROWS = [("One.", "Eins."), ("", "Leer."), ("A\u2028café.", "Ein Café.")]
 

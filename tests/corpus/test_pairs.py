@@ -1,7 +1,7 @@
 import pytest
 
-from attnkern._errors import InputError
-from attnkern.corpus._pairs import PAPER, Filters, TextPair, open_pairs
+from attnkern._core.errors import InputError
+from attnkern.corpus.pairs import PAPER, Filters, TextPair, open_pairs
 
 
 def test_lines_stay_aligned_across_blanks_and_odd_separators(tmp_path):

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from attnkern._errors import InputError
-from attnkern.corpus._address import anchor
-from attnkern.corpus._corpus import open_corpus
-from attnkern.corpus._pairs import open_pairs
-from attnkern.corpus._text import MAX_LINE
+from attnkern._core.errors import InputError
+from attnkern.corpus.address import anchor
+from attnkern.corpus.pairs import open_pairs
+from attnkern.corpus.sentences import open_corpus
+from attnkern.corpus.text import MAX_LINE
 from tests.corpus.reading import read
 
 ROWS = [("A café.", "Ein Café."), ("", "Leer."), ("=SUM(A1) <pad>", "<script>Bäume")]

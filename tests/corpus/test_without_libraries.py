@@ -15,7 +15,7 @@ for name in ("babel", "rapidfuzz", "pyarrow"):
     sys.modules[name] = None
 
 from attnkern.cli import main
-from attnkern.corpus._pairs import open_pairs
+from attnkern.corpus.pairs import open_pairs
 from tests.cli.commands import PAIRS, TEACHER, arguments, results
 from tests.probing.translators import save_marian
 

@@ -14,7 +14,7 @@ from tests.absent import hide_libraries, python_without_libraries
 from tests.attribution.teachers import corpus, marian_tokenizer
 from tests.gpu.card import DEVICE, REHEARSAL, needs_card, size
 from tests.probing.translators import translator
-from tests.studies import assert_same_losses, assert_same_maps, assert_same_records
+from tests.same_results import assert_same_losses, assert_same_maps, assert_same_records
 
 pytestmark = [*needs_card, pytest.mark.filterwarnings("ignore:Recommended. pip install sacremoses")]
 

@@ -41,7 +41,7 @@ def test_falcon_which_gathers_its_weights_itself():
         (_attention, "on_the_path", lambda output, weights, value: (output, weights)),
         (_attention._masks, "keep_apart", lambda mask, *others: mask),
         (_sites, "_site", lambda line: "encoder"),
-        (attnkern._layers, "_indices", lambda *_: [0]),
+        (attnkern._patching.sites, "_indices", lambda *_: [0]),
     ],
     ids=["scale", "gradient", "packing", "site", "layer"],
 )

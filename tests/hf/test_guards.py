@@ -11,7 +11,8 @@ from torch._dynamo.testing import CompileCounter
 from torch.testing import assert_close
 
 import attnkern
-from attnkern import Counterfactual, _blocks
+from attnkern import Counterfactual
+from attnkern._patching import scopes
 from attnkern.hf._sites import attention_modules
 from tests.models import CLOSE, batch, build
 
@@ -76,7 +77,7 @@ def test_a_replaced_forward_raises():
 
 
 def test_a_block_whose_modules_never_run_warns(monkeypatch, no_warnings):
-    monkeypatch.setattr(_blocks.tally, "misses_some", False)  # an earlier test may have compiled a block
+    monkeypatch.setattr(scopes.tally, "misses_some", False)  # an earlier test may have compiled a block
     model, inputs = attnkern.patch(build("marian")), batch("marian")
     encoded = model.get_encoder()(inputs["input_ids"], inputs["attention_mask"])
     with pytest.warns(UserWarning, match="none that it had") as caught, attnkern.intervene(model, "uniform", "encoder"):

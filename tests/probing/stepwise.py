@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 import transformers as tf
 
-from attnkern.backends._hashing import derangement
+from attnkern._core.hashing import derangement
 from attnkern.probing._engine import sentence_seed
 
 

@@ -3,12 +3,12 @@ import dataclasses
 import pytest
 import torch
 
-from attnkern._errors import InputError
-from attnkern._interventions import COUNTERFACTUALS
-from attnkern.hf import _output, _translate
-from attnkern.hf._network import take_apart
-from attnkern.hf._packing import batches
-from attnkern.hf._rules import read_rules, unused_penalties
+from attnkern._core.errors import InputError
+from attnkern._core.interventions import COUNTERFACTUALS
+from attnkern._studies.seq2seq import output, translate
+from attnkern._studies.seq2seq.network import take_apart
+from attnkern._studies.seq2seq.packing import batches
+from attnkern._studies.seq2seq.rules import read_rules, unused_penalties
 from attnkern.probing._engine import Experiment
 from attnkern.probing._transformer import TransformerEngine, check_against_model
 from tests.models import EOS, SEQ2SEQ, START, build
@@ -66,7 +66,7 @@ def test_chosen_layers_and_heads(family, layers, heads):
 
 @pytest.mark.parametrize("family", ["t5", "marian"])
 def test_a_translation_that_outgrows_its_cache(family, monkeypatch):
-    monkeypatch.setattr(_translate, "_FIRST_CAPACITY", 2)
+    monkeypatch.setattr(translate, "_FIRST_CAPACITY", 2)
     assert max(len(outcome.tokens) for outcome in assert_agrees(ending_early(translator(family)))) > 4
 
 
@@ -78,7 +78,7 @@ def test_batch_size_order_and_backend_change_nothing(family, monkeypatch):
     assert run(model, inputs=inputs, batch_size=1) == expected
     assert run(model, inputs=inputs[::-1], batch_size=3) == expected[::-1]
     assert run(model, inputs=inputs, backend="reference") == expected
-    monkeypatch.setattr(_output, "_MOST_LOGITS", 5 * 48)
+    monkeypatch.setattr(output, "_MOST_LOGITS", 5 * 48)
     assert run(model, inputs=inputs) == expected
 
 
@@ -105,7 +105,7 @@ RULES = {
 
 @pytest.mark.parametrize("name", RULES)
 def test_bans_hold_in_both_passes(name, monkeypatch):
-    monkeypatch.setattr(_output, "_MOST_LOGITS", 7 * 48)  # bans must follow their rows into each chunk
+    monkeypatch.setattr(output, "_MOST_LOGITS", 7 * 48)  # bans must follow their rows into each chunk
     model, inputs = translator("bart"), SOURCES[:3]
     free = run(model, inputs=inputs)
     model.generation_config.update(**RULES[name](free[0].tokens))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from attnkern._errors import InputError
+from attnkern._core.errors import InputError
 from attnkern.probing import probe
 from attnkern.probing._study import Study
 from tests.probing.translators import fixed_t5

@@ -1,8 +1,8 @@
 import pytest
 import transformers as tf
 
-from attnkern._errors import InputError
-from attnkern.hf._languages import choose_prefix
+from attnkern._core.errors import InputError
+from attnkern._studies.seq2seq.languages import choose_prefix
 from attnkern.probing import probe
 from attnkern.probing._engine import Experiment
 from tests.probing.stepwise import step_by_step

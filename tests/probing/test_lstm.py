@@ -7,15 +7,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from attnkern._errors import InputError
+from attnkern._core.errors import InputError
 from attnkern._fitting import _loop
 from attnkern.cli import main
 from attnkern.probing import _recurrent, _train, probe, train_lstm
 from attnkern.probing._engine import Experiment
-from attnkern.probing._lstm import LSTMTranslator, Shape
-from attnkern.probing._moses import END, SPECIAL, UNKNOWN, Moses, Vocabulary
-from attnkern.probing._saved import load_lstm
-from attnkern.probing._spacing import CURLY
+from attnkern.probing._lstm.model import LSTMTranslator, Shape
+from attnkern.probing._lstm.moses import END, SPECIAL, UNKNOWN, Moses, Vocabulary
+from attnkern.probing._lstm.saved import load_lstm
+from attnkern.probing._lstm.spacing import CURLY
 from tests.damage import as_released, refused, zero_block
 from tests.probing.stepwise import assert_record, lstm_steps
 

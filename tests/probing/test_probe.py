@@ -8,9 +8,9 @@ import torch
 import transformers as tf
 from safetensors.torch import load_file, save_file
 
-from attnkern._errors import InputError
-from attnkern._interventions import COUNTERFACTUALS
-from attnkern.hf._loading import load_model
+from attnkern._core.errors import InputError
+from attnkern._core.interventions import COUNTERFACTUALS
+from attnkern._studies.seq2seq.loading import load_model
 from attnkern.probing import probe
 from attnkern.probing._study import Study
 from tests.models import SEQ2SEQ, build

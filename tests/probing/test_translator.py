@@ -5,8 +5,8 @@ import contextlib
 import pytest
 import torch
 
-from attnkern._errors import InputError
-from attnkern._interventions import COUNTERFACTUALS
+from attnkern._core.errors import InputError
+from attnkern._core.interventions import COUNTERFACTUALS
 from attnkern.probing import probe
 from attnkern.probing._engine import sentence_seed
 from tests.probing.stepwise import assert_record, changed_weights, judged

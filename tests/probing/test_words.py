@@ -2,7 +2,7 @@ import pytest
 import transformers as tf
 from tokenizers import pre_tokenizers
 
-from attnkern._errors import InputError
+from attnkern._core.errors import InputError
 from attnkern.probing._words import FunctionWords, Labeller
 
 

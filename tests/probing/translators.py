@@ -8,7 +8,7 @@ import sentencepiece
 import torch
 import transformers as tf
 
-from attnkern.corpus._corpus import SAMPLE
+from attnkern.corpus.sentences import SAMPLE
 from tests.models import EOS, build
 
 SENTENCES = SAMPLE.read_text().splitlines()

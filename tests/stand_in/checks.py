@@ -10,19 +10,20 @@ import pytest
 import torch
 
 import attnkern
-from attnkern._errors import InputError
+from attnkern._core.errors import InputError
 from attnkern._fitting._loop import _Trainer
-from attnkern._transfer import download, upload
+from attnkern._studies.transfer import download, upload
 from attnkern.attribution import METHODS, attribute, open_maps
-from attnkern.probing import _lstm, _train, probe, train_lstm
+from attnkern.probing import _train, probe, train_lstm
+from attnkern.probing._lstm import model as _lstm
 from attnkern.student import open_student, sweep, train
 from tests.attribution.teachers import corpus, marian_tokenizer, need_inseq
 from tests.models import CAUSAL, SEQ2SEQ, build, prompts
 from tests.probing.translators import translator
+from tests.same_results import assert_same_losses, assert_same_maps, assert_same_records
 from tests.stand_in import device
 from tests.stand_in.device import DEVICE
 from tests.student.test_sweep import HEAD
-from tests.studies import assert_same_losses, assert_same_maps, assert_same_records
 
 SOURCES, TARGETS = corpus(16, longest=4)
 SHAPE = {"width": 16, "feed_forward": 32, "layers": 2}

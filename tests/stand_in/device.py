@@ -47,14 +47,14 @@ def serve_attention():
 
     This is all that the stand-in knows of `attnkern.backends`.
     """
-    from attnkern.backends import _cpu, _select
+    from attnkern.backends import _cpu, select
 
     triton = types.ModuleType("attnkern.backends._triton")
     triton.STATS, triton.JOINT_BACKWARD = 1, False
     triton.prepare_forward, triton.prepare_backward = _cpu.prepare_forward, _cpu.prepare_backward
     triton.refusal = lambda device, dtype: None
     sys.modules[triton.__name__] = triton
-    resolve = _select.resolve
+    resolve = select.resolve
 
     def resolve_as_gpu(name, device, *rest):
         return resolve("triton" if (name, device.type) == ("auto", DEVICE) else name, device, *rest)

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from attnkern._errors import InputError
+from attnkern._core.errors import InputError
 from attnkern._fitting._loop import _Trainer
 from attnkern.student import _job, open_student, sweep
 from tests.damage import as_released, refused, zero_block

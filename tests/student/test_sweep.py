@@ -9,7 +9,7 @@ import pytest
 
 from attnkern.attribution import METHODS
 from attnkern.cli import main
-from attnkern.corpus._pairs import open_pairs
+from attnkern.corpus.pairs import open_pairs
 from attnkern.student import _job, _sweep, _task, sweep
 from attnkern.student._study import read_study
 from tests.attribution.teachers import corpus

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from attnkern._tf32 import allows_tf32
-from attnkern.backends._call import Call
+from attnkern._core.call import Call
+from attnkern._core.tf32 import allows_tf32
 from attnkern.backends._triton._backward import Backward
 from attnkern.backends._triton._device import refusal
 from attnkern.backends._triton._forward import STATS, Forward

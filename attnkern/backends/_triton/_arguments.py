@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attnkern.backends._call import Call, diagonal
+from attnkern._core.call import Call, diagonal
 from attnkern.backends._signature import FAR
 
 WORD = 16  # bytes in the widest load

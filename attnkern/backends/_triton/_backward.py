@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from attnkern._core.call import TERMS, Call, Gradients
 from attnkern.backends import _buffers
-from attnkern.backends._call import TERMS, Call, Gradients
 from attnkern.backends._triton._arguments import Inputs, constants, fields, head_set, matrix, packer, term
 from attnkern.backends._triton._derangement import bands_of
 from attnkern.backends._triton._gradients import Counts, Upstream, keys_kernel, queries_kernel, term_kernel

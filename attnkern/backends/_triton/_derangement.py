@@ -11,9 +11,9 @@ import torch
 import triton
 import triton.language as tl
 
+from attnkern._core.call import Call
+from attnkern._core.kinds import TABLE
 from attnkern.backends import _buffers
-from attnkern.backends._call import Call
-from attnkern.backends._kinds import TABLE
 from attnkern.backends._triton._arguments import Inputs, View, constants, reach, table
 from attnkern.backends._triton._hash import absorb, seeded
 from attnkern.backends._triton._launcher import Launcher

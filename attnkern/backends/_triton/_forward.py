@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnkern._core.call import Call
+from attnkern._core.kinds import TABLE
 from attnkern.backends import _buffers
-from attnkern.backends._call import Call
-from attnkern.backends._kinds import TABLE
 from attnkern.backends._triton import _device, _tiles
 from attnkern.backends._triton._arguments import Inputs, View, constants, fields, head_set, matrix, packer
 from attnkern.backends._triton._derangement import Derangement

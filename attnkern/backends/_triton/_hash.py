@@ -1,4 +1,4 @@
-"""The hash of `attnkern.backends._hashing`, bit for bit."""
+"""The hash of `attnkern._core.hashing`, bit for bit."""
 
 import triton
 import triton.language as tl

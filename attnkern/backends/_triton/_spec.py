@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnkern._tf32 import allows_tf32
-from attnkern.backends._call import OPS, Call
-from attnkern.backends._kinds import TABLE, Kind
+from attnkern._core.call import OPS, Call
+from attnkern._core.kinds import TABLE, Kind
+from attnkern._core.tf32 import allows_tf32
 from attnkern.backends._triton import _device, _tiles
 from attnkern.backends._triton._arguments import WORD, alignment, fixed_row, is_far, reach, varies
 

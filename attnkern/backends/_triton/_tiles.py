@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from attnkern.backends import _tuned
+from attnkern.backends import tuned as _tuned
 from attnkern.backends._triton import _device
 
 # Bytes that one program may use. Other cards get the least of these.

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attnkern.backends._call import Call
+from attnkern._core.call import Call
 from attnkern.backends._triton._arguments import HeadSet, Inputs, View, constants, head_set, includes, matrix
 from attnkern.backends._triton._derangement import bands_of, locate_table
 from attnkern.backends._triton._launcher import Launcher

@@ -14,7 +14,7 @@ import pybind11
 from filelock import FileLock
 
 from attnkern import backends
-from attnkern.backends import _plan, _select
+from attnkern.backends import plan, select
 
 ROOT = Path(__file__).resolve().parents[3]
 SOURCES = ROOT / "csrc" / "cuda"
@@ -78,6 +78,6 @@ def serve_cuda_backend(patch):
 
 
 def forget_backends():
-    _plan.forget()
-    _select.load.cache_clear()
-    _select.refusal.cache_clear()
+    plan.forget()
+    select.load.cache_clear()
+    select.refusal.cache_clear()

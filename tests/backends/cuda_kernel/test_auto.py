@@ -5,10 +5,11 @@ import torch
 
 import attnkern
 from attnkern import Compose
-from attnkern.backends import _dispatch, _select, _tuned
+from attnkern.backends import dispatch, tuned
+from attnkern.backends import select as _select
 
-WINS = {_tuned.cuda_key(torch.float32, 8, 1, mode): [_tuned.Size(4, 2, 16)] for mode in ("plain", "compose", "uniform")}
-TUNED = _tuned.Tuned({}, WINS)
+WINS = {tuned.cuda_key(torch.float32, 8, 1, mode): [tuned.Size(4, 2, 16)] for mode in ("plain", "compose", "uniform")}
+TUNED = tuned.Tuned({}, WINS)
 
 
 @pytest.fixture
@@ -22,8 +23,8 @@ def picked(monkeypatch):
 
     monkeypatch.setattr(_select, "resolve", lambda name, *args: "triton" if name == "auto" else name)
     monkeypatch.setattr(_select, "refusal", lambda *args: None)
-    monkeypatch.setattr(_tuned, "load", lambda device: TUNED)
-    monkeypatch.setattr(_dispatch, "select", select)
+    monkeypatch.setattr(tuned, "load", lambda device: TUNED)
+    monkeypatch.setattr(dispatch, "select", select)
     return names
 
 
@@ -69,7 +70,7 @@ def test_any_other_call_stays_on_triton(call, picked):
 
 @pytest.mark.parametrize(
     ("module", "name", "answer"),
-    [(_tuned, "load", _tuned.Tuned({}, {})), (_select, "refusal", "it was not built")],
+    [(tuned, "load", tuned.Tuned({}, {})), (_select, "refusal", "it was not built")],
 )
 def test_so_does_a_machine_without_the_win(module, name, answer, picked, monkeypatch):
     monkeypatch.setattr(module, name, lambda *args: answer)

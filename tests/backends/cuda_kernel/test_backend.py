@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import attnkern
-from attnkern.backends import _select
+from attnkern.backends import select
 from tests.backends.cuda_kernel import host
 from tests.cases import Case, check
 
@@ -82,6 +82,6 @@ def test_backward_without_triton_says_so(on_host, monkeypatch):
     x = torch.randn(1, 1, 2, 8, requires_grad=True)
     output = attnkern.attention(x, x, x, backend="cuda")
     with monkeypatch.context() as patch:
-        patch.setattr(_select, "refusal", lambda *args: "it could not be loaded")
+        patch.setattr(select, "refusal", lambda *args: "it could not be loaded")
         with pytest.raises(RuntimeError, match="gradients from the triton backend, but it could not be loaded"):
             output.sum().backward()

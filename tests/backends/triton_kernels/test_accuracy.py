@@ -97,12 +97,12 @@ def test_tf32_keeps_a_nan_with_every_bit_set(device, matmul):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the case is marginal, and holds for the emulated tensor cores")
 def test_three_tf32_products_are_not_used_because_they_break_the_rule(monkeypatch):
-    from attnkern.backends import _plan
+    from attnkern.backends import plan
     from attnkern.backends._triton import _spec
 
     case = random_case(30, longest=60, widths=(16, 31, 64, 128))
     check(case, "triton")
-    _plan.forget()
+    plan.forget()
     monkeypatch.setattr(_spec, "_arithmetic", lambda dtype: "tf32x3")
     with pytest.raises(AssertionError, match="value: the error is"):
         check(case, "triton")

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import attnkern
-from attnkern.backends import _buffers, _hashing, _select, reference
-from attnkern.backends._accuracy import violation
+from attnkern._core import hashing
+from attnkern.backends import _buffers, reference, select
 from attnkern.backends._triton import _derangement, _device
+from attnkern.backends.accuracy import violation
 from tests.cases import NEED_TOP, Case, check, evaluate, tensors_of
 
 
@@ -60,7 +61,7 @@ def test_the_derangement_is_that_of_the_hash(device):
     moved = attnkern.attention_weights(
         query, key, counterfactual=attnkern.Counterfactual("random_permute", seed=seeds), **options
     )
-    torch.testing.assert_close(moved, plain.gather(-1, _hashing.derangement(seeds, mask)), rtol=1e-6, atol=0)
+    torch.testing.assert_close(moved, plain.gather(-1, hashing.derangement(seeds, mask)), rtol=1e-6, atol=0)
 
 
 def test_a_derangement_for_each_row_is_served_in_bands(device, monkeypatch, launches):
@@ -125,7 +126,7 @@ def test_a_nan_in_a_score_reaches_the_output(device):
 @pytest.mark.skipif(not _device.INTERPRETED, reason="a card computes bfloat16")
 def test_an_interpreter_without_the_tests_mends_is_refused_bfloat16(monkeypatch):
     monkeypatch.delattr("triton.runtime.interpreter.computes_bfloat16")
-    monkeypatch.setattr(_select, "refusal", _select.refusal.__wrapped__)
+    monkeypatch.setattr(select, "refusal", select.refusal.__wrapped__)
     x = torch.randn(1, 1, 2, 4, dtype=torch.bfloat16)
     with pytest.raises(RuntimeError, match="interpreter computes bfloat16 wrongly"):
         attnkern.attention(x, x, x, backend="triton")

@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from attnkern.backends import _plan
+from attnkern.backends import plan
 from attnkern.backends._triton import _device, _hazards, _launcher
 from tests.cases import MODES, evaluate, random_case, tensors_of
 
@@ -44,9 +44,9 @@ def test_a_plan_that_is_reused_launches_what_a_new_one_would(seed, monkeypatch):
         for _ in range(30)
     ]
     reused = [launched(case) for case in cases]
-    assert len(_plan.plans) < len(cases)
+    assert len(plan.plans) < len(cases)
     for case, expected in zip(cases, reused, strict=True):
-        _plan.forget()
+        plan.forget()
         assert launched(case) == expected, case
 
 

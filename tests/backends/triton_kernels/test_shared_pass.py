@@ -5,7 +5,7 @@ import torch
 
 import attnkern
 from attnkern import Compose, Counterfactual
-from attnkern.backends._accuracy import largest, violation
+from attnkern.backends.accuracy import largest, violation
 from tests.cases import COUNTERFACTUALS
 
 
