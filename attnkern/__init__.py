@@ -8,25 +8,35 @@ from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 __all__ = [
+    "AttentionStats",
     "Compose",
     "Counterfactual",
+    "GroupMap",
     "attention",
+    "attention_stats",
     "attention_weights",
     "counterfactuals",
+    "emphasize",
     "inject",
     "intervene",
+    "knockout",
     "nn",
     "patch",
 ]
 
 _HOMES = {
+    "AttentionStats": "_core.stats",
     "Compose": "_core.interventions",
     "Counterfactual": "_core.interventions",
+    "GroupMap": "_core.interventions",
     "attention": "functional",
+    "attention_stats": "functional",
     "attention_weights": "functional",
     "counterfactuals": "functional",
+    "emphasize": "_core.group_edits",
     "inject": "_models",
     "intervene": "_models",
+    "knockout": "_core.group_edits",
     "patch": "_models",
 }
 _SUBMODULES = ("attribution", "backends", "corpus", "functional", "hf", "nn", "probing", "report", "student")
@@ -34,9 +44,11 @@ _SUBMODULES = ("attribution", "backends", "corpus", "functional", "hf", "nn", "p
 if TYPE_CHECKING:
     from attnkern import hf as hf
     from attnkern import nn
-    from attnkern._core.interventions import Compose, Counterfactual
+    from attnkern._core.group_edits import emphasize, knockout
+    from attnkern._core.interventions import Compose, Counterfactual, GroupMap
+    from attnkern._core.stats import AttentionStats
     from attnkern._models import inject, intervene, patch
-    from attnkern.functional import attention, attention_weights, counterfactuals
+    from attnkern.functional import attention, attention_stats, attention_weights, counterfactuals
 else:
 
     def __getattr__(name: str) -> object:

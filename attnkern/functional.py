@@ -7,14 +7,16 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from attnkern._core.checks import Kind as _Kind
+from attnkern._core.checks import Window as _Window
 from attnkern._core.checks import check
 from attnkern._core.interventions import Compose
+from attnkern._core.stats import AttentionStats, check_names, check_read
 from attnkern.backends import repeat as _repeat
 from attnkern.backends import steep
-from attnkern.backends.dispatch import run
+from attnkern.backends.dispatch import read, run, run_partial
 from attnkern.backends.plan import repeats
 
-__all__ = ["attention", "attention_weights", "counterfactuals"]
+__all__ = ["attention", "attention_stats", "attention_weights", "counterfactuals"]
 
 
 def attention(
@@ -33,6 +35,9 @@ def attention(
     counterfactual: _Kind = None,
     backend: str = "auto",
     mask_threshold: float | None = None,
+    window: _Window = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """`torch.nn.functional.scaled_dot_product_attention`, with a map composed in or the weights swapped.
 
@@ -52,22 +57,18 @@ def attention(
         counterfactual: the name of a counterfactual, or a `Counterfactual` with its heads and seed.
         backend: `"auto"`, `"triton"`, `"cuda"`, `"cpu"` or `"reference"`.
         mask_threshold: -9,000 by default, so that -1e4 is a mask. With `-math.inf` no finite entry is, as in SDPA.
+        window: `(left, right)`: how many keys before and after its diagonal a query may see. `None` is no limit.
+        softcap: `c`, to turn each `x = scale · q·k` into `c · tanh(x / c)`.
+        sinks: `[H]`: one more logit in each head's softmax, which has no value.
 
     Returns:
         `[B, H, T, Dv]`.
     """
     _require_value(value)
     settings = (
-        dropout_p,
-        is_causal,
-        scale,
-        enable_gqa,
-        causal_align,
-        mask_threshold,
-        compose,
-        (counterfactual,),
-        backend,
-    )
+        dropout_p, is_causal, scale, enable_gqa, causal_align, mask_threshold,
+        compose, (counterfactual,), backend, window, softcap, sinks,
+    )  # fmt: skip
     return _attend((query, key, value, attn_mask, bias), compose, settings)[0]
 
 
@@ -87,6 +88,9 @@ def counterfactuals(
     compose: Compose | None = None,
     backend: str = "auto",
     mask_threshold: float | None = None,
+    window: _Window = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """One output of `attention` for each entry of `kinds`, in order, from shared scores.
 
@@ -97,7 +101,10 @@ def counterfactuals(
         raise TypeError(f"kinds must be a list of names, Counterfactuals or None, not {kinds!r}")
     if len(kinds) == 0:
         raise ValueError("kinds is empty")
-    settings = (dropout_p, is_causal, scale, enable_gqa, causal_align, mask_threshold, compose, kinds, backend)
+    settings = (
+        dropout_p, is_causal, scale, enable_gqa, causal_align, mask_threshold,
+        compose, kinds, backend, window, softcap, sinks,
+    )  # fmt: skip
     return tuple(_attend((query, key, value, attn_mask, bias), compose, settings))
 
 
@@ -115,10 +122,64 @@ def attention_weights(
     counterfactual: _Kind = None,
     backend: str = "auto",
     mask_threshold: float | None = None,
+    window: _Window = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """The weights `[B, H, T, S]` that `attention` applies to the values, before dropout."""
-    settings = (0.0, is_causal, scale, enable_gqa, causal_align, mask_threshold, compose, (counterfactual,), backend)
+    settings = (
+        0.0, is_causal, scale, enable_gqa, causal_align, mask_threshold,
+        compose, (counterfactual,), backend, window, softcap, sinks,
+    )  # fmt: skip
     return _attend((query, key, None, attn_mask, bias), compose, settings)[0]
+
+
+def attention_stats(
+    query: Tensor,
+    key: Tensor,
+    attn_mask: Tensor | None = None,
+    *,
+    stats: Sequence[str],
+    value: Tensor | None = None,
+    groups: Tensor | None = None,
+    num_groups: int | None = None,
+    at: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    causal_align: str = "top_left",
+    bias: Tensor | None = None,
+    compose: Compose | None = None,
+    counterfactual: _Kind = None,
+    backend: str = "auto",
+    mask_threshold: float | None = None,
+    window: _Window = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+) -> AttentionStats:
+    """Statistics of the softmax, without storing it: after a map on the scores, and before any other change.
+
+    Args:
+        stats: any of `"lse"`, `"entropy"`, `"top_key"`, `"top_weight"`, `"mass"`, `"weight_at"` and `"received"`.
+        value: if it is given, `output` is what `attention` returns.
+        groups: for `mass`, each key's group: integer or bool `[B or 1, S]`.
+        num_groups: the largest group plus 1 by default, which on a card takes a wait to find.
+        at: for `weight_at`, each query's key: integers `[B or 1, T]`, with -1 for none.
+    """
+    names = check_names(stats)
+    call, backend, _, lead, partial = check(
+        query, key, value, attn_mask, bias, dropout_p, is_causal, scale, enable_gqa, causal_align, mask_threshold,
+        compose, (counterfactual,), backend, window, softcap, sinks,
+    )  # fmt: skip
+    wanted = check_read(call, names, groups, num_groups, at)
+    steep.warn_of_a_steep_term(call, stacklevel=3)
+    found = zip(AttentionStats._fields, read(call, partial, wanted, backend), strict=True)
+    return AttentionStats(*(_led_by(lead, x) if name in (*names, "output") else None for name, x in found))
+
+
+def _led_by(lead: Sequence[int] | None, x: Any) -> Any:
+    return x if lead is None or x is None else x.reshape(*lead, *x.shape[2:])
 
 
 def _attend(inputs: tuple[Any, ...], compose: Compose | None, settings: tuple[Any, ...]) -> Sequence[Tensor]:
@@ -130,11 +191,11 @@ def _attend(inputs: tuple[Any, ...], compose: Compose | None, settings: tuple[An
         if repeat := repeats.get(key):
             return repeat(tensors)
 
-    call, backend, seeds, lead = check(*inputs, *settings)
-    watched = steep.warn_of_a_steep_term(call)
-    outputs, eager = run(call, backend)
+    call, backend, seeds, lead, partial = check(*inputs, *settings)
+    watched = steep.warn_of_a_steep_term(call, stacklevel=4)
+    outputs, eager = run(call, backend) if partial is None else (run_partial(call, partial, backend), None)
     if lead is not None:
-        return [output.reshape(*lead, *output.shape[2:]) for output in outputs]
+        return [_led_by(lead, output) for output in outputs]
     if key is not None and eager is not None and not watched:
         _repeat.remember(key, tensors, call, seeds, eager)
     return outputs

@@ -14,8 +14,11 @@ class CallReader {
   CallReader(pybind11::handle call, const pybind11::tuple& kinds)
       : selection{call.attr("compose_heads").cast<std::vector<int>>(), call.attr("kinds").cast<std::vector<int>>(),
                   call.attr("kind_heads").cast<std::vector<int>>()},
-        alignment_(static_cast<Alignment>(call.attr("causal").cast<int>())) {
+        alignment_(static_cast<Alignment>(call.attr("align").cast<int>())),
+        left_(call.attr("left").cast<int64_t>()),
+        right_(call.attr("right").cast<int64_t>()) {
     settings_.scale = call.attr("scale").cast<float>();
+    settings_.softcap = call.attr("softcap").cast<float>();
     settings_.mask_threshold = call.attr("mask_threshold").cast<float>();
     settings_.dropout_threshold = call.attr("dropout_threshold").cast<uint32_t>();
     settings_.dropout_gain = call.attr("dropout_gain").cast<float>();
@@ -32,7 +35,8 @@ class CallReader {
 
   Call read(pybind11::handle call) const {
     static const Name query("query"), key("key"), value("value"), mask("mask"), bias("bias"), map("map"),
-        permute_seeds("permute_seeds"), dropout_seeds("dropout_seeds");
+        permute_seeds("permute_seeds"), dropout_seeds("dropout_seeds"), query_groups("query_groups"),
+        key_groups("key_groups"), key_mask("key_mask"), first_keys("first_keys");
     Call c = settings_;
     const TensorInfo q = tensor_from_python(query.read(call)), k = tensor_from_python(key.read(call));
     c.query = view_of(q), c.key = view_of(k);
@@ -46,7 +50,15 @@ class CallReader {
     c.bias = view_from_python(bias.read(call));
     c.map = view_from_python(map.read(call));
     c.permute_seeds = seeds(permute_seeds.read(call)), c.dropout_seeds = seeds(dropout_seeds.read(call));
-    c.diagonal = alignment_ == Alignment::none ? c.keys : alignment_ == Alignment::top_left ? 0 : c.keys - c.rows;
+    c.key_mask = view_from_python(key_mask.read(call)), c.first_keys = view_from_python(first_keys.read(call));
+    c.key_groups = view_from_python(key_groups.read(call));
+    if (c.key_groups.data) {
+      c.query_groups = view_from_python(query_groups.read(call));
+      const TensorInfo table = tensor_from_python(map.read(call));
+      c.table_rows = table.shape[2], c.table_columns = table.shape[3];
+    }
+    const int64_t middle = alignment_ == Alignment::bottom_right ? c.keys - c.rows : 0;
+    c.diagonal = right_ < 0 ? c.keys : middle + right_, c.lower_diagonal = left_ < 0 ? -c.rows : middle - left_;
     return c;
   }
 
@@ -58,7 +70,15 @@ class CallReader {
   }
 
   const Alignment alignment_;
+  const int64_t left_, right_;  // negative for no limit
   Call settings_{};
 };
+
+inline Read read_from_python(pybind11::handle wanted) {
+  const auto view = [wanted](const char* name) { return view_from_python(wanted.attr(name)); };
+  const auto flag = [wanted](const char* name) { return wanted.attr(name).cast<bool>(); };
+  const auto num_groups = wanted.attr("num_groups").cast<int64_t>();
+  return {view("groups"), view("at"), view("sinks"), num_groups, flag("entropy"), flag("top"), flag("received")};
+}
 
 }  // namespace attnkern

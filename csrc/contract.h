@@ -35,6 +35,9 @@ enum Needs : unsigned {
   kDerangement = 32,
 };
 
+// The columns of a reading pass's `rows`, as in stats.py. The groups' masses come last.
+enum Column : int { kRowMax, kRowSum, kEntropy, kTopWeight, kWeightAt, kMass };
+
 // A 4-D tensor. Strides count elements, and are 0 on an axis of size 1. `data` is null for one that is absent.
 struct View {
   void* data;
@@ -45,11 +48,13 @@ struct View {
 // A call with its sizes, less what varies by output or by head.
 struct Call {
   View query, key, value, mask, bias, map;
+  View query_groups, key_groups, key_mask, first_keys;  // contiguous; int32, but for the bool mask
   const int64_t* permute_seeds;  // [outputs, batch]
   const int64_t* dropout_seeds;  // [batch]
   int64_t batch, heads, key_heads, rows, keys, width, value_width;
-  int64_t diagonal;
-  float scale, mask_threshold;
+  int64_t table_rows, table_columns;  // of `map`, if there are groups
+  int64_t diagonal, lower_diagonal;
+  float scale, softcap, mask_threshold;
   uint32_t dropout_threshold;
   float dropout_gain;
   Op op;
@@ -58,6 +63,23 @@ struct Call {
 
   ATTNKERN_INLINE unsigned needs_of(Kind kind) const { return needs[static_cast<int>(kind)]; }
 };
+
+// What a reading pass is asked for: `Read` in stats.py.
+struct Read {
+  View groups, at, sinks;
+  int64_t num_groups;
+  bool entropy, top, received;
+};
+
+// Python has checked the labels, but they may have been changed since.
+ATTNKERN_INLINE int64_t clamp_label(int32_t label, int64_t groups) {
+  return label < 0 ? 0 : label < groups ? label : groups - 1;
+}
+
+// One sentence's labels, or key indices.
+ATTNKERN_INLINE const int32_t* ints_at(const View& x, int64_t batch) {
+  return static_cast<const int32_t*>(x.data) + batch * x.stride[0];
+}
 
 struct Selection {
   std::vector<int> compose_heads;  // [heads]

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 
 import attnkern
-from attnkern._core.call import KINDS, OPS
+from attnkern._core.call import KINDS, OPS, Packed
+from attnkern._core.stats import STATS
 from attnkern.backends import accuracy
 from attnkern.backends.accuracy import largest
 from tests.tf32 import as_on_a_card
@@ -16,7 +17,7 @@ NEED_TOP = ("zero_out_max", "only_max", "keep_max_uniform")
 MODES = [None, *COUNTERFACTUALS, *(f"{op}-{on}" for on in ("scores", "weights") for op in OPS)]
 MASKS = [None, "padding", "left_padding", "holes", "rows", "per_head", "float", "float_padding"]
 LAYOUTS = ["contiguous", "transposed", "sliced", "column_major"]
-DIFFERENTIABLE = ("query", "key", "value", "attn_mask", "bias", "map")
+DIFFERENTIABLE = ("query", "key", "value", "attn_mask", "bias", "map", "sinks")
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,15 @@ class Case:
     weights: bool = False  # call attention_weights
     needs: tuple[str, ...] = DIFFERENTIABLE
     seed: int = 0
+    window: tuple[int | None, int | None] | None = None
+    align: str = "top_left"  # of a window without `causal`
+    softcap: float | None = None
+    sinks: bool = False
+    table: tuple[int, int] | None = None  # the map is a GroupMap with this many groups of queries and of keys
+    flags: str = ""  # which of the axes T and S the counterfactual has flags for
+    packed: bool = False  # several sentences in each row
+    stats: tuple[str, ...] = ()  # call attention_stats, with no value if `weights`
+    groups: int = 3  # for `mass`
 
 
 def random_case(seed, *, longest=70, widths=(1, 8, 16, 31, 64, 80, 96, 256), dtypes=(torch.float32,), **fixed):
@@ -73,13 +83,53 @@ def random_case(seed, *, longest=70, widths=(1, 8, 16, 31, 64, 80, 96, 256), dty
         dtype=rng.choice(dtypes),
         map_dtype=rng.choice([None, None, torch.float32, torch.float16, torch.float64]),
         weights=weights,
-        needs=rng.choice([DIFFERENTIABLE, tuple(rng.sample(DIFFERENTIABLE, 3))]),
+        needs=rng.choice([DIFFERENTIABLE, tuple(rng.sample(DIFFERENTIABLE[:6], 3))]),
         seed=seed,
     )
     return replace(case, **fixed)
 
 
+def random_edit(seed, **options):
+    """A `random_case` with some of a window, a cap, sinks, groups, flags and packed sentences."""
+    case, rng = random_case(seed, **options), random.Random(-1 - seed)
+    sides = [None, 0, rng.randint(1, 5), rng.randint(1, case.keys)]
+    sizes = [1, 2, 3, 8, 32, 45]
+    drawn = {
+        "window": rng.choice([None, (rng.choice(sides), rng.choice(sides))]),
+        "align": rng.choice(["top_left", "bottom_right"]),
+        "softcap": rng.choice([None, None, 2.5, 30.0]),
+        "sinks": rng.random() < 0.3,
+        "table": rng.choice([None, (rng.choice(sizes), rng.choice(sizes)), (rng.choice(sizes), rng.choice(sizes))]),
+        "flags": rng.choice(["", "T", "S", "TS"]),
+        "packed": rng.random() < 0.2,
+        "groups": rng.choice(sizes),
+    }
+    return replace(case, **{name: x for name, x in drawn.items() if name not in options})
+
+
+def random_reading(seed, **options):
+    """A `random_edit` that asks for statistics. Half are in modes whose output comes from the same pass."""
+    rng = random.Random(f"stats {seed}")
+    stats = rng.choice([STATS, tuple(rng.sample(STATS, rng.randint(1, 3)))])
+    direct = {"mode": rng.choice([None, *(f"{op}-scores" for op in OPS)]), "also": None, "dropout_p": 0.0}
+    return random_edit(seed, **{"stats": stats, **(direct if seed % 2 else {}), **options})
+
+
+def _positions(case, name, length, first, end, device):
+    """Labels for each sentence or for all, in runs or scattered. Each `name` has a draw of its own."""
+    rng = random.Random(f"{name} {case.seed}")
+    rows = [[rng.randrange(first, end) for _ in range(length)] for _ in range(rng.choice([1, case.batch]))]
+    return torch.tensor([sorted(row) for row in rows] if rng.random() < 0.4 else rows, device=device)
+
+
+def _flags(case, axis, device):
+    length = case.rows if axis == "T" else case.keys
+    return _positions(case, axis, length, 0, 2, device).bool() if axis in case.flags else None
+
+
 def _laid_out(x, layout):
+    if x.dim() != 4:
+        return x
     if layout == "transposed":
         return x.transpose(1, 2).contiguous().transpose(1, 2)
     if layout == "column_major":
@@ -129,17 +179,24 @@ def _draw(case):
         bias = torch.randn(over(case.bias), dtype=dtype)
         tensors["bias"] = bias.masked_fill(torch.rand(bias.shape) < 0.1 * (case.seed % 2), -1e4)
     if case.also or "-" in (case.mode or ""):
-        tensors["map"] = torch.rand(over(case.map)).to(case.map_dtype or dtype)
+        shape = over(case.map) if case.table is None else [*over(case.map)[:2], *case.table]
+        tensors["map"] = torch.rand(shape).to(case.map_dtype or dtype)
+    if case.sinks:
+        tensors["sinks"] = torch.randn(case.heads, dtype=dtype) * 2
     return {name: x for name, x in tensors.items() if x is not None}
 
 
 def _has_clear_winners(case, tensors):
     """Whether rounding in a kernel cannot change a row's top key. Exact ties are stable: the lowest index wins."""
-    if case.mode not in NEED_TOP or case.keys < 2:
+    finds_top = "top_key" in case.stats or "top_weight" in case.stats
+    if not (case.mode in NEED_TOP or finds_top) or case.keys < 2:
         return True
-    plain = replace(case, mode=None, weights=True, dropout_p=0.0)
+    on_scores = "-scores" in (case.mode or "")
+    plain = replace(case, mode=case.mode if on_scores else None, weights=True, dropout_p=0.0, stats=())
     doubled = {name: x.double() if x.is_floating_point() else x for name, x in tensors.items() if name != "value"}
-    first, second = evaluate(plain, doubled, "reference").topk(2).values.unbind(-1)
+    weights, flags = evaluate(plain, doubled, "reference"), _flags(case, "S", "cpu")
+    rivals = weights if flags is None else torch.cat([weights, weights * flags[:, None, None]])
+    first, second = rivals.topk(2).values.unbind(-1)
     return bool(((second == first) | (second < first * (1 - 1e-4))).all())
 
 
@@ -153,71 +210,112 @@ def tensors_of(case, device="cpu"):
 
 
 def evaluate(case, tensors, backend):
-    tensors = dict(tensors)
-    options = {"is_causal": case.causal is not None, "causal_align": case.causal or "top_left", "enable_gqa": True}
-    if "map" in tensors:
+    tensors, device = dict(tensors), tensors["query"].device
+    options = {"is_causal": case.causal is not None, "causal_align": case.causal or case.align, "enable_gqa": True}
+    options |= {"window": case.window, "softcap": case.softcap, "backend": backend}
+    map_ = tensors.pop("map", None)
+    if case.also or "-" in (case.mode or ""):
         op, on = (case.also, "scores") if case.also else case.mode.split("-")
-        options["compose"] = attnkern.Compose(tensors.pop("map"), op, None if case.also else case.chosen, on)
+        if case.table:
+            queries = _positions(case, "queries", case.rows, 0, case.table[0], device)
+            map_ = attnkern.GroupMap(map_, queries, _positions(case, "keys", case.keys, 0, case.table[1], device))
+        options["compose"] = attnkern.Compose(map_, op, None if case.also else case.chosen, on)
     if case.mode in COUNTERFACTUALS:
         seeds = torch.arange(case.batch) * (2**40 + 1) - case.seed
-        options["counterfactual"] = attnkern.Counterfactual(case.mode, case.chosen, seeds if case.seed % 3 else 1)
+        flags = (_flags(case, axis, device) for axis in "TS")
+        seed = seeds if case.seed % 3 else 1
+        options["counterfactual"] = attnkern.Counterfactual(case.mode, case.chosen, seed, *flags)
+    if case.packed:
+        starts = _positions(case, "starts", case.rows, 0, 3, device) * case.keys // 3
+        tensors["attn_mask"] = Packed(starts, tensors.get("attn_mask"))
     torch.manual_seed(case.seed)
+    if case.stats:
+        if "mass" in case.stats:
+            options |= {"groups": _positions(case, "groups", case.keys, 0, case.groups, device)}
+            options |= {"num_groups": case.groups}
+        if "weight_at" in case.stats:
+            options["at"] = _positions(case, "at", case.rows, -1, case.keys, device)
+        return attnkern.attention_stats(**tensors, **options, stats=case.stats, dropout_p=case.dropout_p)
     if case.weights:
-        return attnkern.attention_weights(**tensors, **options, backend=backend)
-    return attnkern.attention(**tensors, **options, dropout_p=case.dropout_p, backend=backend)
+        return attnkern.attention_weights(**tensors, **options)
+    return attnkern.attention(**tensors, **options, dropout_p=case.dropout_p)
 
 
-def _results(case, tensors, backend, grad):
+def _draw_grads(case, device):
+    """A gradient for each result that takes one. Now and then the output has none, beside the statistics."""
+    rows = (case.batch, case.heads, case.rows)
+    width = case.keys if case.weights else case.value_width or case.width
+    grads = {"output": _laid_out(torch.randn(*rows, width, dtype=case.dtype).to(device), case.layout)}
+    if case.stats and (case.weights or case.seed % 5 == 0):
+        grads = {}
+    for name in (name for name in case.stats if name not in ("top_key", "received")):
+        grads[name] = torch.randn((*rows, case.groups) if name == "mass" else rows).to(device)
+    return grads
+
+
+def _results(case, tensors, backend, grads):
     leaves = {name: x.detach() for name, x in tensors.items()}
-    wanted = {n: x for n, x in leaves.items() if grad is not None and n in case.needs and x.is_floating_point()}
+    # Without a gradient of the output, these take no part.
+    idle = () if "output" in grads else ("value", "map") if "-weights" in (case.mode or "") else ("value",)
+    wanted = {n: x for n, x in leaves.items() if grads and n in case.needs and n not in idle and x.is_floating_point()}
     for x in wanted.values():
         x.requires_grad_()
-    output = evaluate(case, leaves, backend)
-    gradients = torch.autograd.grad(output, list(wanted.values()), grad.to(output.dtype)) if wanted else ()
-    return {"output": output.detach(), **dict(zip(wanted, gradients, strict=True))}
+    found = evaluate(case, leaves, backend)
+    found = {name: x for name, x in found._asdict().items() if x is not None} if case.stats else {"output": found}
+    pairs = [(found[name], grad.to(found[name].dtype)) for name, grad in grads.items() if found[name].requires_grad]
+    outputs, given = zip(*pairs, strict=True) if wanted else ((), ())
+    gradients = torch.autograd.grad(outputs, list(wanted.values()), given) if wanted else ()
+    return {name: x.detach() for name, x in found.items()} | dict(zip(wanted, gradients, strict=True))
 
 
-def _terms(case, tensors, grad):
+def _terms(case, tensors, grads):
     """For each result, the size of its terms before they cancel."""
     gain = 1 / (1 - case.dropout_p)
     query, key, value = tensors["query"], tensors["key"], tensors.get("value")
-    terms = {"output": gain * (1.0 if value is None else largest(value))}
-    if grad is not None:
-        group = case.heads // key.shape[1]
-        d_weights = gain * largest(grad if value is None else grad.double() @ value.repeat_interleave(group, 1).mT)
+    terms = {"output": gain * (1.0 if value is None else largest(value)), **dict.fromkeys(STATS, 1.0)}
+    if grads:
+        group, grad = case.heads // key.shape[1], grads.get("output")
+        d_weights = sum(largest(x) for name, x in grads.items() if name != "output")
+        if grad is not None:
+            d_weights += gain * largest(grad if value is None else grad.double() @ value.repeat_interleave(group, 1).mT)
+            terms["value"] = gain * largest(grad)
         scale = case.width**-0.5
         multiplies = case.mode == "multiply-scores" or case.also == "multiply"
         scores = scale * largest(query @ key.repeat_interleave(group, 1).mT) if multiplies else 0.0
         terms |= {
             "query": scale * d_weights * largest(key),
             "key": scale * d_weights * largest(query),
-            "value": gain * largest(grad),
             "attn_mask": d_weights,
             "bias": d_weights,
             "map": d_weights * max(1.0, scores),
+            "sinks": d_weights,
         }
     return terms
 
 
 def check(case, backend, device="cpu", *, backward=True):
-    """Assert the accuracy rule for the output and, with `backward`, for the gradients in `case.needs`."""
+    """Assert the accuracy rule for the results and, with `backward`, for the gradients in `case.needs`."""
     tensors = tensors_of(case, device)
     doubled = {name: x.double() if x.is_floating_point() else x for name, x in tensors.items()}
-    grad = None
-    if backward:
-        width = case.keys if case.weights else case.value_width or case.width
-        grad = torch.randn(case.batch, case.heads, case.rows, width, dtype=case.dtype)
-        grad = _laid_out(grad.to(device), case.layout)
-    got = _results(case, tensors, backend, grad)
+    grads = _draw_grads(case, device) if backward else {}
+    got = _results(case, tensors, backend, grads)
     with as_on_a_card(device):
-        ref = _results(case, tensors, "reference", grad)
-    ref64 = _results(case, doubled, "reference", grad)
-    terms = _terms(case, doubled, grad)
+        ref = _results(case, tensors, "reference", grads)
+    ref64 = _results(case, doubled, "reference", grads)
+    terms = _terms(case, doubled, grads)
+    assert got.keys() == ref.keys()
     for name, x in got.items():
         assert x.dtype == ref[name].dtype, f"{name} is {x.dtype} in {case}"
+        if name == "top_key":
+            assert torch.equal(x, ref64[name]), f"{name} differs in {case}"
+            continue
+        results = x, ref[name], ref64[name]
+        if name == "lse":  # which is -inf in an empty row
+            assert torch.equal(x.isneginf(), ref64[name].isneginf()), f"other rows are empty in {case}"
+            results = (x.masked_fill(x.isneginf(), 0) for x in results)
+        x, in_dtype, exact = results
         # A map in a finer dtype than the query's still gets its gradient from arithmetic in the query's.
-        dtype = max(x.dtype, case.dtype, key=lambda dtype: torch.finfo(dtype).eps)
-        fault = accuracy.violation(
-            x.to(dtype), ref[name].to(dtype), ref64[name], gradient=name != "output", terms=terms[name]
-        )
+        is_gradient = name in DIFFERENTIABLE
+        dtype = max(x.dtype, case.dtype, key=lambda dtype: torch.finfo(dtype).eps) if is_gradient else x.dtype
+        fault = accuracy.violation(x.to(dtype), in_dtype.to(dtype), exact, gradient=is_gradient, terms=terms[name])
         assert fault is None, f"{name}: {fault} in {case}"

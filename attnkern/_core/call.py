@@ -4,8 +4,8 @@
 the kernels read it by name.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ from attnkern._core.kinds import TABLE
 # Kernels know these by position. csrc/contract.h lists them in the same order.
 OPS = ("add", "multiply", "average", "replace")
 ALIGNMENTS = ("none", "top_left", "bottom_right")
+_BOTTOM_RIGHT = ALIGNMENTS.index("bottom_right")
+UNLIMITED = -1  # a side of a window
 
 BACKENDS = ("auto", "triton", "cuda", "cpu", "reference")
 
@@ -36,13 +38,21 @@ class Call(NamedTuple):
     value: Tensor | None  # [B, Hk, S, Dv]; None stands for the identity, so the outputs are the weights themselves
     mask: Tensor | None  # bool, or any float dtype
     bias: Tensor | None  # any float dtype
-    map: Tensor | None  # any float dtype
+    map: Tensor | None  # any float dtype; or with groups, their table: float32 [B, H, Gq, Gk]
     permute_seeds: Tensor | None  # int64 [N, B], contiguous; given when a kind needs a derangement
     dropout_seeds: Tensor | None  # int64 [B], contiguous; given when dropout_p > 0
+    # The next four are contiguous. A kernel clamps what it reads from them, so that no value takes it out of bounds.
+    query_groups: Tensor | None  # int32 [B or 1, 1, T, 1]: each query's row of the table
+    key_groups: Tensor | None  # int32 [B or 1, 1, 1, S]: each key's column of it; given with `query_groups`
+    key_mask: Tensor | None  # bool [B or 1, 1, 1, S]: a second mask
+    first_keys: Tensor | None  # int32 [B or 1, 1, T, 1]: earlier keys are forbidden, and are not read
     scale: float
+    softcap: float  # 0 is none
     mask_threshold: float
     dropout_p: float
-    causal: int  # index into ALIGNMENTS
+    align: int  # index into ALIGNMENTS: where a query's diagonal is, or "none" if both sides are UNLIMITED
+    left: int  # how many keys before its diagonal a query may see, or UNLIMITED
+    right: int  # and how many after it, so 0 in a causal call
     op: int  # index into OPS
     on_weights: bool
     compose_heads: Sequence[int]  # [H] flags; all 0 without a map
@@ -63,8 +73,12 @@ class Call(NamedTuple):
 
     @property
     def diagonal(self) -> int:
-        """Query `t` may see the keys `s <= t + diagonal`."""
-        return diagonal(self.causal, self.query.shape[2], self.key.shape[2])
+        """Query `t` may see the keys `t + lower_diagonal <= s <= t + diagonal`."""
+        return diagonal(self.align, self.right, self.query.shape[2], self.key.shape[2])
+
+    @property
+    def lower_diagonal(self) -> int:
+        return lower_diagonal(self.align, self.left, self.query.shape[2], self.key.shape[2])
 
     @property
     def dropout_threshold(self) -> int:
@@ -93,13 +107,41 @@ class Call(NamedTuple):
         heads = len(self.compose_heads)
         return self.kind_heads[index * heads : (index + 1) * heads]
 
-    def only(self, index: int) -> "Call":
-        """The call that gives just one of the outputs."""
+    def only(self, *indices: int) -> "Call":
+        """The call that gives just some of the outputs."""
+        seeds = self.permute_seeds
+        if seeds is not None:
+            seeds = seeds[indices[0]][None] if len(indices) == 1 else torch.stack([seeds[index] for index in indices])
+        flags = [flag for index in indices for flag in self.heads_of(index)]
+        return self._replace(permute_seeds=seeds, kinds=[self.kinds[index] for index in indices], kind_heads=flags)
+
+    def plain(self) -> "Call":
+        """The call with one output, and no counterfactual."""
+        return self._replace(permute_seeds=None, kinds=[0], kind_heads=[0] * len(self.compose_heads))
+
+    def without_map(self) -> "Call":
+        no_heads = [0] * len(self.compose_heads)
         return self._replace(
-            permute_seeds=None if self.permute_seeds is None else self.permute_seeds[index : index + 1],
-            kinds=self.kinds[index : index + 1],
-            kind_heads=self.heads_of(index),
+            map=None, query_groups=None, key_groups=None, op=0, on_weights=False, compose_heads=no_heads
         )
+
+
+class Partial(NamedTuple):
+    """The rest of a call in which a counterfactual, or the softmax, covers only a part of the attention.
+
+    The reference takes it whole. A fused backend never sees it: `backends/_partial.py` makes it of plain `Call`s.
+    """
+
+    sinks: Tensor | None  # [1, H, 1, 1], float32 or float64
+    queries: Sequence[Tensor | None]  # for each output, bool [B or 1, 1, T, 1]
+    keys: Sequence[Tensor | None]  # for each output, bool [B or 1, 1, 1, S]
+
+
+class Packed(NamedTuple):
+    """As `attn_mask`, this says which sentence of a packed row each query is in, with no `[T, S]` tensor."""
+
+    first_keys: Tensor  # integers [B or 1, T]: the first key of each query's sentence
+    mask: Tensor | None = None
 
 
 class Gradients(NamedTuple):
@@ -116,34 +158,13 @@ class Gradients(NamedTuple):
 # The parts of a `Call`, as slices of it.
 DIFFERENTIABLE = slice(len(Gradients._fields))
 TENSORS = slice(sum(kind in (Tensor, Tensor | None) for kind in Call.__annotations__.values()))
+COMMON_TENSORS = slice(Call._fields.index("query_groups"))  # most calls have no others
 TERMS = ("mask", "bias", "map")  # the fields that broadcast to the scores
 
 
-def diagonal(causal: int, seqlen_q: int, seqlen_k: int) -> int:
-    return (seqlen_k, 0, seqlen_k - seqlen_q)[causal]
+def diagonal(align: int, right: int, seqlen_q: int, seqlen_k: int) -> int:
+    return seqlen_k if right == UNLIMITED else (seqlen_k - seqlen_q if align == _BOTTOM_RIGHT else 0) + right
 
 
-# Fills N outputs `[B, H, T, Dv]` (same strides, the last 1), and the statistics `[B, H, N * STATS, T]` if given.
-Forward = Callable[[Call, Sequence[Tensor], Tensor | None], None]
-# Takes the outputs' gradients (any strides), the outputs and the statistics, and fills the gradients.
-Backward = Callable[[Call, Sequence[Tensor], Sequence[Tensor], Any, Gradients], None]
-
-
-class Fused(Protocol):
-    """The module of a fused backend.
-
-    A `prepare` function is shown the arguments of a pass, and returns a function that makes that pass. The function is
-    kept, and serves all arguments with the same signature. So it may fix only what `_signature.py` lists.
-    """
-
-    STATS: int  # float32 values that the forward pass leaves for the backward pass, for each row of each output
-    JOINT_BACKWARD: bool  # whether one backward pass takes several outputs
-
-    def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
-        """Why this backend cannot serve such queries, or `None` if it can."""
-
-    def prepare_forward(self, call: Call, outputs: Sequence[Tensor], stats: Tensor | None) -> Forward: ...
-
-    def prepare_backward(
-        self, call: Call, grads: Sequence[Tensor], outputs: Sequence[Tensor], stats: Any, into: Gradients
-    ) -> Backward: ...
+def lower_diagonal(align: int, left: int, seqlen_q: int, seqlen_k: int) -> int:
+    return -seqlen_q if left == UNLIMITED else (seqlen_k - seqlen_q if align == _BOTTOM_RIGHT else 0) - left

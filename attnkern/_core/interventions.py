@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from attnkern._core.call import KINDS, OPS
+from attnkern._core.labels import check_flags, check_labels
 
 Heads = Sequence[int] | slice | None
 
@@ -74,28 +75,57 @@ def head_flags(heads: Heads, count: int) -> list[int]:
     return [int(head in chosen) for head in range(count)]
 
 
+def _check_float(name: str, x: object, or_else: str = "") -> None:
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        found = x.dtype if isinstance(x, Tensor) else type(x).__name__
+        raise TypeError(f"{name} must be a floating-point tensor{or_else}, not {found}")
+
+
+@dataclass(frozen=True, eq=False)
+class GroupMap:
+    """The map `E[b, h, t, s] = table[b, h, queries[b, t], keys[b, s]]`, which is never built.
+
+    Args:
+        table: `[Gq, Gk]`, or `[B or 1, H or 1, Gq, Gk]`. It may require a gradient.
+        queries: each query's group, integer or bool `[B or 1, T]`. `None` puts all in group 0.
+        keys: each key's group, `[B or 1, S]`.
+    """
+
+    table: Tensor
+    queries: Tensor | None = None
+    keys: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        _check_float("table", self.table)
+        if self.table.dim() not in (2, 4) or 0 in self.table.shape[-2:]:
+            raise ValueError(f"table must be [Gq, Gk] or [B, H, Gq, Gk], not {list(self.table.shape)}")
+        for name, labels, axis in (("queries", self.queries, "T"), ("keys", self.keys, "S")):
+            if labels is not None:
+                check_labels(name, labels, axis)
+
+
 @dataclass(frozen=True, eq=False)
 class Compose:
     """Combine a map with the scores or the weights of some heads.
 
     Args:
-        map: `[B, T, S]`, shared by the heads, or 4-D and broadcastable to `[B, H, T, S]`. Any float dtype.
+        map: `[B, T, S]`, shared by the heads, or 4-D and broadcastable to `[B, H, T, S]`, in any float dtype. Or a
+            `GroupMap`.
         op: `"add"`, `"multiply"`, `"average"` or `"replace"`.
         heads: query-head indices or a slice; `None` is all of them.
         on: `"scores"` (before the softmax) or `"weights"` (after it, with no renormalising).
     """
 
-    map: Tensor
+    map: Tensor | GroupMap
     op: str = "add"
     heads: Heads = None
     on: str = "scores"
 
     def __post_init__(self) -> None:
-        if not isinstance(self.map, Tensor) or not self.map.is_floating_point():
-            found = self.map.dtype if isinstance(self.map, Tensor) else type(self.map).__name__
-            raise TypeError(f"map must be a floating-point tensor, not {found}")
-        if self.map.dim() not in (3, 4):
-            raise ValueError(f"map must be [B, T, S] or [B, H, T, S], not {list(self.map.shape)}")
+        if not isinstance(self.map, GroupMap):
+            _check_float("map", self.map, " or a GroupMap")
+            if self.map.dim() not in (3, 4):
+                raise ValueError(f"map must be [B, T, S] or [B, H, T, S], not {list(self.map.shape)}")
         check_name("op", self.op, OPS)
         check_name("value of on", self.on, ("scores", "weights"))
         object.__setattr__(self, "heads", freeze_heads(self.heads))
@@ -110,15 +140,22 @@ class Counterfactual:
             `"keep_max_uniform"`.
         heads: query-head indices or a slice; `None` is all of them.
         seed: picks the derangement of `random_permute`. An int, or an int64 tensor `[B]` with one seed a sentence.
+        queries: bool `[B or 1, T]`. The other rows get plain attention.
+        keys: bool `[B or 1, S]`. The kind acts on these as if they were the whole row, and keeps their total weight.
     """
 
     kind: str
     heads: Heads = None
     seed: int | Tensor = 0
+    queries: Tensor | None = None
+    keys: Tensor | None = None
 
     def __post_init__(self) -> None:
         check_name("counterfactual", self.kind, COUNTERFACTUALS)
         object.__setattr__(self, "heads", freeze_heads(self.heads))
+        for name, flags, axis in (("queries", self.queries, "T"), ("keys", self.keys, "S")):
+            if flags is not None:
+                check_flags(name, flags, axis)
         if isinstance(self.seed, Tensor):
             if self.seed.dtype != torch.int64 or self.seed.dim() != 1:
                 raise TypeError(f"a seed tensor must be int64 [B], not {self.seed.dtype} {list(self.seed.shape)}")

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from attnkern._core.call import TERMS, Call, Gradients
+from attnkern._core.stats import COLUMNS, Read, Readings
 
 _BEHIND_SCORES = ("query", "key", "mask", "bias")
 
@@ -47,6 +48,21 @@ def stats(call: Call, width: int) -> Tensor:
     """`width` values for each row of each output. The rows are padded to whole 16-byte words."""
     batch, heads, length, _ = call.query.shape
     return empty(call.query, (batch, heads, len(call.kinds) * width, (length + 3) // 4 * 4), torch.float32)
+
+
+def clear_padding(call: Call, stats: Tensor) -> None:
+    """No kernel reads it, but an operator's result must repeat."""
+    if stats.shape[2] > 0 and stats.shape[3] > call.query.shape[2]:
+        stats[..., call.query.shape[2] :].zero_()
+
+
+def readings(call: Call, wanted: Read) -> Readings:
+    batch, heads, length, _ = call.query.shape
+    return Readings(
+        empty(call.query, (batch, heads, length, len(COLUMNS) + wanted.num_groups), torch.float32),
+        empty(call.query, (batch, heads, length, int(wanted.top)), torch.int64),
+        empty(call.query, (batch, heads, int(wanted.received), call.key.shape[2]), torch.float32),
+    )
 
 
 def gradient_maker(first: Call, needs: Sequence[bool]) -> Callable[[Call], Gradients]:

@@ -1,16 +1,18 @@
 """The `cpu` backend: hands a call to the C++ kernels in csrc/cpu."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import attnkern.backends._cpu_kernels as _kernels
-from attnkern._core.call import Backward, Call, Forward, Gradients
+from attnkern._core.call import Call, Gradients
 from attnkern._core.kinds import TABLE
+from attnkern._core.stats import Read, Readings
 from attnkern.backends import _buffers
+from attnkern.backends._protocol import Backward, Forward, ReadBackward, ReadForward
 
 STATS = 0  # the backward pass recomputes whole rows
 JOINT_BACKWARD = True
@@ -55,16 +57,33 @@ def prepare_forward(call: Call, outputs: Sequence[Tensor], stats: Tensor | None)
 def prepare_backward(
     call: Call, grads: Sequence[Tensor], outputs: Sequence[Tensor], stats: Any, into: Gradients
 ) -> Backward:
-    backward = _passes(call).backward
-    if call.query.dtype == torch.float32:
-        return backward
+    return _with_float32_gradients(call, _passes(call).backward)
 
-    def in_float32(call: Call, grads: Sequence[Tensor], outputs: Sequence[Tensor], stats: Any, into: Gradients) -> None:
-        wide = Gradients(*(None if x is None else _as_float32(x) for x in into))
-        backward(call, grads, outputs, stats, wide)
-        _narrow(wide, into)
+
+def prepare_read(call: Call, wanted: Read, output: Tensor | None, stats: Tensor, readings: Readings) -> ReadForward:
+    read = _passes(call).read
+
+    def in_float32(call: Call, wanted: Read, output: Tensor | None, stats: Tensor, readings: Readings) -> None:
+        wide = None if output is None else _as_float32(output)
+        read(call, wanted, wide, stats, readings)
+        _narrow([wide], [output])
 
     return in_float32
+
+
+def prepare_read_backward(call: Call, wanted: Read, *tensors: Any) -> ReadBackward:
+    return _with_float32_gradients(call, _passes(call).read_backward)
+
+
+def _with_float32_gradients(call: Call, backward: Callable[..., None]) -> Callable[..., None]:
+    """`backward` takes the gradients last."""
+
+    def in_float32(*args: Any) -> None:
+        wide = Gradients(*(None if x is None else _as_float32(x) for x in args[-1]))
+        backward(*args[:-1], wide)
+        _narrow(wide, args[-1])
+
+    return backward if call.query.dtype == torch.float32 else in_float32
 
 
 def _passes(call: Call) -> _kernels.Passes:

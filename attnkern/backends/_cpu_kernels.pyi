@@ -4,6 +4,7 @@ from torch import Tensor
 
 from attnkern._core.call import Call, Gradients
 from attnkern._core.kinds import Kind
+from attnkern._core.stats import Read, Readings
 
 def signature(
     tensors: tuple[object, ...],
@@ -24,3 +25,5 @@ class Passes:
     def backward(
         self, call: Call, grads: Sequence[Tensor], outputs: Sequence[Tensor], stats: Tensor | None, into: Gradients, /
     ) -> None: ...
+    def read(self, call: Call, wanted: Read, output: Tensor | None, stats: Tensor, readings: Readings, /) -> None: ...
+    def read_backward(self, call: Call, wanted: Read, /, *tensors: object) -> None: ...

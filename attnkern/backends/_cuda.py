@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkern._core.call import Backward, Call, Forward, Gradients
+from attnkern._core.call import Call, Gradients
 from attnkern._core.kinds import TABLE
 from attnkern.backends import select
+from attnkern.backends._protocol import Backward, Forward
 from attnkern.backends.plan import plan_for
 
 try:

@@ -9,13 +9,10 @@ from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_d
 from torch._C._functorch import is_legacy_batchedtensor
 from torch.compiler import is_compiling
 
-from attnkern._core.call import DIFFERENTIABLE, TENSORS, Call
+from attnkern._core.call import COMMON_TENSORS, DIFFERENTIABLE, TENSORS, Call
 from attnkern.backends import _buffers, _operators
 from attnkern.backends._signature import PLAIN_TYPES
 from attnkern.backends.plan import plan_for
-
-_SAVED = TENSORS.stop
-_NO_GRADIENTS = (None,) * (TENSORS.stop - DIFFERENTIABLE.stop)
 
 
 def is_traced() -> bool:
@@ -39,7 +36,12 @@ class Eager:
     """Runs the calls that have the signature of one."""
 
     def __init__(self, call: Call, backend: str) -> None:
-        self.plan, self.settings, self._recorded = plan_for(call, backend), call.settings, is_recorded(call)
+        self.plan, self._recorded = plan_for(call, backend), is_recorded(call)
+        # Autograd spends time even on a tensor that is None, so those that few calls have go with the settings.
+        is_common = all(x is None for x in call.tensors[COMMON_TENSORS.stop :])
+        self.tensor_count = (COMMON_TENSORS if is_common else TENSORS).stop
+        self.settings: tuple[Any, ...] = call[self.tensor_count :]
+        self.no_gradients = (None,) * (self.tensor_count - DIFFERENTIABLE.stop)
         self.keeps_stats = self.plan.fused.STATS > 0
         if self._recorded:
             self._needs = [x is not None and x.requires_grad for x in call.differentiable]
@@ -53,8 +55,8 @@ class Eager:
         return self.plan.forward(tuple.__new__(Call, tensors + self.settings), False)[0]
 
     def backward(self, saved: tuple[Any, ...], grads: tuple[Any, ...]) -> Sequence[Tensor | None]:
-        call = tuple.__new__(Call, saved[:_SAVED] + self.settings)
-        outputs, stats = (saved[_SAVED:-1], saved[-1]) if self.keeps_stats else ((), None)
+        call = tuple.__new__(Call, saved[: self.tensor_count] + self.settings)
+        outputs, stats = (saved[self.tensor_count : -1], saved[-1]) if self.keeps_stats else ((), None)
         # A backward pass can be compiled, batched or differentiated although its forward pass was not.
         if is_compiling() or is_grad_enabled() or is_traced() or not self._in_one_pass or not _are_stored(saved, grads):
             if stats is None:  # the kernel reads neither these nor the outputs, so they stand for both
@@ -88,7 +90,8 @@ class _Recorded(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *ctx.eager.backward(ctx.saved_tensors, grads), *_NO_GRADIENTS
+        eager = ctx.eager
+        return None, *eager.backward(ctx.saved_tensors, grads), *eager.no_gradients
 
 
 # Without the Python wrapper of `Function.apply`, which serves function transforms and costs as much as a launch.

@@ -12,15 +12,21 @@ from attnkern.backends.plan import plan_for
 from attnkern.backends.select import load
 
 _TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", float: "float", int: "int", bool: "bool", Sequence[int]: "int[]"}
-_CALL = "".join(f"{_TYPES[kind]} {name}, " for name, kind in Call.__annotations__.items()) + "str backend"
-_GRADIENTS = f"({', '.join('Tensor' for _ in Gradients._fields)})"
+
+
+def schema(record: type) -> str:
+    return ", ".join(f"{_TYPES[kind]} {name}" for name, kind in record.__annotations__.items())
+
+
+_CALL = f"{schema(Call)}, str backend"
+GRADIENTS = f"({', '.join('Tensor' for _ in Gradients._fields)})"
 _library = torch.library.Library("attnkern", "DEF")
 # Returns the N outputs and then the statistics.
 _library.define(f"attention({_CALL}) -> Tensor[]")
 # For one output. A gradient that is not needed comes back empty: `is_grads_batched` can only batch plain tensors.
-_library.define(f"attention_backward(Tensor grad, Tensor output, Tensor stats, bool[] needs, {_CALL}) -> {_GRADIENTS}")
+_library.define(f"attention_backward(Tensor grad, Tensor output, Tensor stats, bool[] needs, {_CALL}) -> {GRADIENTS}")
 # For all N outputs in one pass, on a backend with `JOINT_BACKWARD`.
-_library.define(f"attention_backward_together(Tensor[] grads, bool[] needs, {_CALL}) -> {_GRADIENTS}")
+_library.define(f"attention_backward_together(Tensor[] grads, bool[] needs, {_CALL}) -> {GRADIENTS}")
 attention = torch.ops.attnkern.attention.default
 attention_backward = torch.ops.attnkern.attention_backward.default
 attention_backward_together = torch.ops.attnkern.attention_backward_together.default
@@ -36,12 +42,11 @@ def _forward(*args: Any) -> list[Tensor]:
     if call.is_empty:  # which it is under a vmap over nothing
         return _allocate_forward(*args)
     outputs, stats = plan_for(call, args[-1]).forward(call, keep_stats=True)
-    if stats.shape[2] > 0 and stats.shape[3] > call.query.shape[2]:
-        stats[..., call.query.shape[2] :].zero_()  # no kernel reads the padding, but an operator's result must repeat
+    _buffers.clear_padding(call, stats)
     return [*outputs, stats]
 
 
-def _as_results(call: Call, gradients: Gradients) -> tuple[Tensor, ...]:
+def as_results(call: Call, gradients: Gradients) -> tuple[Tensor, ...]:
     return tuple(
         call.query.new_empty(0) if gradient is None or x is None else gradient.to(x.dtype)
         for gradient, x in zip(gradients, call.differentiable, strict=True)
@@ -52,7 +57,7 @@ def _allocate_backward(*args: Any) -> Any:
     """Both backward operators end with `needs`, the call and the backend."""
     needs, *fields = args[-2 - len(Call._fields) : -1]
     call = Call(*fields)
-    return _as_results(call, _buffers.gradient_maker(call, needs)(call))
+    return as_results(call, _buffers.gradient_maker(call, needs)(call))
 
 
 def _backward(grad: Tensor, output: Tensor, stats: Tensor, needs: list[bool], *args: Any) -> Any:
@@ -71,7 +76,7 @@ def _run_backward(
     gradients = _buffers.gradient_maker(call, needs)(call)
     if not call.is_empty:
         plan_for(call, args[-1]).backward(call, grads, outputs, stats, gradients)
-    return _as_results(call, gradients)
+    return as_results(call, gradients)
 
 
 def _go_together(grads: Sequence[Tensor | None], backend: str) -> bool:
@@ -126,7 +131,7 @@ def differentiate(
     return totals
 
 
-def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
+def refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
     raise RuntimeError("attnkern's fused backends have no second derivative; pass backend='reference' to get one")
 
 
@@ -143,10 +148,10 @@ class Transformable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
-        return _differentiate(ctx, grads, _TransformableBackward.apply)
+        return _differentiate(ctx, grads, TransformableBackward.apply)
 
 
-class _TransformableBackward(torch.autograd.Function):
+class TransformableBackward(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
@@ -157,7 +162,7 @@ class _TransformableBackward(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         """There is nothing to save."""
 
-    backward = staticmethod(_refuse_second_derivative)
+    backward = staticmethod(refuse_second_derivative)
 
 
 for _operator, _kernel, _allocate in (
@@ -170,5 +175,5 @@ for _operator, _kernel, _allocate in (
 torch.library.register_vmap(attention, _vmap.forward_rule, lib=_library)
 torch.library.register_vmap(attention_backward, _vmap.backward_rule, lib=_library)
 torch.library.register_autograd(attention, _differentiate, setup_context=_save, lib=_library)
-torch.library.register_autograd(attention_backward, _refuse_second_derivative, lib=_library)
-torch.library.register_autograd(attention_backward_together, _refuse_second_derivative, lib=_library)
+torch.library.register_autograd(attention_backward, refuse_second_derivative, lib=_library)
+torch.library.register_autograd(attention_backward_together, refuse_second_derivative, lib=_library)

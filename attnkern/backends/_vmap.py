@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkern._core.call import TERMS, Call, Gradients
+from attnkern._core.call import COMMON_TENSORS, TENSORS, TERMS, Call, Gradients
 
 _NO_GRADIENTS = (False,) * len(Gradients._fields)
 
@@ -31,7 +31,12 @@ def _fold_call(call: Call, dims: Call, size: int, batch: int, needs: Sequence[bo
     folded: dict[str, Any] = {}
     for name, x, dim, need in _differentiable(call, dims, needs):
         shared = name in TERMS and dim is None and x.shape[0] == 1 and not need
+        shared = shared and (name != "map" or call.key_groups is None)  # a table is always expanded
         folded[name] = x if shared else _fold(x, dim, size, batch)
+    for name in Call._fields[COMMON_TENSORS.stop : TENSORS.stop]:
+        x, dim = getattr(call, name), getattr(dims, name)
+        if x is not None and (dim is not None or x.shape[0] != 1):
+            folded[name] = _fold(x, dim, size, batch).contiguous()
     if call.permute_seeds is not None:
         seeds = _leading(call.permute_seeds, dims.permute_seeds, size)  # type: ignore[arg-type]
         folded["permute_seeds"] = seeds.transpose(0, 1).flatten(1).contiguous()
@@ -50,11 +55,25 @@ def _spreads(call: Call, dims: Call, size: int, batch: int, needs: Sequence[bool
 
 
 def _one_by_one(operator: Any, args: Sequence[Any], dims: Sequence[Any], size: int) -> list[Tensor]:
-    runs = [
-        operator(*(x.select(dim, i) if isinstance(dim, int) else x for x, dim in zip(args, dims, strict=True)))
-        for i in range(size)
-    ]
-    return [torch.stack(parts) for parts in zip(*runs, strict=True)]
+    def pick(x: Any, dim: Any, index: int) -> Any:
+        if not isinstance(dim, int):
+            return x
+        if size == 0:  # one run on zeros shows the shapes of the results
+            return x.new_zeros(x.shape[:dim] + x.shape[dim + 1 :])
+        return x.select(dim, index) if x.is_floating_point() else x.select(dim, index).contiguous()
+
+    runs = [operator(*(pick(x, dim, i) for x, dim in zip(args, dims, strict=True))) for i in range(max(size, 1))]
+    return [torch.stack(parts)[:size] for parts in zip(*runs, strict=True)]
+
+
+def looping_rule(operator: Any) -> Any:
+    """A rule that launches once for each index of the mapped axis."""
+
+    def rule(info: Any, in_dims: Sequence[Any], *args: Any) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
+        results = _one_by_one(operator, args, in_dims, info.batch_size)
+        return tuple(results), (0,) * len(results)
+
+    return rule
 
 
 def forward_rule(info: Any, in_dims: Sequence[Any], *args: Any) -> tuple[list[Tensor], list[int]]:

@@ -1,12 +1,14 @@
 """Launch plans. Every fused pass, on any device and from any route, runs through the plan of its signature."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor
 
-from attnkern._core.call import Backward, Call, Forward, Gradients
+from attnkern._core.call import Call, Gradients
+from attnkern._core.stats import READ_TENSORS, Read, Readings
 from attnkern.backends import _buffers
+from attnkern.backends._protocol import Backward, Forward
 from attnkern.backends._signature import signature
 from attnkern.backends.select import load
 
@@ -34,6 +36,7 @@ class Plan:
         self._outputs = _buffers.output_maker(call)
         self._forwards: dict[bool, Forward] = {}
         self._backwards: Cache[Backward] = Cache()
+        self._reads: Cache[Callable[..., None]] = Cache()
 
     def forward(self, call: Call, keep_stats: bool) -> tuple[list[Tensor], Any]:
         """The outputs, and the statistics or `None`."""
@@ -54,6 +57,19 @@ class Plan:
         if run is None:
             run = self._backwards.keep(key, self.fused.prepare_backward(call, grads, outputs, stats, into))
         run(call, grads, outputs, stats, into)
+
+    def read(self, call: Call, wanted: Read, output: Tensor | None, stats: Tensor, readings: Readings) -> None:
+        self._run(self.fused.prepare_read, call, wanted, output, stats, readings)
+
+    def read_backward(self, call: Call, wanted: Read, *tensors: Any) -> None:
+        """`ReadBackward` lists the arguments."""
+        self._run(self.fused.prepare_read_backward, call, wanted, *tensors)
+
+    def _run(self, prepare: Callable[..., Callable[..., None]], call: Call, wanted: Read, *rest: Any) -> None:
+        tensors = [x if x is not None and x.numel() > 0 else None for x in (*rest[:-1], *rest[-1])]
+        key = signature((*call.tensors, *wanted[READ_TENSORS], *tensors), wanted[READ_TENSORS.stop :])
+        run = self._reads.get(key) or self._reads.keep(key, prepare(call, wanted, *rest))
+        run(call, wanted, *rest)
 
 
 plans: Cache[Plan] = Cache()

@@ -8,31 +8,79 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from attnkern._core.call import KINDS, OPS, Call
+from attnkern._core.call import KINDS, OPS, UNLIMITED, Call, Partial
 from attnkern._core.hashing import derangement, kept
+from attnkern._core.stats import AttentionStats, Read
 
 
-def attend(call: Call) -> list[Tensor]:
+def attend(call: Call, partial: Partial | None = None) -> list[Tensor]:
     """One output for each of `call.kinds`."""
-    allowed = forbid(call)
-    scores = torch.where(allowed, score(call), 0)
-    if not call.on_weights:
-        scores = compose(call, scores, allowed)
-    weights = softmax(scores, allowed)
+    sinks = None if partial is None else partial.sinks
+    scores, allowed = final_scores(call)
+    weights = softmax(scores, allowed, sinks)
     if call.on_weights:
         weights = compose(call, weights, allowed)
 
     outputs = []
     for index in range(len(call.kinds)):
         one = call.only(index)
-        changed = _on_heads(one.kind_heads, counterfactual(one, scores, weights, allowed), weights)
-        outputs.append(mix(call, dropout(call, changed)))
+        queries, keys = (None, None) if partial is None else (partial.queries[index], partial.keys[index])
+        if keys is None and sinks is None:
+            changed = counterfactual(one, scores, weights, allowed)
+        else:  # on the flagged keys as if they were the whole row, and with the weight that they had
+            flagged = allowed if keys is None else allowed & keys
+            share = torch.where(flagged, weights, 0).sum(-1, keepdim=True)
+            changed = share * counterfactual(one, scores, softmax(scores, flagged), flagged)
+            changed = torch.where(flagged, changed, weights)
+        if queries is not None:
+            changed = torch.where(queries, changed, weights)
+        outputs.append(mix(call, dropout(call, on_heads(one.kind_heads, changed, weights))))
     return outputs
+
+
+def read(call: Call, partial: Partial | None, wanted: Read) -> AttentionStats:
+    """Statistics of the softmax, and the output if there is a value."""
+    sinks = None if partial is None else partial.sinks
+    scores, allowed = final_scores(call)
+    p = softmax(scores, allowed, sinks)
+    keys = torch.arange(p.shape[-1], device=p.device)
+
+    # A column in front stands for "no key": it is the top key of an empty row, and holds the sink afterwards.
+    ranked = torch.nn.functional.pad(scores.masked_fill(~allowed, -torch.inf), (1, 0), value=-torch.inf)
+    top_key = (ranked.argmax(-1, keepdim=True) - 1).masked_fill(ranked.isnan().any(-1, keepdim=True), -1)
+    if sinks is not None:
+        ranked = torch.cat([sinks.expand(*p.shape[:3], 1), ranked[..., 1:]], -1)
+    empty = (ranked == -torch.inf).all(-1, keepdim=True)
+    ranked = ranked.masked_fill(empty, 0)
+    log_p = torch.where(p == 0, 0, ranked.log_softmax(-1)[..., 1:])
+
+    mass = None
+    if wanted.groups is not None:
+        mass = p @ (wanted.groups.mT == torch.arange(wanted.num_groups, device=p.device)).to(p.dtype)
+    return AttentionStats(
+        lse=ranked.logsumexp(-1, keepdim=True).masked_fill(empty, -torch.inf).squeeze(-1),
+        entropy=(p * -log_p).sum(-1),
+        top_key=top_key.squeeze(-1),
+        top_weight=(p * (keys == top_key)).sum(-1),
+        mass=mass,
+        weight_at=None if wanted.at is None else (p * (keys == wanted.at)).sum(-1),
+        received=p.detach().sum(-2),
+        output=None if call.value is None else attend(call, partial)[0],
+    )
+
+
+def final_scores(call: Call) -> tuple[Tensor, Tensor]:
+    """The scores that the softmax takes, and which keys are allowed."""
+    allowed = forbid(call)
+    scores = torch.where(allowed, score(call), 0)
+    return scores if call.on_weights else compose(call, scores, allowed), allowed
 
 
 def score(call: Call) -> Tensor:
     """`[B, H, T, S]`. From here until `mix`, the dtype is at least float32."""
     scores = (_widened(call.query) * call.scale) @ _per_query_head(call, _widened(call.key)).mT
+    if call.softcap:
+        scores = call.softcap * torch.tanh(scores / call.softcap)
     for term in (call.bias, call.mask):
         if term is not None and term.is_floating_point():
             scores = scores + term.to(scores.dtype)
@@ -43,7 +91,11 @@ def forbid(call: Call) -> Tensor:
     """Bool `[B or 1, H or 1, T, S]`: the keys that stay allowed."""
     shape = (1, 1, call.query.shape[2], call.key.shape[2])
     allowed = torch.ones(shape, dtype=torch.bool, device=call.query.device).tril(call.diagonal)
-    for term in (call.bias, call.mask):
+    if call.left != UNLIMITED:
+        allowed = allowed.triu(call.lower_diagonal)
+    if call.first_keys is not None:
+        allowed = allowed & (torch.arange(shape[3], device=allowed.device) >= call.first_keys)
+    for term in (call.bias, call.mask, call.key_mask):
         if term is not None:
             allowed = allowed & (~(_widened(term) <= call.mask_threshold) if term.is_floating_point() else term)
     return allowed
@@ -53,21 +105,30 @@ def compose(call: Call, x: Tensor, allowed: Tensor) -> Tensor:
     """Combine the map with `x`, the scores or the weights."""
     if call.map is None:
         return x
-    e = _on_heads(call.compose_heads, torch.where(allowed, call.map.to(x.dtype), 0), x.new_zeros(()))
-    match OPS[call.op]:
+    e = call.map.to(x.dtype)
+    if call.query_groups is not None and call.key_groups is not None:
+        e = e.gather(2, call.query_groups.long().expand(*x.shape[:3], e.shape[3]))
+        e = e.gather(3, call.key_groups.long().expand_as(x))
+    e = on_heads(call.compose_heads, torch.where(allowed, e, 0), x.new_zeros(()))
+    return on_heads(call.compose_heads, combine(call.op, x, e), x)
+
+
+def combine(op: int, x: Tensor, e: Tensor) -> Tensor:
+    match OPS[op]:
         case "add":
-            composed = x + e
+            return x + e
         case "multiply":
-            composed = x * e
+            return x * e
         case "average":
-            composed = (x + e) / 2
-        case "replace":
-            composed = e
-    return _on_heads(call.compose_heads, composed, x)
+            return (x + e) / 2
+    return e
 
 
-def softmax(scores: Tensor, allowed: Tensor) -> Tensor:
-    """Over the allowed keys. A row with none, or with no score above -inf, gives zeros and zero gradients."""
+def softmax(scores: Tensor, allowed: Tensor, sinks: Tensor | None = None) -> Tensor:
+    """Over the allowed keys and the sink. A row with no score above -inf gives zeros and zero gradients."""
+    if sinks is not None:
+        logits = torch.cat([scores.masked_fill(~allowed, -torch.inf), sinks.expand(*scores.shape[:3], 1)], -1)
+        return softmax(logits, logits.new_ones((), dtype=torch.bool))[..., :-1]
     allowed = allowed & (scores != -torch.inf)
     filler = torch.where(allowed.any(-1, keepdim=True), -torch.inf, 0)
     return torch.where(allowed, torch.where(allowed, scores, filler).softmax(-1), 0)
@@ -124,7 +185,7 @@ def _per_query_head(call: Call, x: Tensor) -> Tensor:
     return x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], dim=1)
 
 
-def _on_heads(flags: Sequence[int], changed: Tensor, plain: Tensor) -> Tensor:
+def on_heads(flags: Sequence[int], changed: Tensor, plain: Tensor) -> Tensor:
     if not any(flags):
         return plain
     chosen = torch.tensor(flags, dtype=torch.bool, device=plain.device)

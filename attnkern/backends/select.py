@@ -8,8 +8,9 @@ from typing import TypeVar, cast
 
 import torch
 
-from attnkern._core.call import Call, Fused
+from attnkern._core.call import Call
 from attnkern.backends import tuned
+from attnkern.backends._protocol import Fused
 
 _GPU_WIDTH = 1024
 _NOT_BUILT = (

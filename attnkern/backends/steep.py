@@ -13,7 +13,7 @@ _MOST_UNWATCHED = 4096
 _looked_at: set[tuple[object, ...]] = set()  # on a card, where each look is a wait
 
 
-def warn_of_a_steep_term(call: Call) -> bool:
+def warn_of_a_steep_term(call: Call, stacklevel: int) -> bool:
     """Returns whether calls like this one have to be looked at. In decoding, far keys have no weight either way."""
     if torch.compiler.is_compiling() or call.mask_threshold != MASK_THRESHOLD:
         return False
@@ -26,7 +26,7 @@ def warn_of_a_steep_term(call: Call) -> bool:
             warnings.warn(
                 f"{name} falls gradually below {MASK_THRESHOLD:,.0f}, where attnkern takes an entry for a mask and "
                 "forbids its key. If it is a position bias such as ALiBi, pass mask_threshold=-math.inf",
-                stacklevel=4,
+                stacklevel=stacklevel,
             )
     return bool(terms)
 

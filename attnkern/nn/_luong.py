@@ -1,13 +1,16 @@
 """The global attention of Luong, Pham and Manning (2015), for recurrent decoders."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from attnkern._core.checks import Window
 from attnkern._core.interventions import Compose, Counterfactual, check_name
+from attnkern._core.stats import AttentionStats
 from attnkern._patching.weight_gradients import on_the_path
-from attnkern.functional import attention, attention_weights, counterfactuals
+from attnkern.functional import attention, attention_stats, attention_weights, counterfactuals
 from attnkern.nn._masks import allowed_keys, check_mask
 
 
@@ -61,6 +64,9 @@ class LuongAttention(nn.Module):
         *,
         compose: Compose | None = None,
         counterfactual: str | Counterfactual | None = None,
+        window: Window = None,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """The context `[B, T, memory_dim]` and, if `need_weights`, the weights `[B, T, S]`.
 
@@ -70,10 +76,11 @@ class LuongAttention(nn.Module):
             key_padding_mask: `[B, S]`. `True` forbids a position; floats are added to the scores.
         """
         q, h, mask = self._operands(query, memory, key_padding_mask)
-        context = attention(q, h, h, mask, scale=1.0, compose=compose, counterfactual=counterfactual)
+        options: dict[str, Any] = {"compose": compose, "window": window, "softcap": softcap, "sinks": sinks}
+        context = attention(q, h, h, mask, scale=1.0, counterfactual=counterfactual, **options)
         if not need_weights:
             return _like(query, context), None
-        weights = attention_weights(q, h, mask, scale=1.0, compose=compose, counterfactual=counterfactual)
+        weights = attention_weights(q, h, mask, scale=1.0, counterfactual=counterfactual, **options)
         return on_the_path(_like(query, context), _like(query, weights), memory)
 
     def counterfactuals(
@@ -84,11 +91,22 @@ class LuongAttention(nn.Module):
         *,
         kinds: Sequence[str | Counterfactual | None],
         compose: Compose | None = None,
+        window: Window = None,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         """One context for each entry of `kinds`, from shared scores. `None` stands for plain attention."""
         q, h, mask = self._operands(query, memory, key_padding_mask)
-        contexts = counterfactuals(q, h, h, mask, kinds=kinds, scale=1.0, compose=compose)
+        options: dict[str, Any] = {"compose": compose, "window": window, "softcap": softcap, "sinks": sinks}
+        contexts = counterfactuals(q, h, h, mask, kinds=kinds, scale=1.0, **options)
         return tuple(_like(query, context) for context in contexts)
+
+    def attention_stats(
+        self, query: Tensor, memory: Tensor, key_padding_mask: Tensor | None = None, **options: Any
+    ) -> AttentionStats:
+        """`attnkern.attention_stats` with these `options`, for this module's one head: `H` is 1."""
+        q, h, mask = self._operands(query, memory, key_padding_mask)
+        return attention_stats(q, h, mask, scale=1.0, **options)
 
     def _operands(self, query: Tensor, memory: Tensor, padding: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
         if (

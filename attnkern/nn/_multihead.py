@@ -6,14 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from attnkern._core.checks import Window
 from attnkern._core.interventions import Compose, Counterfactual
+from attnkern._core.stats import AttentionStats
 from attnkern._patching import scopes
-from attnkern.functional import attention, attention_weights
+from attnkern.functional import attention, attention_stats, attention_weights
 from attnkern.nn._masks import additive, allowed_keys, check_mask
 
 
 class MultiheadAttention(nn.MultiheadAttention):
-    """`torch.nn.MultiheadAttention`, with its constructor, state dict and masks, plus `compose` and `counterfactual`.
+    """`torch.nn.MultiheadAttention`, with its constructor, state dict and masks, plus the keywords that edit it.
 
     Three things differ: a query with no allowed key attends to nothing instead of giving NaN, the returned weights are
     those before dropout, and `is_causal=True` needs no `attn_mask`.
@@ -51,6 +53,9 @@ class MultiheadAttention(nn.MultiheadAttention):
         *,
         compose: Compose | None = None,
         counterfactual: str | Counterfactual | None = None,
+        window: Window = None,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """The output and, if `need_weights`, the weights. Asking for them costs a second pass and `[B, H, T, S]`.
 
@@ -62,6 +67,7 @@ class MultiheadAttention(nn.MultiheadAttention):
             compose: its map is batch first whatever `batch_first` says, and has a column for each key that
                 `add_bias_kv` and `add_zero_attn` append.
             counterfactual: takes the place of the one that an enclosing `attnkern.intervene` asks for.
+            window: as in `attnkern.attention`, and so are `softcap` and `sinks`.
         """
         lengths = None
         if query.is_nested or key.is_nested or value.is_nested:
@@ -69,22 +75,12 @@ class MultiheadAttention(nn.MultiheadAttention):
                 raise ValueError("nested tensors carry their own lengths, and take no mask")
             layout = query.layout
             query, key, value, key_padding_mask, lengths = self._from_nested(query, key, value)
-        self._check_inputs(query, key, value)
         batched = query.dim() == 3
-        q, k, v = (self._split_heads(x) for x in self._project(query, key, value))
-
-        if is_causal and attn_mask is None and (self.bias_k is not None or self.add_zero_attn):
-            # The kernels' causal rule would also forbid the appended keys, which come last.
-            attn_mask = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).triu(1)
-            is_causal = False
-        # Torch takes the promise only here. Elsewhere it reads the mask, which may then hold more, such as ALiBi.
-        causal = is_causal and (attn_mask is None or (key_padding_mask is None and not need_weights))
-        mask, bias = self._masks(key_padding_mask, attn_mask, causal, q, k, batched)
-        k, v, mask, bias = self._append_keys(k, v, mask, bias)
+        q, k, v, mask, options = self._operands(
+            query, key, value, key_padding_mask, attn_mask, is_causal, need_weights, window
+        )
         counterfactual, q = scopes.counterfactual_of(self, q, counterfactual)
-        options: dict[str, Any] = {
-            "is_causal": causal, "bias": bias, "compose": compose, "counterfactual": counterfactual,
-        }  # fmt: skip
+        options |= {"compose": compose, "counterfactual": counterfactual, "softcap": softcap, "sinks": sinks}
 
         mixed = attention(q, k, v, mask, self.dropout if self.training else 0.0, **options)
         mixed = mixed.transpose(1, 2) if self.batch_first or not batched else mixed.permute(2, 0, 1, 3)
@@ -99,6 +95,49 @@ class MultiheadAttention(nn.MultiheadAttention):
         if batched:
             return output, weights
         return output[0], None if weights is None else weights[0]
+
+    def attention_stats(
+        self,
+        query: Tensor,
+        key: Tensor,
+        key_padding_mask: Tensor | None = None,
+        attn_mask: Tensor | None = None,
+        is_causal: bool = False,
+        *,
+        window: Window = None,
+        **options: Any,
+    ) -> AttentionStats:
+        """`attnkern.attention_stats` with these `options`, for `forward`'s inputs. The results are batch first."""
+        value = key if self.kdim == self.vdim else key.new_zeros(*key.shape[:-1], self.vdim)
+        q, k, _, mask, own = self._operands(query, key, value, key_padding_mask, attn_mask, is_causal, True, window)
+        return attention_stats(q, k, mask, **own, **options)
+
+    def _operands(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None,
+        attn_mask: Tensor | None,
+        is_causal: bool,
+        need_weights: bool,
+        window: Window,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, dict[str, Any]]:
+        """The kernels' query, key, value and mask, and the keywords that say the rest of what is masked."""
+        if window is not None and (self.bias_k is not None or self.add_zero_attn):
+            raise ValueError("a window would forbid the keys that add_bias_kv and add_zero_attn append; use attn_mask")
+        self._check_inputs(query, key, value)
+        q, k, v = (self._split_heads(x) for x in self._project(query, key, value))
+
+        if is_causal and attn_mask is None and (self.bias_k is not None or self.add_zero_attn):
+            # The kernels' causal rule would also forbid the appended keys, which come last.
+            attn_mask = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).triu(1)
+            is_causal = False
+        # Torch takes the promise only here. Elsewhere it reads the mask, which may then hold more, such as ALiBi.
+        causal = is_causal and (attn_mask is None or (key_padding_mask is None and not need_weights))
+        mask, bias = self._masks(key_padding_mask, attn_mask, causal, q, k, query.dim() == 3)
+        k, v, mask, bias = self._append_keys(k, v, mask, bias)
+        return q, k, v, mask, {"is_causal": causal, "bias": bias, "window": window}
 
     def _check_inputs(self, query: Tensor, key: Tensor, value: Tensor) -> None:
         batch = 0 if self.batch_first else 1

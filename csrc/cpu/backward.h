@@ -17,6 +17,7 @@ class Backward : Panel {
         more_grads_(arena.matrix(p.outputs > 1 ? p.panel_rows : 0, p.keys)),
         weights_(arena.matrix(p.outputs > 1 ? p.panel_rows : 0, p.keys)),
         r_(arena.matrix(kRowGroup, p.keys)),
+        logs_(arena.matrix(g_.reading && g_.reading->entropy ? kRowGroup : 0, p.keys)),
         spare_(arena.matrix(2, p.keys)),
         output_spare_(arena.matrix(p.panel_rows, p.value_width)),
         output_row_(arena.take(p.value_width)),
@@ -25,7 +26,8 @@ class Backward : Panel {
         value_sums_(g_.value, p.keys, p.value_width, 1, p.rows == p.panel_rows || shares_weights(), arena),
         mask_(g_.mask, p.keys, arena),
         bias_(g_.bias, p.keys, arena),
-        map_(g_.map, p.keys, arena) {}
+        map_(p.key_groups.data ? no_gradient_ : g_.map, p.keys, arena),
+        table_(p, g_.map, arena) {}
 
   void run(const Share& share) {
     if (shares_weights()) return run_shared(share);
@@ -58,7 +60,7 @@ class Backward : Panel {
         if (h % group == 0) value_sums_.open(batch, h / group, written);
         h == first_head ? void(run_panel()) : repeat(h);
       }
-      written = larger(written, extent);
+      written = larger(written, origin + extent);
     }
     for (int64_t to_key_head = share.first_key_head; to_key_head < share.end_key_head; ++to_key_head) {
       value_sums_.open(share.batch, to_key_head, written);
@@ -69,7 +71,7 @@ class Backward : Panel {
   void repeat(int64_t to_head) {
     choose_head(to_head);
     fetch_ahead(false);
-    value_sums_.add(products, read_output_grads(0), count, extent, ahead);
+    value_sums_.add(products, read_output_grads(0), count, origin, extent, ahead);
   }
 
   void fetch_ahead(bool scores) {
@@ -121,12 +123,13 @@ class Backward : Panel {
       if (kind(output) == Kind::zero_out || has_later_twin(output)) continue;
       has_score_grads |= run_output(output, has_score_grads);
     }
-    mask_.end_panel(at(g_.mask, 0), extent);
-    bias_.end_panel(at(g_.bias, 0), extent);
-    map_.end_panel(at(g_.map, 0), extent);
+    mask_.end_panel(at_origin(g_.mask, 0), extent);
+    bias_.end_panel(at_origin(g_.bias, 0), extent);
+    map_.end_panel(at_origin(g_.map, 0), extent);
+    table_.end_panel(batch, head, {origin, extent});
 
     if (!has_score_grads || replaces) return false;
-    key_sums_.add(score_grads_, queries, count, extent, ahead);
+    key_sums_.add(score_grads_, queries, count, origin, extent, ahead);
     if (!g_.query.data) return false;
     matmul(score_grads_.left(), keys.rows(extent).right(), rows_of(g_.query, &p.scale), count, p.width, extent, ahead);
     return true;
@@ -150,42 +153,76 @@ class Backward : Panel {
       output_grads = read_output_grads(output);
       if (to_scores) values.products(output_grads, count, extent, grads, ahead);
     } else if (to_scores) {
-      for (int64_t i = 0; i < count; ++i) copy_row(given, at(given, i), extent, grads[i]);
+      for (int64_t i = 0; i < count; ++i) {
+        given.data ? copy_row(given, at_origin(given, i), extent, grads[i])
+                   : void(std::memset(grads[i], 0, extent * sizeof(float)));  // a reading pass with no output
+      }
     }
 
     for (int64_t begin = 0; begin < count; begin += kRowGroup) {
       const int64_t end = smaller(begin + kRowGroup, count);
-      if (need & kScores) softmax_rows(begin, end, need & kTop, r_);
+      if (g_.reading && g_.reading->entropy) {
+        softmax_rows_with_logs(begin, end);
+      } else if (need & kScores) {
+        softmax_rows(begin, end, need & kTop, r_);
+      }
       for (int64_t i = begin; i < end; ++i) {
         if (to_scores) reverse_row(output, i, r_[i - begin], grads[i]);
         if (to_scores && adds) write_row(grads[i], rows[i].span, score_grads_[i], 1, true);
         if (!g_.value.data) continue;
         if (blends) {
           const Blend b = blend(kind(output), rows[i]);
-          if (b.at >= 0) value_sums_.add(b.at, output_grads[i], b.one);
+          if (b.at >= 0) value_sums_.add(origin + b.at, output_grads[i], b.one);
           eaches_[i] = b.each;
         } else {
           weigh(output, i, r_[i - begin], weights[i]);
         }
       }
     }
-    if (!blends) value_sums_.add(weights, output_grads, count, extent, ahead);
+    if (!blends) value_sums_.add(weights, output_grads, count, origin, extent, ahead);
     if (blends && spreads && g_.value.data) spread(output_grads);
     return to_scores;
+  }
+
+  // Also leaves ln r in logs_.
+  void softmax_rows_with_logs(int64_t begin, int64_t end) {
+    score_rows<false>(begin, end, r_);
+    for (int64_t i = begin; i < end; ++i) {
+      float *r = r_[i - begin], *logs = logs_[i % kRowGroup];
+      softmax<false>(rows[i], r, r, [=](int64_t j, Floats x, Floats) ATTNKERN_LAMBDA { store(logs + j, floored(x)); });
+    }
+  }
+
+  // Adds to `grad`, of the softmax's weights, what the row's statistics pass back to them. What would be the same for
+  // every key is left out, as the softmax takes it away. Returns the gradient of the log-sum-exp.
+  float add_statistics(const Reading& reading, int64_t i, float* grad) {
+    const Row& row = rows[i];
+    const float* given = floats_at(reading.row_grads, at(reading.row_grads, i));
+    const auto add_at = [&](int64_t key, float x) {
+      if (key >= origin && key < origin + row.end) grad[key - origin] += x;
+    };
+    if (reading.entropy) write_row(logs_[i % kRowGroup], row.span, grad, -given[kEntropy], true);
+    if (reading.top) add_at(static_cast<const int64_t*>(reading.top_key.data)[at(reading.top_key, i)], given[kTopWeight]);
+    if (reading.at.data) add_at(ints_at(reading.at, batch)[first + i], given[kWeightAt]);
+    if (reading.num_groups > 0) {
+      spread_by_group(given + kMass, reading.num_groups, ints_at(reading.groups, batch) + origin, row.end, spare_[0]);
+      write_row(spare_[0], row.end, grad, 1, true);
+    }
+    return given[kRowSum] * floats_at(reading.rows, at(reading.rows, i))[kRowSum];
   }
 
   // Every allowed key gets the same sum of the rows' gradients.
   void spread(Matrix output_grads) {
     matmul({eaches_, 0, 1}, output_grads.right(), {output_row_, 0}, 1, p.value_width, count, ahead);
     spell_out(rows[0], {0, 1}, nullptr, spare_[0]);
-    value_sums_.add(spare_, {output_row_, 0}, 1, extent, ahead);
+    value_sums_.add(spare_, {output_row_, 0}, 1, origin, extent, ahead);
   }
 
   // Takes `grad` from the weights that met the values back to the scores.
   void reverse_row(int64_t output, int64_t i, const float* r, float* grad) {
     const Row& row = rows[i];
     float* map_grad = spare_[1];
-    const float *product = products[i], scale = p.scale, gain = row.gain;
+    const float *product = products[i], scale = score_scale, gain = row.gain;
     const Kind chosen = kind(output);
 
     for_keys(row, [=](int64_t j, auto keys) ATTNKERN_LAMBDA { store(grad + j, keys.only(load(grad + j))); });
@@ -195,22 +232,29 @@ class Backward : Panel {
       compose_backward(row, p.op, weight, map(i), grad, map_grad);
     }
     const int32_t* from = chosen == Kind::random_permute ? source(output, i) : nullptr;
-    counterfactual_backward(chosen, row, r, from, spare_[0], grad);
+    const float lse_grad = g_.reading ? add_statistics(*g_.reading, i, grad) : 0;
+    counterfactual_backward(chosen, row, r, from, spare_[0], grad, lse_grad);
     if (on_scores) {
       const auto score = [=](int64_t j, auto keys) ATTNKERN_LAMBDA { return keys.shifted(load(product + j) * scale); };
       compose_backward(row, p.op, score, map(i), grad, map_grad);
     }
-    if (on_scores || on_weights) map_.add(at(g_.map, i), map_grad, row.span, extent);
-    mask_.add(at(g_.mask, i), grad, row.span, extent);
-    bias_.add(at(g_.bias, i), grad, row.span, extent);
+    if (on_scores || on_weights) {
+      map_.add(at_origin(g_.map, i), map_grad, row.span, extent);
+      table_.add(batch, head, first + i, map_grad, {origin, extent});
+    }
+    mask_.add(at_origin(g_.mask, i), grad, row.span, extent);
+    bias_.add(at_origin(g_.bias, i), grad, row.span, extent);
+    if (p.softcap > 0 && !replaces) softcap_backward(row, product, grad);
   }
 
   const Gradients& g_;
   const bool values_only_;
-  const Scratch score_grads_, more_grads_, weights_, r_, spare_, output_spare_;
+  const Scratch score_grads_, more_grads_, weights_, r_, logs_, spare_, output_spare_;
   float *const output_row_, *const eaches_;
   Accumulator key_sums_, value_sums_;
-  Sink mask_, bias_, map_;
+  const View no_gradient_{};
+  TermGradient mask_, bias_, map_;
+  TableGradient table_;
 };
 
 }  // namespace

@@ -44,7 +44,7 @@ inline void spell_out(const Row& row, Blend b, const float* r, float* weights) {
 
 // Takes `grad`, of a kind's weights, back to the scores, in place. `p` is spare on entry.
 inline void counterfactual_backward(Kind kind, const Row& row, const float* r, const int32_t* source, float* p,
-                                    float* grad) {
+                                    float* grad, float lse_grad) {
   if (kind == Kind::random_permute) {
     std::memcpy(p, grad, row.end * sizeof(float));
     for (int64_t j = 0; j < row.end; ++j) grad[source[j]] = p[j];
@@ -55,13 +55,13 @@ inline void counterfactual_backward(Kind kind, const Row& row, const float* r, c
     for (int64_t j = 0; j < row.span; j += kLanes) store(grad + j, is_key(j, row.top) ? load(grad + j) : others);
   }
   spell_out(row, blend(kind == Kind::zero_out_max ? kind : Kind::plain, row), r, p);
-  softmax_backward(row, p, grad);
+  softmax_backward(row, p, grad, lse_grad);
 }
 
 // `state` has absorbed the seed, the head and the row. Dropout is linear, so this is also its own backward pass.
-inline void dropout(const Row& row, uint32_t state, uint32_t threshold, float gain, float* x) {
+inline void dropout(const Row& row, int64_t origin, uint32_t state, uint32_t threshold, float gain, float* x) {
   for (int64_t j = 0; j < row.end; j += kLanes) {
-    const Ints bits = (Ints)(absorb(state, (Words)counting_from(j)) >> 8);
+    const Ints bits = (Ints)(absorb(state, (Words)counting_from(origin + j)) >> 8);
     store(x + j, bits >= static_cast<int32_t>(threshold) ? load(x + j) * gain : Floats{});
   }
 }

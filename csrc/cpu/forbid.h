@@ -1,4 +1,4 @@
-// The step `forbid`: from the mask, the bias and the causal rule to each row's allowed keys.
+// The step `forbid`: from the masks, the bias, the causal rule and the window to each row's allowed keys.
 #pragma once
 
 #include "memory.h"
@@ -8,64 +8,132 @@
 namespace attnkern {
 namespace {
 
+// The keys that some row of a panel may see. Rows and buffers count their keys from `origin`.
+struct KeyRange {
+  int64_t origin, extent;
+};
+
 class Forbidder {
  public:
   Forbidder(const Problem& p, Arena& arena)
       : p_(p),
-        by_row_(p.mask.stride[2] != 0 || p.bias.stride[2] != 0),
-        shifts_(arena.matrix(by_row_ ? p.panel_rows : 1, p.keys)),
-        spare_(arena.matrix(2, p.keys)) {}
+        has_terms_(p.mask.data || p.bias.data || p.key_mask.data),
+        starts_late_(p.first_keys.data || p.rows - 1 + p.lower_diagonal > 0),
+        by_row_(starts_late_ || p.mask.stride[2] != 0 || p.bias.stride[2] != 0),
+        shifts_(arena.matrix(by_row_ && has_terms_ ? p.panel_rows : 1, p.keys + kLanes)),
+        spare_(arena.matrix(2, p.keys)),
+        step_(arena.take(starts_late_ && !has_terms_ ? 2 * p.keys + kLanes : 0)) {}
 
-  // Describes `count` rows from `first` on, and returns how many keys they need.
-  int64_t forbid(int64_t batch, int64_t head, int64_t first, int64_t count, Row* rows) {
+  // Describes `count` rows from `first` on.
+  KeyRange forbid(int64_t batch, int64_t head, int64_t first, int64_t count, Row* rows) {
+    const int64_t origin = by_row_ ? read_each(batch, head, first, count, rows) : share(batch, head, first, count, rows);
     int64_t extent = 0;
-    for (int64_t i = 0; i < count; ++i) {
-      const int64_t visible = larger<int64_t>(0, smaller(p_.keys, first + i + p_.diagonal + 1));
-      if (by_row_) {
-        rows[i] = read(batch, head, first + i, visible, shifts_[i]);
-      } else {
-        if (i == 0) read_shared(batch, head);
-        rows[i] = shared_;
-        if (visible < shared_.end) cut(rows[i], visible);
-      }
-      extent = larger(extent, rows[i].end);
-    }
+    for (int64_t i = 0; i < count; ++i) extent = larger(extent, rows[i].end);
     for (int64_t i = 0; i < count; ++i) rows[i].span = round_up(extent, kLanes);
-    return extent;
+    return {extent > 0 ? origin : 0, extent};
   }
 
   // Two rows with equal `end` and the same version allow the same keys.
   int64_t version(const Row& row) { return !row.shift ? 0 : by_row_ ? ++version_ : version_; }
 
  private:
-  void read_shared(int64_t batch, int64_t head) {
-    const int64_t mask = offset(p_.mask, batch, head, 0), bias = offset(p_.bias, batch, head, 0);
-    if (mask == mask_offset_ && bias == bias_offset_) return;
-    mask_offset_ = mask, bias_offset_ = bias, ++version_;
-    shared_ = read(batch, head, 0, p_.keys, shifts_[0]);
+  int64_t end_of(int64_t t) const { return larger<int64_t>(0, smaller(p_.keys, t + p_.diagonal + 1)); }
+
+  int64_t begin_of(int64_t batch, int64_t t) const {
+    const int64_t given = p_.first_keys.data ? ints_at(p_.first_keys, batch)[t] : 0;
+    return smaller(larger<int64_t>(0, larger(given, t + p_.lower_diagonal)), end_of(t));
   }
 
-  Row read(int64_t batch, int64_t head, int64_t t, int64_t visible, float* shift) const {
+  // All rows read the same entries of the terms, and differ only in where they end. Returns the origin.
+  int64_t share(int64_t batch, int64_t head, int64_t first, int64_t count, Row* rows) {
+    const int64_t mask = offset(p_.mask, batch, head, 0), bias = offset(p_.bias, batch, head, 0);
+    const int64_t key_mask = offset(p_.key_mask, batch, head, 0);
+    if (mask != mask_offset_ || bias != bias_offset_ || key_mask != key_mask_offset_) {
+      mask_offset_ = mask, bias_offset_ = bias, key_mask_offset_ = key_mask, ++version_;
+      shared_ = read(batch, head, 0, 0, 0, p_.keys, shifts_[0]);
+      shared_origin_ = shared_.begin;
+      skip(shared_, shared_origin_);
+    }
+    for (int64_t i = 0; i < count; ++i) {
+      rows[i] = shared_;
+      const int64_t visible = larger<int64_t>(0, end_of(first + i) - shared_origin_);
+      if (visible < shared_.end) cut(rows[i], visible);
+    }
+    return shared_origin_;
+  }
+
+  // Returns the origin.
+  int64_t read_each(int64_t batch, int64_t head, int64_t first, int64_t count, Row* rows) {
+    int64_t from = starts_late_ ? p_.keys : 0, unseen = p_.keys;
+    for (int64_t t = first; starts_late_ && t < first + count; ++t) {
+      if (begin_of(batch, t) < end_of(t)) from = smaller(from, begin_of(batch, t));
+    }
+    for (int64_t i = 0, t = first; i < count; ++i, ++t) {
+      const int64_t begin = begin_of(batch, t), end = end_of(t);
+      rows[i] = begin < end ? read(batch, head, t, from, begin - from, end - from, shifts_[has_terms_ ? i : 0]) : Row{};
+      if (rows[i].end > 0) unseen = smaller(unseen, rows[i].begin);
+    }
+    for (int64_t i = 0; i < count; ++i) skip(rows[i], unseen);
+    return from + unseen;
+  }
+
+  // Row t, counted from the key `from`, of which the keys [begin, end) are within reach.
+  Row read(int64_t batch, int64_t head, int64_t t, int64_t from, int64_t begin, int64_t end, float* shift) {
     Row row{};
-    row.end = row.count = visible;
-    if (!p_.mask.data && !p_.bias.data) return row;
-    const float* mask = p_.mask.data ? read_row(p_.mask, offset(p_.mask, batch, head, t), visible, spare_[0]) : nullptr;
-    const float* bias = p_.bias.data ? read_row(p_.bias, offset(p_.bias, batch, head, t), visible, spare_[1]) : nullptr;
+    row.begin = begin, row.end = end, row.count = end - begin, row.is_range = true;
+    if (!has_terms_) {
+      if (begin > 0) row.shift = step(begin, end);
+      return row;
+    }
+    const auto entries = [&](const View& x, float* spare) {
+      return x.data ? read_row(x, offset(x, batch, head, t) + from * x.stride[3], end, spare) : nullptr;
+    };
+    const float *mask = entries(p_.mask, spare_[0]), *bias = entries(p_.bias, spare_[1]);
+    if (p_.key_mask.data) {
+      const uint8_t* flags = static_cast<const uint8_t*>(p_.key_mask.data) + offset(p_.key_mask, batch, 0, 0) + from;
+      for (int64_t j = 0; j < end; ++j) spare_[0][j] = !flags[j] ? -kInfinity : mask ? mask[j] : 0;
+      mask = spare_[0];
+    }
     const float threshold = p_.mask_threshold;
-    Ints end{}, count{}, shifted{};
-    for (int64_t j = 0; j < visible; j += kLanes) {
-      const Floats a = mask ? load_up_to(mask + j, visible - j) : Floats{};
-      const Floats b = bias ? load_up_to(bias + j, visible - j) : Floats{};
-      const Ints allowed = first_lanes(visible - j) & ~(a <= threshold) & ~(b <= threshold);
+    Ints last{}, count{}, shifted{};
+    for (int64_t j = 0; j < end; j += kLanes) {
+      const Floats a = mask ? load_up_to(mask + j, end - j) : Floats{};
+      const Floats b = bias ? load_up_to(bias + j, end - j) : Floats{};
+      Ints allowed = first_lanes(end - j) & ~(a <= threshold) & ~(b <= threshold) & (a + b != -kInfinity);
+      if (j < begin) allowed &= ~first_lanes(begin - j);
       store(shift + j, allowed ? a + b : splat(-kInfinity));
-      end = allowed ? counting_from(j + 1) : end;
+      last = allowed ? counting_from(j + 1) : last;
       count -= allowed;
       shifted |= allowed & (a + b != 0);
     }
-    row.end = largest(end)[0];
+    row.end = largest(last)[0];
     row.count = total(count)[0];
-    if (row.count < row.end || smallest(shifted)[0]) row.shift = shift;
+    row.begin = row.count < row.end ? first_allowed(shift) : 0;
+    row.is_range = row.count == row.end - row.begin && !smallest(shifted)[0];
+    row.shift = shift;
     return row;
+  }
+
+  // There must be one.
+  static int64_t first_allowed(const float* shift) {
+    int64_t j = 0;
+    while (shift[j] == -kInfinity && !smallest(load(shift + j) != -kInfinity)[0]) j += kLanes;
+    while (shift[j] == -kInfinity) ++j;
+    return j;
+  }
+
+  // The shifts of a row that allows [begin, end). All such rows look into one buffer, which steps from -inf to 0.
+  const float* step(int64_t begin, int64_t end) {
+    float* middle = step_ + p_.keys;
+    for (; step_before_ < begin; ++step_before_) middle[-1 - step_before_] = -kInfinity;
+    for (; step_after_ < end - begin; ++step_after_) middle[step_after_] = 0;
+    return middle - begin;
+  }
+
+  // Leaves out some keys at the front, all of which are forbidden.
+  static void skip(Row& row, int64_t keys) {
+    if (row.end > 0) row.begin -= keys, row.end -= keys;
+    row.shift = row.end == 0 || (row.is_range && row.begin == 0) ? nullptr : row.shift + keys;
   }
 
   static void cut(Row& row, int64_t visible) {
@@ -78,10 +146,12 @@ class Forbidder {
   }
 
   const Problem& p_;
-  const bool by_row_;
+  const bool has_terms_, starts_late_, by_row_;
   const Scratch shifts_, spare_;
+  float* const step_;
   Row shared_{};
-  int64_t mask_offset_ = -1, bias_offset_ = -1, version_ = 0;
+  int64_t shared_origin_ = 0, mask_offset_ = -1, bias_offset_ = -1, key_mask_offset_ = -1, version_ = 0;
+  int64_t step_before_ = 0, step_after_ = 0;  // how much of step_ has been written, on each side of its middle
 };
 
 }  // namespace

@@ -39,8 +39,8 @@ class Forward : Panel {
         softmax_rows(i, smaller(i + kRowGroup, count), all & kTop, {products[i], products.stride});
       }
     }
-    if (p.outputs == 1 && (blended & kSoftmaxOutput)) return write_alone(values.rows(extent), outputs[0]);
-    if (blended & kSoftmaxOutput) mix(products, count, values.rows(extent), rest_outputs_.target());
+    if (p.outputs == 1 && (blended & kSoftmaxOutput)) return write_alone(value_rows(), outputs[0]);
+    if (blended & kSoftmaxOutput) mix(products, count, value_rows(), rest_outputs_.target());
     const Scratch sums = blended & kValueSum ? sum_values() : value_sums_;
     for (int64_t output = 0; output < p.outputs; ++output) {
       if (needs_weights(output)) {
@@ -51,7 +51,7 @@ class Forward : Panel {
         mix(products, count, moved, mixed_.target());
         write_blend(Kind::plain, moved, mixed_, sums, outputs[output]);
       } else {
-        write_blend(kind(output), values.rows(extent), rest_outputs_, sums, outputs[output]);
+        write_blend(kind(output), value_rows(), rest_outputs_, sums, outputs[output]);
       }
     }
   }
@@ -61,7 +61,7 @@ class Forward : Panel {
   void repeat(const View& to, int64_t to_head) {
     choose_head(to_head);
     look_ahead(1, false, to, p.value);
-    on_weights ? mix(products, count, values.rows(extent), rows_of(to)) : write_alone(values.rows(extent), to);
+    on_weights ? mix(products, count, value_rows(), rows_of(to)) : write_alone(value_rows(), to);
   }
 
   // Whether an output is more than a blend of what the kinds share.
@@ -75,7 +75,7 @@ class Forward : Panel {
 
   // Where all rows share one derangement, moving the values one way is cheaper than moving the weights the other.
   Matrix move_values(int64_t output) {
-    const Matrix value = values.rows(extent);
+    const Matrix value = value_rows();
     const int32_t* from = source(output, 0);
     for (int64_t j = 0; j < extent; ++j) write_row(value[j], p.value_width, moved_values_[from[j]]);
     return {moved_values_.data, moved_values_.stride};
@@ -85,7 +85,7 @@ class Forward : Panel {
   Scratch sum_values() {
     const int64_t distinct = alike_ ? 1 : count;
     for (int64_t i = 0; i < distinct; ++i) spell_out(rows[i], {0, 1}, nullptr, weights_[i]);
-    mix(weights_, distinct, values.rows(extent), value_sums_.target());
+    mix(weights_, distinct, value_rows(), value_sums_.target());
     return {value_sums_.data, alike_ ? 0 : value_sums_.stride};
   }
 
@@ -121,9 +121,10 @@ class Forward : Panel {
     // The last output may overwrite r, which spares the cache a second panel.
     const Scratch weights = output + 1 == p.outputs ? products : weights_;
     for (int64_t i = 0; i < count; ++i) weigh(output, i, products[i], weights[i]);
-    if (p.value.data) return mix(weights, count, values.rows(extent), rows_of(to));
-    for (int64_t i = 0; i < count; ++i) write_row(weights[i], extent, floats_at(to, at(to, i)));
-    clear(to, extent);
+    if (p.value.data) return mix(weights, count, value_rows(), rows_of(to));
+    for (int64_t i = 0; i < count; ++i) write_row(weights[i], extent, floats_at(to, at(to, i)) + origin);
+    for (int64_t i = 0; origin > 0 && i < count; ++i) clear_row(to, i, 0, origin);
+    clear(to, origin + extent);
   }
 
   void clear(const View& to, int64_t from_column) const {

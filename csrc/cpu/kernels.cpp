@@ -4,6 +4,7 @@
 
 #include "backward.h"
 #include "forward.h"
+#include "read.h"
 
 #define ATTNKERN_QUOTE(name) #name
 #define ATTNKERN_NAME(name) ATTNKERN_QUOTE(name)
@@ -18,16 +19,28 @@ size_t scratch_size(const Arguments&... arguments) {
   return arena.used();
 }
 
-void forward(const Problem& p, const View* outputs, int64_t first_panel, int64_t end_panel, void* scratch) {
-  Arena arena(scratch);
-  Forward pass(p, arena);
+// Calls visit(batch, head, first row, end row) for each panel.
+template <typename Visit>
+ATTNKERN_INLINE void for_panels(const Problem& p, int64_t first_panel, int64_t end_panel, Visit visit) {
   const int64_t per_head = (p.rows + p.panel_rows - 1) / p.panel_rows;
   for (int64_t panel = first_panel; panel < end_panel; ++panel) {
     const int64_t batch = panel / (p.heads * per_head), place = panel % (p.heads * per_head);
     const int64_t head = p.heads_alike ? place % p.heads : place / per_head;
     const int64_t row = (p.heads_alike ? place / p.heads : place % per_head) * p.panel_rows;
-    pass.run(outputs, batch, head, row, smaller(row + p.panel_rows, p.rows));
+    visit(batch, head, row, smaller(row + p.panel_rows, p.rows));
   }
+}
+
+void forward(const Problem& p, const View* outputs, int64_t first_panel, int64_t end_panel, void* scratch) {
+  Arena arena(scratch);
+  Forward pass(p, arena);
+  for_panels(p, first_panel, end_panel, [&](auto... panel) { pass.run(outputs, panel...); });
+}
+
+void read(const Problem& p, const Reading& reading, int64_t first_panel, int64_t end_panel, void* scratch) {
+  Arena arena(scratch);
+  Reader pass(p, reading, arena);
+  for_panels(p, first_panel, end_panel, [&](auto... panel) { pass.run(panel...); });
 }
 
 void backward(const Problem& p, const Gradients& gradients, const Share& share, void* scratch) {
@@ -38,6 +51,7 @@ void backward(const Problem& p, const Gradients& gradients, const Share& share, 
 }  // namespace
 
 const Kernels ATTNKERN_ISA = {ATTNKERN_NAME(ATTNKERN_ISA), scratch_size<Forward, Problem>, forward,
+                              scratch_size<Reader, Problem, Reading>, read,
                               scratch_size<Backward, Problem, Gradients>, backward};
 
 }  // namespace attnkern

@@ -104,7 +104,8 @@ inline Matrix read_rows(const View& x, int64_t offset, int64_t rows, int64_t wid
   return {spare.data, spare.stride};
 }
 
-// The keys or the values of one head, prepared only as far as they are asked for: a padded tail is never read.
+// The keys or the values of one head, prepared only as far as they are asked for: what lies before a window, or in a
+// padded tail, is never read.
 class Operand {
  public:
   Operand(const View& x, int64_t length, int64_t width, bool read_often, Arena& arena)
@@ -114,13 +115,43 @@ class Operand {
         copy_(arena.matrix(length, width)),
         packed_(arena.take(read_often ? round_up(length, kTileColumns) * width : 0)) {}
 
-  void choose(int64_t batch, int64_t head) {
-    const int64_t start = offset(x_, batch, head, 0);
-    if (start != start_) copied_ = packed_rows_ = 0;
-    start_ = start;
+  // What has been prepared is kept if the rows that are wanted, from `origin` on, continue it.
+  void choose(int64_t batch, int64_t head, int64_t origin) {
+    const int64_t head_start = offset(x_, batch, head, 0);
+    if (head_start != head_start_ || origin < first_ || origin > first_ + larger(copied_, packed_rows_)) {
+      head_start_ = head_start, first_ = origin, copied_ = packed_rows_ = 0;
+    }
+    start_ = head_start + first_ * x_.stride[2], skipped_ = origin - first_;
   }
 
+  // `count` rows from the origin on.
   Matrix rows(int64_t count) {
+    const Matrix all = from_first(skipped_ + count);
+    return {all[skipped_], all.stride};
+  }
+
+  // to[i][j] = a[i] · row j, for `count` rows from the origin on.
+  void products(Matrix a, int64_t a_rows, int64_t count, Scratch to, Lookahead& ahead) {
+    if (!read_often_) return dot_products(a, rows(count), to, a_rows, count, width_);
+    if (const int64_t end = skipped_ + count; packed_rows_ < end) {
+      const int64_t first = packed_rows_ / kLanes * kLanes;
+      const Matrix all = holds_float_rows(x_) ? Matrix{floats_at(x_, start_), x_.stride[2]} : from_first(end);
+      pack_transposed({all[first], all.stride}, first, end, width_, packed_);
+      packed_rows_ = end;
+    }
+    const auto multiply = [&](int64_t j, int64_t columns) {
+      const int64_t row = skipped_ + j, strip_size = width_ * kTileColumns;
+      const Right packed{packed_ + row / kTileColumns * strip_size + row % kTileColumns, kTileColumns, strip_size};
+      matmul(a.left(), packed, to.target().from(0, j), a_rows, columns, width_, ahead);
+    };
+    if (skipped_ % kTileColumns == 0) return multiply(0, round_up(count, kLanes));
+    const int64_t rest_of_strip = smaller(count, kTileColumns - skipped_ % kTileColumns);
+    multiply(0, rest_of_strip);
+    if (count > rest_of_strip) multiply(rest_of_strip, round_up(count - rest_of_strip, kLanes));
+  }
+
+ private:
+  Matrix from_first(int64_t count) {
     const int64_t done = smaller(copied_, count);
     const Matrix rest = read_rows(x_, start_ + done * x_.stride[2], count - done, width_, {copy_[done], copy_.stride},
                                   read_often_);
@@ -128,26 +159,14 @@ class Operand {
     return {rest.data - done * rest.stride, rest.stride};
   }
 
-  // to[i][j] = a[i] · row j, for j < count.
-  void products(Matrix a, int64_t a_rows, int64_t count, Scratch to, Lookahead& ahead) {
-    if (!read_often_) return dot_products(a, rows(count), to, a_rows, count, width_);
-    if (packed_rows_ < count) {
-      const int64_t first = packed_rows_ / kLanes * kLanes;
-      const Matrix all = holds_float_rows(x_) ? Matrix{floats_at(x_, start_), x_.stride[2]} : rows(count);
-      pack_transposed({all[first], all.stride}, first, count, width_, packed_);
-      packed_rows_ = count;
-    }
-    const Right packed{packed_, kTileColumns, width_ * kTileColumns};
-    matmul(a.left(), packed, to.target(), a_rows, round_up(count, kLanes), width_, ahead);
-  }
-
- private:
   const View& x_;
   const int64_t width_;
   const bool read_often_;
   const Scratch copy_;
   float* const packed_;
-  int64_t start_ = -1, copied_ = 0, packed_rows_ = 0;
+  int64_t head_start_ = -1, start_ = 0;   // offsets: of the head, and of its row first_
+  int64_t first_ = 0, skipped_ = 0;       // the first row that is prepared, and how far the origin lies after it
+  int64_t copied_ = 0, packed_rows_ = 0;  // from first_ on
 };
 
 }  // namespace

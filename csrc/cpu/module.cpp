@@ -33,7 +33,7 @@ const std::vector<const Kernels*>& usable() {
   return all;
 }
 
-// Both passes of the calls that have the settings of one. Whatever they write must be float32.
+// The passes of the calls that have the settings of one. Whatever they write must be float32.
 class Passes {
  public:
   // `threads` is called for their number, where more than one would help.
@@ -50,17 +50,49 @@ class Passes {
 
   void backward(py::handle call, py::handle grads, py::handle /* outputs */, py::handle /* stats */,
                 py::handle into) const {
+    const std::vector<View> from = views_from_python(grads);
+    differentiate(problem(call), from.data(), nullptr, into);
+  }
+
+  void read(py::handle call, py::handle wanted, py::handle output, py::handle /* stats */, py::handle readings) const {
+    Problem p = problem(call);
+    p.heads_alike = false;
+    Reading r = reading(wanted, readings.attr("rows"), readings.attr("top_key"));
+    r.output = view_from_python(output);
+    if (r.received) r.received_sums = view_from_python(readings.attr("received"));
+    const int threads = count_threads(p);
+    const py::gil_scoped_release released;
+    run_read(kernels_, p, r, threads);
+  }
+
+  void read_backward(py::handle call, py::handle wanted, py::handle grad, py::handle row_grads, py::handle /* output */,
+                     py::handle /* stats */, py::handle rows, py::handle top_key, py::handle into) const {
+    Problem p = problem(call);
+    p.heads_alike = false;
+    Reading r = reading(wanted, rows, top_key);
+    r.row_grads = view_from_python(row_grads);
+    const View from = view_from_python(grad);
+    differentiate(p, &from, &r, into);
+  }
+
+ private:
+  static Reading reading(py::handle wanted, py::handle rows, py::handle top_key) {
+    Reading r{};
+    static_cast<Read&>(r) = read_from_python(wanted);
+    r.rows = view_from_python(rows);
+    if (r.top) r.top_key = view_from_python(top_key);
+    return r;
+  }
+
+  void differentiate(const Problem& p, const View* from, const Reading* reading, py::handle into) const {
     static const Name query("query"), key("key"), value("value"), mask("mask"), bias("bias"), map("map");
     const auto to = [into](const Name& name) { return view_from_python(name.read(into)); };
-    const Problem p = problem(call);
-    const std::vector<View> from = views_from_python(grads);
-    const Gradients gradients{from.data(), to(query), to(key), to(value), to(mask), to(bias), to(map)};
+    const Gradients gradients{from, to(query), to(key), to(value), to(mask), to(bias), to(map), reading};
     const int threads = count_threads(p);
     const py::gil_scoped_release released;
     run_backward(kernels_, p, gradients, threads);
   }
 
- private:
   Problem problem(py::handle call) const {
     Problem p{};
     static_cast<Call&>(p) = reader_.read(call);
@@ -97,7 +129,9 @@ PYBIND11_MODULE(_cpu_kernels, module) {
   py::class_<attnkern::Passes>(module, "Passes", py::module_local())
       .def(py::init<py::handle, const py::tuple&, size_t, py::function>())
       .def("forward", &attnkern::Passes::forward)
-      .def("backward", &attnkern::Passes::backward);
+      .def("backward", &attnkern::Passes::backward)
+      .def("read", &attnkern::Passes::read)
+      .def("read_backward", &attnkern::Passes::read_backward);
   module.def("signature", attnkern::signature);
   module.def("instruction_sets", attnkern::instruction_sets);
 }

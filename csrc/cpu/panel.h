@@ -4,7 +4,7 @@
 
 #include "counterfactual.h"
 #include "derangement.h"
-#include "forbid.h"
+#include "groups.h"
 
 namespace attnkern {
 namespace {
@@ -20,7 +20,9 @@ class Panel {
         values(p.value, p.keys, p.value_width, packs, arena),
         rows(arena.take<Row>(p.panel_rows)),
         products(arena.matrix(p.panel_rows, p.keys)),
+        score_scale(p.softcap > 0 ? p.softcap : p.scale),
         forbidder_(p, arena),
+        group_rows_(p, arena),
         deranger_(p.permute_seeds ? p.outputs : 0, p.keys, arena),
         query_spare_(arena.matrix(p.panel_rows, p.width)),
         map_spare_(arena.take(p.keys)),
@@ -29,18 +31,19 @@ class Panel {
   // Moves to another panel, and takes the step `forbid`.
   void open(int64_t to_batch, int64_t to_head, int64_t first_row, int64_t end_row) {
     batch = to_batch, first = first_row, count = end_row - first_row;
+    const KeyRange range = forbidder_.forbid(batch, to_head, first, count, rows);
+    origin = range.origin, extent = range.extent;
     choose_head(to_head);
-    extent = forbidder_.forbid(batch, head, first, count, rows);
     on_scores = p.compose_heads[head] && !p.on_weights;
     on_weights = p.compose_heads[head] && p.on_weights;
     replaces = p.compose_heads[head] && p.op == Op::replace;
-    if (p.compose_heads[head]) ahead.add(p.map, at(p.map, 0), count, extent);
+    if (p.compose_heads[head] && !p.key_groups.data) ahead.add(p.map, at_origin(p.map, 0), count, extent);
   }
 
   void choose_head(int64_t to_head) {
     head = to_head, key_head = head / (p.heads / p.key_heads);
-    keys.choose(batch, key_head);
-    values.choose(batch, key_head);
+    keys.choose(batch, key_head, origin);
+    values.choose(batch, key_head, origin);
     ahead.clear();
   }
 
@@ -57,7 +60,7 @@ class Panel {
     }
     if (b < p.batch && packs) {
       const int64_t height = smaller(p.panel_rows, p.rows - t), group = p.heads / p.key_heads;
-      const int64_t new_keys = t == 0 && h % group == 0 ? extent : 0;
+      const int64_t new_keys = t == 0 && h % group == 0 && origin == 0 ? extent : 0;
       if (scores) ahead.add(p.key, offset(p.key, b, h / group, 0), new_keys, p.width);
       if (scores) ahead.add(p.query, offset(p.query, b, h, t), height, p.width);
       ahead.add(by_row, offset(by_row, b, h, t), height, p.value_width);
@@ -81,6 +84,11 @@ class Panel {
 
   int64_t at(const View& x, int64_t i) const { return offset(x, batch, head, first + i); }
 
+  // For a tensor with a column for each key.
+  int64_t at_origin(const View& x, int64_t i) const { return at(x, i) + origin * x.stride[3]; }
+
+  Matrix value_rows() { return values.rows(extent); }
+
   Target rows_of(const View& x, const float* gains = nullptr, int64_t gain_stride = 0) const {
     return {floats_at(x, at(x, 0)), x.stride[2], gains, gain_stride};
   }
@@ -89,12 +97,16 @@ class Panel {
     std::memset(floats_at(x, at(x, i)) + from_column, 0, (end_column - from_column) * sizeof(float));
   }
 
-  const float* map(int64_t i) { return read_row(p.map, at(p.map, i), rows[i].end, map_spare_); }
+  const float* map(int64_t i) {
+    if (p.key_groups.data) return group_rows_.row(batch, head, first + i, {origin, extent});
+    return read_row(p.map, at_origin(p.map, i), rows[i].end, map_spare_);
+  }
 
-  // Fills `products` with q·k, and returns the queries.
+  // Fills `products` with what `score_scale` turns into the scores, and returns the queries.
   Matrix multiply_keys() {
     const Matrix queries = read_rows(p.query, at(p.query, 0), count, p.width, query_spare_, packs);
     keys.products(queries, count, extent, products, ahead);
+    for (int64_t i = 0; p.softcap > 0 && i < count; ++i) softcap(rows[i], p.scale / p.softcap, products[i]);
     return queries;
   }
 
@@ -102,6 +114,14 @@ class Panel {
   void softmax_rows(int64_t begin, int64_t end, bool split, Scratch r) {
     if (replaces && on_weights) return;  // a gain of 0 stays in each row, and nothing reads r
     split ? softmax_rows<true>(begin, end, r) : softmax_rows<false>(begin, end, r);
+  }
+
+  // The first half of that, which leaves the scores in r.
+  template <bool Split>
+  void score_rows(int64_t begin, int64_t end, Scratch r) {
+    for (int64_t i = begin; i < end; ++i) {
+      score<Split>(rows[i], products[i], score_scale, p.op, on_scores ? map(i) : nullptr, r[i - begin]);
+    }
   }
 
   const int32_t* source(int64_t output, int64_t i) {
@@ -127,7 +147,7 @@ class Panel {
   void drop(int64_t i, float* x) const {
     if (!p.dropout_seeds) return;
     const uint32_t of_head = absorb(absorb_seed(p.dropout_seeds[batch]), static_cast<uint32_t>(head));
-    dropout(rows[i], absorb(of_head, static_cast<uint32_t>(first + i)), p.dropout_threshold, p.dropout_gain, x);
+    dropout(rows[i], origin, absorb(of_head, static_cast<uint32_t>(first + i)), p.dropout_threshold, p.dropout_gain, x);
   }
 
   const Problem& p;
@@ -135,26 +155,28 @@ class Panel {
   Operand keys, values;
   Row* const rows;
   const Scratch products;
+  const float score_scale;
   Lookahead ahead;
 
   int64_t batch = 0, head = 0, key_head = 0, first = 0, count = 0;
-  int64_t extent = 0;                          // no row of the panel sees a key from here on
+  int64_t origin = 0, extent = 0;              // the panel's rows see only the `extent` keys from `origin` on
   bool on_scores = false, on_weights = false;  // where this head composes the map
   bool replaces = false;                       // so that q·k does not matter
 
  private:
   template <bool Split>
   void softmax_rows(int64_t begin, int64_t end, Scratch r) {
+    score_rows<Split>(begin, end, r);
+    const bool reads_map = (on_scores || on_weights) && holds_float_rows(p.map) && !p.key_groups.data;
     for (int64_t i = begin; i < end; ++i) {
-      score<Split>(rows[i], products[i], p.scale, p.op, on_scores ? map(i) : nullptr, r[i - begin]);
-    }
-    for (int64_t i = begin; i < end; ++i) {
-      const bool fetches = (on_scores || on_weights) && holds_float_rows(p.map) && first + i + kRowGroup < p.rows;
-      softmax<Split>(rows[i], r[i - begin], fetches ? floats_at(p.map, at(p.map, i + kRowGroup)) : r[i - begin]);
+      const bool fetches = reads_map && first + i + kRowGroup < p.rows;
+      const float* soon = fetches ? floats_at(p.map, at_origin(p.map, i + kRowGroup)) : r[i - begin];
+      softmax<Split>(rows[i], r[i - begin], soon, [](int64_t, Floats, Floats) {});
     }
   }
 
   Forbidder forbidder_;
+  GroupRows group_rows_;
   Deranger deranger_;
   const Scratch query_spare_;
   float *const map_spare_, *const unmoved_;

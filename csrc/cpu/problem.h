@@ -17,10 +17,17 @@ struct Problem : Call {
   int64_t panel_rows;     // query rows whose scores are held at once
 };
 
+// A reading pass, and its results. Whatever was not asked for is absent.
+struct Reading : Read {
+  View output, rows, top_key, received_sums;
+  View row_grads;  // in the backward pass, which also reads `rows` and `top_key`
+};
+
 // Whatever a kernel writes is float32, with a last stride of 1 (or 0, on an axis of size 1).
 struct Gradients {
   const View* outputs;  // [outputs]; read, not written
   View query, key, value, mask, bias, map;
+  const Reading* reading;  // null unless the forward pass was a reading pass
 };
 
 // Some query rows of all the heads that read some key heads. The first share of a key head sets the gradients of its
@@ -35,6 +42,8 @@ struct Kernels {
   size_t (*forward_scratch)(const Problem&);
   // Panels are numbered through [batch, heads, rows / panel_rows]; under heads_alike the last two swap.
   void (*forward)(const Problem&, const View* outputs, int64_t first_panel, int64_t end_panel, void* scratch);
+  size_t (*read_scratch)(const Problem&, const Reading&);
+  void (*read)(const Problem&, const Reading&, int64_t first_panel, int64_t end_panel, void* scratch);
   size_t (*backward_scratch)(const Problem&, const Gradients&);
   void (*backward)(const Problem&, const Gradients&, const Share&, void* scratch);
 };

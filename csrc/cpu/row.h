@@ -1,4 +1,4 @@
-// One query row: which keys it may see, and how to walk over them.
+// One query row: which keys it may see, and how to walk over them. Keys are counted from its panel's origin.
 #pragma once
 
 #include "simd.h"
@@ -9,7 +9,9 @@ namespace {
 struct Row {
   // From the step `forbid`.
   const float* shift;  // bias plus float mask, and -inf at a forbidden key; null if that is 0 all the way to `end`
+  int64_t begin;       // the first allowed key
   int64_t end;         // one past the last allowed key, so 0 if there is none
+  bool is_range;       // whether all between them are allowed, with nothing added
   int64_t span;        // the whole vectors that cover every row of the panel
   int64_t count;       // n, the number of allowed keys
 

@@ -31,10 +31,10 @@ inline bool heads_alike(const Problem& p) {
 }
 
 // Threads, each with scratch memory. It is all allocated first, since nothing may throw in a parallel region.
-class Team {
+class Workers {
  public:
-  Team(int64_t size, size_t scratch_bytes) {
-    for (int64_t member = 0; member < size; ++member) {
+  Workers(int64_t size, size_t scratch_bytes) {
+    for (int64_t worker = 0; worker < size; ++worker) {
       scratch_.emplace_back(std::malloc(scratch_bytes + 64), std::free);
       if (!scratch_.back()) throw std::bad_alloc();
     }
@@ -43,25 +43,25 @@ class Team {
   // Calls work(task, scratch) for each task, in any order.
   template <typename Work>
   void run(int64_t tasks, Work work) const {
-    std::atomic<int64_t> next_task{0}, next_member{0};
-    const auto member = [&] {
-      const auto address = reinterpret_cast<uintptr_t>(scratch_[next_member++].get());
+    std::atomic<int64_t> next_task{0}, next_worker{0};
+    const auto worker = [&] {
+      const auto address = reinterpret_cast<uintptr_t>(scratch_[next_worker++].get());
       void* scratch = reinterpret_cast<void*>((address + 63) / 64 * 64);
       for (int64_t task = next_task++; task < tasks; task = next_task++) work(task, scratch);
     };
     const int size = static_cast<int>(scratch_.size());
-    if (size == 1) return member();
+    if (size == 1) return worker();
 #if defined(_OPENMP)
 #pragma omp parallel num_threads(size)  // torch's own pool
-    member();
+    worker();
 #else
     std::vector<std::thread> others;
     others.reserve(size);
     try {
-      for (int i = 1; i < size; ++i) others.emplace_back(member);
+      for (int i = 1; i < size; ++i) others.emplace_back(worker);
     } catch (const std::system_error&) {  // the threads that did start take all the tasks
     }
-    member();
+    worker();
     for (std::thread& other : others) other.join();
 #endif
   }
@@ -78,17 +78,28 @@ inline int64_t useful_threads(const Problem& p, int64_t threads) {
   return parts < 4 ? 1 : static_cast<int64_t>(std::min(parts, static_cast<double>(threads)));
 }
 
-inline void run_forward(const Kernels& kernels, const Problem& p, const View* outputs, int64_t threads) {
+// Calls work(first panel, end panel, scratch) for runs of panels that together are all of them.
+template <typename Work>
+void run_panels(const Problem& p, int64_t threads, size_t scratch_bytes, bool keeps_heads_whole, Work work) {
   const int64_t per_head = divide_up(p.rows, p.panel_rows), panels = p.batch * p.heads * per_head;
-  threads = std::min(useful_threads(p, threads), panels);
+  threads = std::min(useful_threads(p, threads), keeps_heads_whole ? p.batch * p.heads : panels);
   // Several tasks a thread even out sentences of unequal length. Whole heads avoid packing keys twice, and heads
   // that are alike stay together to share their weights.
   int64_t step = threads == 1 ? panels : divide_up(panels, 8 * threads);
   const int64_t whole = p.heads_alike ? p.heads : per_head;
-  if (panels / whole >= 4 * threads) step = divide_up(step, whole) * whole;
-  Team(threads, kernels.forward_scratch(p)).run(divide_up(panels, step), [&](int64_t task, void* scratch) {
-    kernels.forward(p, outputs, task * step, std::min(panels, (task + 1) * step), scratch);
+  if (keeps_heads_whole || panels / whole >= 4 * threads) step = divide_up(step, whole) * whole;
+  Workers(threads, scratch_bytes).run(divide_up(panels, step), [&](int64_t task, void* scratch) {
+    work(task * step, std::min(panels, (task + 1) * step), scratch);
   });
+}
+
+inline void run_forward(const Kernels& kernels, const Problem& p, const View* outputs, int64_t threads) {
+  run_panels(p, threads, kernels.forward_scratch(p), false, [&](auto... run) { kernels.forward(p, outputs, run...); });
+}
+
+inline void run_read(const Kernels& kernels, const Problem& p, const Reading& reading, int64_t threads) {
+  const size_t scratch_bytes = kernels.read_scratch(p, reading);
+  run_panels(p, threads, scratch_bytes, reading.received, [&](auto... run) { kernels.read(p, reading, run...); });
 }
 
 // The most key heads that one task can take while the tasks still divide well among the threads.
@@ -118,7 +129,7 @@ inline void run_backward(const Kernels& kernels, const Problem& p, const Gradien
 
   const int64_t bands = ties_rows ? 1 : std::min({threads, units, divide_up(p.rows, 16)});
   if (bands <= tasks) {
-    Team(std::min(threads, tasks), scratch_bytes).run(tasks, [&](int64_t task, void* scratch) {
+    Workers(std::min(threads, tasks), scratch_bytes).run(tasks, [&](int64_t task, void* scratch) {
       const int64_t head_tasks = p.key_heads / heads, batch = task / head_tasks, head = task % head_tasks * heads;
       for (int64_t b = batch; b < batch + batches; ++b) {
         kernels.backward(p, g, {b, head, head + heads, 0, p.rows, true}, scratch);
@@ -128,9 +139,9 @@ inline void run_backward(const Kernels& kernels, const Problem& p, const Gradien
   }
   // Too few tasks are left, as with one long sentence and a map that its heads share. Cut the rows into bands and the
   // key heads into as many groups, and in each round give every group another band: a Latin square.
-  const Team team(bands, scratch_bytes);
+  const Workers workers(bands, scratch_bytes);
   for (int64_t round = 0; round < bands; ++round) {
-    team.run(bands, [&](int64_t group, void* scratch) {
+    workers.run(bands, [&](int64_t group, void* scratch) {
       const int64_t band = (group + round) % bands, first = p.rows * band / bands, end = p.rows * (band + 1) / bands;
       for (int64_t unit = group; unit < units; unit += bands) {
         const int64_t head = unit % p.key_heads;

@@ -137,9 +137,12 @@ ATTNKERN_INLINE Floats totals(Floats (&square)[kLanes]) {
   return square[0];
 }
 
+// Below this e^x is 0, since the exponent's bits are. NaN stays NaN.
+ATTNKERN_INLINE Floats floored(Floats x) { return larger(splat(-88), x); }
+
 // e^x for x <= 0, to about one unit in the last place. It is 0 below -87.7, and NaN stays NaN. Each result is a long
-// chain of dependent instructions, so several are computed in step.
-template <int N>
+// chain of dependent instructions, so several are computed in step. With LessOne it is e^x - 1, as exact near 0.
+template <bool LessOne = false, int N>
 ATTNKERN_INLINE void exponentiate(Floats (&x)[N]) {
   constexpr float kRounder = 0x1.8p23f + 127;  // adding it leaves round(y) + 127, a float's exponent, in the low bits
   constexpr float kLn2High = 0x1.62ep-1f, kLn2Low = 3.19461833e-5f;
@@ -148,19 +151,30 @@ ATTNKERN_INLINE void exponentiate(Floats (&x)[N]) {
   Floats power[N], r[N];
   ATTNKERN_UNROLL
   for (int i = 0; i < N; ++i) {
-    const Floats clamped = larger(splat(-88), x[i]);  // where the exponent's bits, and so the power, are 0
+    const Floats clamped = floored(x[i]);
     const Floats rounded = clamped * 1.44269504f + kRounder, n = rounded - kRounder;
     power[i] = (Floats)((Words)rounded << 23);
     r[i] = clamped - n * kLn2High - n * kLn2Low;
     x[i] = splat(kSeries[0]);
   }
   ATTNKERN_UNROLL
-  for (int term = 1; term < 7; ++term) {
+  for (int term = 1; term < 7 - LessOne; ++term) {
     ATTNKERN_UNROLL
     for (int i = 0; i < N; ++i) x[i] = x[i] * r[i] + kSeries[term];
   }
   ATTNKERN_UNROLL
-  for (int i = 0; i < N; ++i) x[i] *= power[i];
+  for (int i = 0; i < N; ++i) x[i] = LessOne ? x[i] * r[i] * power[i] + (power[i] - 1) : x[i] * power[i];
+}
+
+template <int N>
+ATTNKERN_INLINE void hyperbolic_tangent(Floats (&x)[N]) {
+  constexpr uint32_t kSign = 0x80000000u;
+  Floats e[N];
+  ATTNKERN_UNROLL
+  for (int i = 0; i < N; ++i) e[i] = (Floats)((Words)x[i] | kSign) * 2;  // -2|x|
+  exponentiate<true>(e);
+  ATTNKERN_UNROLL
+  for (int i = 0; i < N; ++i) x[i] = (Floats)(((Words)(e[i] / (e[i] + 2)) & ~kSign) | ((Words)x[i] & kSign));
 }
 
 }  // namespace

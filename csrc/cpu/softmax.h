@@ -22,6 +22,34 @@ ATTNKERN_INLINE void with_op(Op op, Body body) {
   }
 }
 
+// Calls visit(first key, the number of vectors as a type) for a row's span, several vectors at a time.
+template <typename Visit>
+ATTNKERN_INLINE void in_steps(int64_t span, Visit visit) {
+  int64_t j = 0;
+  for (; j + 4 * kLanes <= span; j += 4 * kLanes) visit(j, std::integral_constant<int, 4>{});
+  for (; j < span; j += kLanes) visit(j, std::integral_constant<int, 1>{});
+}
+
+// Turns each product x into tanh(gain * x). The cap itself then takes the place of the scale.
+inline void softcap(const Row& row, float gain, float* products) {
+  in_steps(row.span, [=](int64_t j, auto vectors) ATTNKERN_LAMBDA {
+    Floats x[decltype(vectors)::value];
+    ATTNKERN_UNROLL
+    for (int i = 0; i < decltype(vectors)::value; ++i) x[i] = load(products + j + i * kLanes) * gain;
+    hyperbolic_tangent(x);
+    ATTNKERN_UNROLL
+    for (int i = 0; i < decltype(vectors)::value; ++i) store(products + j + i * kLanes, x[i]);
+  });
+}
+
+// Takes `grad`, of the capped scores, back to the uncapped ones, in place. `tangents` is what `softcap` left.
+inline void softcap_backward(const Row& row, const float* tangents, float* grad) {
+  for_keys(row, [=](int64_t j, auto keys) ATTNKERN_LAMBDA {
+    const Floats t = load(tangents + j);
+    store(grad + j, keys.only(load(grad + j) * (1 - t * t)));
+  });
+}
+
 // Writes the final scores, -inf at forbidden keys, and finds the base. `compose` is (x, first key, keys) -> x.
 template <bool Split, typename Compose>
 ATTNKERN_INLINE void score_with(Row& row, const float* products, float scale, float* scores, Compose compose) {
@@ -61,30 +89,26 @@ ATTNKERN_INLINE void score(Row& row, const float* products, float scale, Op op, 
 }
 
 // Turns the scores into r, in place. That leaves the memory bus idle, so it fetches the row `soon` meanwhile.
-template <bool Split>
-ATTNKERN_INLINE void softmax(Row& row, float* scores, const float* soon) {
+// watch(first key, scores less the base, r) is shown each vector.
+template <bool Split, typename Watch>
+ATTNKERN_INLINE void softmax(Row& row, float* scores, const float* soon, Watch watch) {
   const Floats base = splat(row.base);
-  const int64_t span = row.span;
   Floats sum{};
-  int64_t j = 0;
-  const auto run = [&](auto vectors) ATTNKERN_LAMBDA {
+  in_steps(row.span, [&](int64_t j, auto vectors) ATTNKERN_LAMBDA {
     constexpr int kVectors = decltype(vectors)::value;
-    for (; j + kVectors * kLanes <= span; j += kVectors * kLanes) {
-      Floats r[kVectors], part{};
-      ATTNKERN_UNROLL
-      for (int i = 0; i < kVectors; ++i) r[i] = load(scores + j + i * kLanes) - base;
-      exponentiate(r);
-      ATTNKERN_UNROLL
-      for (int i = 0; i < kVectors; ++i) {
-        if (i * kLanes % 16 == 0) __builtin_prefetch(soon + j + i * kLanes, 0, 2);
-        store(scores + j + i * kLanes, r[i]);
-        part = i == 0 ? r[i] : part + r[i];
-      }
-      sum += part;
+    Floats r[kVectors], part{};
+    ATTNKERN_UNROLL
+    for (int i = 0; i < kVectors; ++i) r[i] = load(scores + j + i * kLanes) - base;
+    exponentiate(r);
+    ATTNKERN_UNROLL
+    for (int i = 0; i < kVectors; ++i) {
+      if (i * kLanes % 16 == 0) __builtin_prefetch(soon + j + i * kLanes, 0, 2);
+      watch(j + i * kLanes, load(scores + j + i * kLanes) - base, r[i]);
+      store(scores + j + i * kLanes, r[i]);
+      part = i == 0 ? r[i] : part + r[i];
     }
-  };
-  run(std::integral_constant<int, 4>{});
-  run(std::integral_constant<int, 1>{});
+    sum += part;
+  });
   row.sum = total(sum)[0];
   if constexpr (Split) {
     if (row.lead == -kInfinity) {  // no score is finite
@@ -127,11 +151,11 @@ ATTNKERN_INLINE void compose_backward(const Row& row, Op op, Operand x, const fl
   });
 }
 
-// Takes `grad`, of the softmax's result `p`, back to the scores, in place.
-inline void softmax_backward(const Row& row, const float* p, float* grad) {
+// Takes `grad`, of the softmax's result `p`, back to the scores, in place. `lse_grad` is the log-sum-exp's.
+inline void softmax_backward(const Row& row, const float* p, float* grad, float lse_grad) {
   Floats sum{};
   for (int64_t j = 0; j < row.span; j += kLanes) sum += load(p + j) * load(grad + j);
-  sum = total(sum);
+  sum = total(sum) - lse_grad;
   for_keys(row, [=](int64_t j, auto keys) ATTNKERN_LAMBDA {
     store(grad + j, keys.only(load(p + j) * (load(grad + j) - sum)));
   });

@@ -7,9 +7,9 @@ namespace attnkern {
 namespace {
 
 // Adds rows of a score-shaped gradient into a tensor that may broadcast over any axis.
-class Sink {
+class TermGradient {
  public:
-  Sink(const View& to, int64_t keys, Arena& arena) : to_(to), pending_(arena.take(round_up(keys, kLanes))) {}
+  TermGradient(const View& to, int64_t keys, Arena& arena) : to_(to), pending_(arena.take(round_up(keys, kLanes))) {}
 
   void add(int64_t offset, const float* row, int64_t span, int64_t extent) {
     if (!to_.data) return;
@@ -57,16 +57,18 @@ class Accumulator {
     written_ = written, filled_ = in_place_ ? written : 0;
   }
 
-  // Adds panelᵀ · right.
-  void add(Scratch panel, Matrix right, int64_t count, int64_t extent, Lookahead& ahead) {
+  // Adds panelᵀ · right to the keys from `origin` on.
+  void add(Scratch panel, Matrix right, int64_t count, int64_t origin, int64_t extent, Lookahead& ahead) {
     if (!to_.data) return;
-    const int64_t old = smaller(filled_, extent);
+    clear(sums_, filled_, origin);
+    const int64_t old = smaller(filled_ - origin, extent);
     for (int64_t j = 0; j < extent;) {  // in blocks whose part of the panel stays in L1
       const int64_t end = smaller(j + 16 * kTileRows, j < old ? old : extent);
-      matmul({panel.data + j, 1, panel.stride}, right.right(), sums_.from(j), end - j, width_, count, ahead, j < old);
+      matmul({panel.data + j, 1, panel.stride}, right.right(), sums_.from(origin + j), end - j, width_, count, ahead,
+             j < old);
       j = end;
     }
-    filled_ = larger(filled_, extent);
+    filled_ = larger(filled_, origin + extent);
   }
 
   // Adds weight * row to one key's sum.

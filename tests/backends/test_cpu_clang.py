@@ -16,12 +16,12 @@ from tests.backends.test_cpu_sanitized import LOAD_KERNELS
 ROOT = Path(__file__).parents[2]
 
 SCRIPT = f"""{LOAD_KERNELS}
-from attnkern.backends import _cpu, _plan
+from attnkern.backends import _cpu, plan
 from tests.cases import MODES, Case, check, random_case
 assert _cpu._kernels.__file__ == sys.argv[1]
 torch.set_num_threads(2)  # a Clang build starts threads of its own, in place of OpenMP's
 for _cpu._chosen, name in enumerate(_cpu.instruction_sets()):
-    _plan.forget()
+    plan.forget()
     for mode in MODES:  # sliced rows start 4 bytes after a vector's boundary, or anywhere else
         for rows in (1, 19):
             check(Case(mode, rows=rows, keys=37, width=40, bias="TS", layout="sliced"), "cpu")

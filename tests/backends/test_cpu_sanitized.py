@@ -20,12 +20,12 @@ spec.loader.exec_module(sys.modules[spec.name])
 """
 SCRIPT = f"""{LOAD_KERNELS}
 from attnkern import Counterfactual, counterfactuals
-from attnkern.backends import _cpu, _plan
+from attnkern.backends import _cpu, plan
 from tests.cases import COUNTERFACTUALS, Case, check, random_case
 assert _cpu._kernels.__file__ == sys.argv[1]
 torch.set_num_threads(3)
 for _cpu._chosen, name in enumerate(_cpu.instruction_sets()):
-    _plan.forget()
+    plan.forget()
     for seed in range(96):
         check(random_case(seed + 96 * _cpu._chosen, dtypes=(torch.float32, torch.float32, torch.float16)), "cpu")
     check(Case("multiply-scores", 1, 4, rows=140, keys=131, bias="HTS"), "cpu")

@@ -37,8 +37,8 @@ def test_opcheck(fused):
     seeds = torch.tensor([[1, 2], [3, 4]])
     kinds = [KINDS.index("zero_out_max"), KINDS.index("random_permute")]
     call = Call(
-        query, key, value, None, bias, maps.detach()[:, None].requires_grad_(), seeds, seeds[0].clone(),
-        0.3, -9000.0, 0.2, 0, OPS.index("multiply"), False, [1, 0], kinds, [1, 1, 0, 1],
+        query, key, value, None, bias, maps.detach()[:, None].requires_grad_(), seeds, seeds[0].clone(), *[None] * 4,
+        0.3, 0.0, -9000.0, 0.2, 0, -1, -1, OPS.index("multiply"), False, [1, 0], kinds, [1, 1, 0, 1],
     )  # fmt: skip
     call = call if fused == "cpu" else call.only(0)  # Triton's interpreter is slow
     torch.library.opcheck(_operators.attention, (*call, fused))

@@ -20,7 +20,7 @@ def inputs():
 def checked(monkeypatch):
     """The backend of each call that went through the checks."""
     backends, check = [], functional.check
-    monkeypatch.setattr(functional, "check", lambda *args: backends.append(args[-1]) or check(*args))
+    monkeypatch.setattr(functional, "check", lambda *args: backends.append(args[-4]) or check(*args))
     return backends
 
 

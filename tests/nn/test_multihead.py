@@ -43,7 +43,7 @@ def assert_same(theirs, ours, tensors, **keywords):
 
 
 def test_signatures_are_torchs():
-    for name, extra in (("__init__", []), ("forward", ["compose", "counterfactual"])):
+    for name, extra in (("__init__", []), ("forward", ["compose", "counterfactual", "window", "softcap", "sinks"])):
         theirs, ours = (
             [(p.name, p.default) for p in inspect.signature(getattr(kind, name)).parameters.values()]
             for kind in (nn.MultiheadAttention, MultiheadAttention)

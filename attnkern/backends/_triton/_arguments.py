@@ -62,7 +62,7 @@ def packer(first: Call) -> Callable[[Call, int, int], Inputs]:
     """Makes the `Inputs` of any call like `first`, given its numbers of queries and keys."""
     query, key, value = (matrix(x, in_loop=True) for x in (first.query, first.key, first.value))
     mask, bias, map_ = term(first.mask), term(first.bias), term(first.map)
-    heads, causal = first.query.shape[1], first.causal
+    heads, align, right = first.query.shape[1], first.align, first.right
     fixed = (
         first.scale, first.mask_threshold, first.dropout_threshold, first.dropout_gain, head_set(first.compose_heads),
         heads, _constant(heads // first.key.shape[1]),
@@ -71,7 +71,7 @@ def packer(first: Call) -> Callable[[Call, int, int], Inputs]:
     def pack(call: Call, seqlen_q: int, seqlen_k: int) -> Inputs:
         changing = (
             query(call.query), key(call.key), value(call.value), mask(call.mask), bias(call.bias), map_(call.map),
-            call.dropout_seeds, 0, seqlen_q, seqlen_k, diagonal(causal, seqlen_q, seqlen_k),
+            call.dropout_seeds, 0, seqlen_q, seqlen_k, diagonal(align, right, seqlen_q, seqlen_k),
         )  # fmt: skip
         return tuple.__new__(Inputs, changing + fixed)  # a third of the time of its own constructor
 

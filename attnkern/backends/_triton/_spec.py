@@ -155,7 +155,7 @@ def needs(spec: Spec, kinds: tuple[Kind, ...], on_some_heads: tuple[bool, ...]) 
 
 def is_causal(call: Call) -> bool:
     """Whether the causal rule forbids anything. In cached decoding it does not."""
-    return call.causal != 0 and call.diagonal < call.key.shape[2] - 1
+    return call.align != 0 and call.diagonal < call.key.shape[2] - 1
 
 
 def differs_by_row(call: Call) -> bool:
