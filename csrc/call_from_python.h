@@ -74,11 +74,24 @@ class CallReader {
   Call settings_{};
 };
 
-inline Read read_from_python(pybind11::handle wanted) {
+// With the results that both passes have.
+inline Reading reading_from_python(pybind11::handle wanted, pybind11::handle rows, pybind11::handle top_key) {
   const auto view = [wanted](const char* name) { return view_from_python(wanted.attr(name)); };
   const auto flag = [wanted](const char* name) { return wanted.attr(name).cast<bool>(); };
-  const auto num_groups = wanted.attr("num_groups").cast<int64_t>();
-  return {view("groups"), view("at"), view("sinks"), num_groups, flag("entropy"), flag("top"), flag("received")};
+  Reading r{};
+  r.groups = view("groups"), r.at = view("at"), r.sinks = view("sinks");
+  r.num_groups = wanted.attr("num_groups").cast<int64_t>();
+  r.entropy = flag("entropy"), r.top = flag("top"), r.received = flag("received");
+  r.rows = view_from_python(rows);
+  if (r.top) r.top_key = view_from_python(top_key);
+  return r;
+}
+
+inline Reading forward_reading(pybind11::handle wanted, pybind11::handle output, pybind11::handle readings) {
+  Reading r = reading_from_python(wanted, readings.attr("rows"), readings.attr("top_key"));
+  r.output = view_from_python(output);
+  if (r.received) r.received_sums = view_from_python(readings.attr("received"));
+  return r;
 }
 
 }  // namespace attnkern

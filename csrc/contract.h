@@ -64,11 +64,13 @@ struct Call {
   ATTNKERN_INLINE unsigned needs_of(Kind kind) const { return needs[static_cast<int>(kind)]; }
 };
 
-// What a reading pass is asked for: `Read` in stats.py.
-struct Read {
+// A reading pass: `Read` and `Readings` of stats.py. Whatever was not asked for is absent.
+struct Reading {
   View groups, at, sinks;
   int64_t num_groups;
   bool entropy, top, received;
+  View output, rows, top_key, received_sums;
+  View row_grads;  // in the backward pass, which also reads `rows` and `top_key`
 };
 
 // Python has checked the labels, but they may have been changed since.

@@ -1,6 +1,7 @@
 """Statistics of the softmax: what a user gets, what a kernel is asked for, and what it writes."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from attnkern._core import labels
 from attnkern._core.call import Call
-from attnkern._core.interventions import as_index, check_name
+from attnkern._core.interventions import check_name
 
 
 class AttentionStats(NamedTuple):
@@ -81,7 +82,9 @@ def check_read(
     seqlen_k, device, count = call.key.shape[2], call.query.device, 0
     if groups is not None:
         labels.check_labels("groups", groups, "S")
-        count = _count_groups(groups) if num_groups is None else as_index("group", num_groups)
+        count = _count_groups(groups) if num_groups is None else num_groups
+        if isinstance(count, bool) or not isinstance(count, Integral | torch.SymInt):
+            raise TypeError(f"num_groups must be an integer, not {count!r}")
         torch._check_value(count > 0, lambda: "there must be at least one group, with the label 0 or more")
         groups = labels.along("groups", labels.within("groups", groups, 0, count), batch, seqlen_k, device)
         groups = groups[:, None, None, :]

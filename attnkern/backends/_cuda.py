@@ -1,7 +1,6 @@
 """The `cuda` backend: the forward kernel in csrc/cuda, for calls with few queries."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,8 +8,9 @@ from torch import Tensor
 
 from attnkern._core.call import Call, Gradients
 from attnkern._core.kinds import TABLE
-from attnkern.backends import select
-from attnkern.backends._protocol import Backward, Forward
+from attnkern._core.stats import Read, Readings
+from attnkern.backends import _buffers, select
+from attnkern.backends._protocol import Backward, Forward, ReadBackward, ReadForward
 from attnkern.backends.plan import plan_for
 
 try:
@@ -37,29 +37,53 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 def prepare_forward(call: Call, outputs: Sequence[Tensor], stats: Tensor | None) -> Forward:
-    return functools.partial(_launch, _kernels.Forward(call, TABLE), call.query.get_device())
+    launch, index = _kernels.Forward(call, TABLE).launch, call.query.get_device()
+    return lambda call, outputs, stats: _on_stream(launch, index, call, outputs)
 
 
-def _launch(kernel: Any, index: int, call: Call, outputs: Sequence[Tensor], stats: Tensor | None) -> None:
+def prepare_read(call: Call, wanted: Read, output: Tensor | None, stats: Tensor, readings: Readings) -> ReadForward:
+    read, index = _kernels.Forward(call, TABLE).read, call.query.get_device()
+    return lambda call, wanted, output, stats, readings: _on_stream(read, index, call, wanted, output, readings)
+
+
+def _on_stream(launch: Callable[..., None], index: int, *args: object) -> None:
     # The stream's handle, without the few microseconds that a torch.cuda.Stream costs to make.
     stream = torch._C._cuda_getCurrentRawStream(index)
     if index == torch.cuda.current_device():
-        kernel.launch(call, outputs, stream)
+        launch(*args, stream)
     else:
         with torch.cuda.device(index):
-            kernel.launch(call, outputs, stream)
+            launch(*args, stream)
 
 
 def prepare_backward(
     call: Call, grads: Sequence[Tensor], outputs: Sequence[Tensor], stats: Any, into: Gradients
 ) -> Backward:
+    _require_triton(call)
+    return _backward
+
+
+def prepare_read_backward(call: Call, wanted: Read, *tensors: Any) -> ReadBackward:
+    _require_triton(call)
+    return _read_backward
+
+
+def _require_triton(call: Call) -> None:
     reason = select.refusal("triton", call.query.device, call.query.dtype)
     if reason is not None:
         raise RuntimeError(f"the cuda backend takes its gradients from the triton backend, but {reason}")
-    return _backward
 
 
 def _backward(call: Call, grads: Sequence[Tensor], outputs: Sequence[Tensor], stats: Any, into: Gradients) -> None:
     """The `triton` backend's backward, after its forward has made the statistics that it reads."""
     plan = plan_for(call, "triton")
     plan.backward(call, grads, *plan.forward(call, keep_stats=True), into)
+
+
+def _read_backward(call: Call, wanted: Read, grad: Tensor | None, grad_rows: Tensor, *rest: Any) -> None:
+    """The same for a reading pass."""
+    plan, wanted = plan_for(call, "triton"), wanted._replace(sinks=None, received=False)
+    output = None if call.value is None else _buffers.output_maker(call)(call)[0]
+    stats, readings = _buffers.stats(call, plan.fused.STATS), _buffers.readings(call, wanted)
+    plan.read(call, wanted, output, stats, readings)
+    plan.read_backward(call, wanted, grad, grad_rows, output, stats, readings.rows, readings.top_key, rest[-1])

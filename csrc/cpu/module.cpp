@@ -57,9 +57,7 @@ class Passes {
   void read(py::handle call, py::handle wanted, py::handle output, py::handle /* stats */, py::handle readings) const {
     Problem p = problem(call);
     p.heads_alike = false;
-    Reading r = reading(wanted, readings.attr("rows"), readings.attr("top_key"));
-    r.output = view_from_python(output);
-    if (r.received) r.received_sums = view_from_python(readings.attr("received"));
+    const Reading r = forward_reading(wanted, output, readings);
     const int threads = count_threads(p);
     const py::gil_scoped_release released;
     run_read(kernels_, p, r, threads);
@@ -69,21 +67,13 @@ class Passes {
                      py::handle /* stats */, py::handle rows, py::handle top_key, py::handle into) const {
     Problem p = problem(call);
     p.heads_alike = false;
-    Reading r = reading(wanted, rows, top_key);
+    Reading r = reading_from_python(wanted, rows, top_key);
     r.row_grads = view_from_python(row_grads);
     const View from = view_from_python(grad);
     differentiate(p, &from, &r, into);
   }
 
  private:
-  static Reading reading(py::handle wanted, py::handle rows, py::handle top_key) {
-    Reading r{};
-    static_cast<Read&>(r) = read_from_python(wanted);
-    r.rows = view_from_python(rows);
-    if (r.top) r.top_key = view_from_python(top_key);
-    return r;
-  }
-
   void differentiate(const Problem& p, const View* from, const Reading* reading, py::handle into) const {
     static const Name query("query"), key("key"), value("value"), mask("mask"), bias("bias"), map("map");
     const auto to = [into](const Name& name) { return view_from_python(name.read(into)); };

@@ -17,12 +17,6 @@ struct Problem : Call {
   int64_t panel_rows;     // query rows whose scores are held at once
 };
 
-// A reading pass, and its results. Whatever was not asked for is absent.
-struct Reading : Read {
-  View output, rows, top_key, received_sums;
-  View row_grads;  // in the backward pass, which also reads `rows` and `top_key`
-};
-
 // Whatever a kernel writes is float32, with a last stride of 1 (or 0, on an axis of size 1).
 struct Gradients {
   const View* outputs;  // [outputs]; read, not written

@@ -34,8 +34,9 @@ __device__ __forceinline__ Tally merge(const Tally& a, const Tally& b) {
   return {won.top, second, rest, won.top_key, max(a.last_key, b.last_key), a.count + b.count};
 }
 
-// Every member has the same value in all the threads of a block.
-template <typename T>
+// Every member has the same value in all the threads of a block. Without `Extras`, the steps that few calls have
+// are left out, which spares enough registers for a third block on a multiprocessor.
+template <typename T, bool Extras>
 class Row {
  public:
   __device__ __forceinline__ Row(const Plan& plan, const Shared& shared, int64_t index)
@@ -48,6 +49,9 @@ class Row {
     chosen_ = plan.chosen[head_in_launch];
     const int64_t visible = row_ + call_.diagonal + 1;
     end_ = static_cast<int>(visible < 0 ? 0 : visible < call_.keys ? visible : call_.keys);
+    const int64_t earliest = row_ + call_.lower_diagonal;
+    begin_ = static_cast<int>(earliest < 0 ? 0 : earliest < end_ ? earliest : end_);
+    if (call_.first_keys.data != nullptr) begin_ = min(max(begin_, ints_at(call_.first_keys, batch_)[row_]), end_);
     for (int output = 0; output < plan.outputs; ++output) {
       needs_scores_ |= (call_.needs_of(kind_of(output)) & kScores) != 0;
     }
@@ -64,7 +68,7 @@ class Row {
       __syncthreads();
 
       int allowed_before = 0;
-      for (int first = 0; first < end_; first += plan_.tile) {
+      for (int first = begin(); first < end_; first += plan_.tile) {
         if (call_.needs_of(kind) & kDerangement) allowed_before += derange(output, first, allowed_before);
         hold(first);
         weigh(kind);
@@ -72,6 +76,7 @@ class Row {
       }
 
       if (call_.value.data == nullptr) {
+        for (int key = thread_index(); key < begin(); key += thread_count()) store(out + key, 0.0f);
         for (int key = end_ + thread_index(); key < call_.keys; key += thread_count()) store(out + key, 0.0f);
       }
       for (int d = thread_index(); d < call_.value_width; d += thread_count()) store(out + d, shared_.mixed[d]);
@@ -79,7 +84,9 @@ class Row {
     }
   }
 
- private:
+ protected:
+  __device__ __forceinline__ int begin() const { return Extras ? begin_ : 0; }
+
   __device__ __forceinline__ Kind kind_of(int output) const {
     return (chosen_ >> output & 1) ? plan_.kind[output] : Kind::plain;
   }
@@ -91,6 +98,13 @@ class Row {
   __device__ __forceinline__ Term term(const View& view, int key) const {
     if (view.data == nullptr) return {0.0f, false};
     return read_term(view, offset(view, batch_, head_, row_) + key * view.stride[3], call_.mask_threshold);
+  }
+
+  __device__ __forceinline__ float map(int key) const {
+    if (!Extras || call_.key_groups.data == nullptr) return term(call_.map, key).value;
+    const int64_t row = clamp_label(ints_at(call_.query_groups, batch_)[row_], call_.table_rows);
+    const int64_t column = clamp_label(ints_at(call_.key_groups, batch_)[key], call_.table_columns);
+    return static_cast<const float*>(call_.map.data)[offset(call_.map, batch_, head_, row) + column];
   }
 
   __device__ __forceinline__ Rows<T> held_rows(const View& view, int64_t width) const {
@@ -121,31 +135,32 @@ class Row {
   __device__ __forceinline__ void forbid() const {
     for (int j = thread_index(); j < size_; j += thread_count()) {
       const Term bias = term(call_.bias, first_ + j), mask = term(call_.mask, first_ + j);
-      shared_.allowed[j] = !bias.forbids && !mask.forbids;
+      shared_.allowed[j] = !bias.forbids && !mask.forbids && !(Extras && term(call_.key_mask, first_ + j).forbids);
       shared_.scores[j] = bias.value + mask.value;
     }
     __syncthreads();
   }
 
   __device__ __forceinline__ void score() const {
+    const float cap = Extras ? call_.softcap : 0.0f;
     const Rows<T> keys = held_rows(call_.key, call_.width);
     switch (plan_.key_load) {
-      case 16: add_dot_products<16>(keys, shared_); break;
-      case 8: add_dot_products<8>(keys, shared_); break;
-      default: add_dot_products<sizeof(T)>(keys, shared_);
+      case 16: add_dot_products<16>(keys, cap, shared_); break;
+      case 8: add_dot_products<8>(keys, cap, shared_); break;
+      default: add_dot_products<sizeof(T)>(keys, cap, shared_);
     }
   }
 
   __device__ __forceinline__ void compose() const {
     for (int j = thread_index(); j < size_; j += thread_count()) {
-      shared_.scores[j] = combine(call_.op, shared_.scores[j], term(call_.map, first_ + j).value);
+      shared_.scores[j] = combine(call_.op, shared_.scores[j], map(first_ + j));
     }
     __syncthreads();
   }
 
   __device__ __forceinline__ void tally() {
     Tally own{};
-    for (int first = 0; first < end_; first += plan_.tile) {
+    for (int first = begin(); first < end_; first += plan_.tile) {
       hold(first);
       for (int j = thread_index(); j < size_; j += thread_count()) {
         if (shared_.allowed[j]) own = merge(own, {shared_.scores[j], -INFINITY, 0.0f, first + j, first + j, 1});
@@ -196,7 +211,7 @@ class Row {
                                   [&](int j, int rank) { shared_.hashes[j] = hash(allowed_before + rank); });
 
     int seen = 0;
-    for (int source = 0; source < end_ && takers > 0; source += plan_.tile) {
+    for (int source = begin(); source < end_ && takers > 0; source += plan_.tile) {
       hold(source);
       const int givers = block_rank(shared_.allowed, size_, shared_.counts, [&](int j, int rank) {
         shared_.sorted[rank] = uint64_t{hash(seen + rank)} << 32 | __float_as_uint(softmax(shared_.scores[j]));
@@ -235,7 +250,7 @@ class Row {
       float weight = 0.0f;
       if (shared_.allowed[j]) {
         weight = counterfactual(kind, j);
-        if (composes(true)) weight = combine(call_.op, weight, term(call_.map, first_ + j).value);
+        if (composes(true)) weight = combine(call_.op, weight, map(first_ + j));
         weight = dropout(weight, first_ + j);
       }
       shared_.weights[j] = weight;
@@ -262,20 +277,25 @@ class Row {
   const Shared& shared_;
   int64_t batch_, head_, key_head_, row_;
   unsigned chosen_;
-  int end_;                     // the causal rule forbids the keys from here on
+  int begin_, end_;             // the window, the causal rule and packing forbid the keys outside these
   bool needs_scores_ = false;   // whether any output on this head depends on the keys
   int first_ = -1, size_ = 0;   // the tile that shared memory holds
   Tally tally_{};
   float others_ = 0.0f;         // the sum of exp(score - top) over all but the top key
 };
 
+inline bool has_extras(const Call& call) {
+  const bool starts_late = call.first_keys.data != nullptr || call.rows - 1 + call.lower_diagonal > 0;
+  return starts_late || call.softcap != 0.0f || call.key_groups.data != nullptr || call.key_mask.data != nullptr;
+}
+
 // __grid_constant__ lets the plan's arrays be indexed where they lie. Without it each thread would copy them.
-template <typename T>
-__global__ void __launch_bounds__(kMaxThreads, 3) attend(const __grid_constant__ Plan plan) {
+template <typename T, bool Extras>
+__global__ void __launch_bounds__(kMaxThreads, Extras ? 2 : 3) attend(const __grid_constant__ Plan plan) {
   extern __shared__ uint4 shared_memory[];
   const Shared shared(reinterpret_cast<unsigned char*>(shared_memory), plan.layout);
   const int64_t rows = plan.call.batch * plan.heads * plan.call.rows;
-  for (int64_t index = blockIdx.x; index < rows; index += gridDim.x) Row<T>(plan, shared, index).attend();
+  for (int64_t index = blockIdx.x; index < rows; index += gridDim.x) Row<T, Extras>(plan, shared, index).attend();
 }
 
 }  // namespace attnkern::cuda

@@ -3,7 +3,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "kernel.cuh"
+#include "read.cuh"
 
 // The host tests shrink these two, to reach many tiles a row and many rows a block with small inputs.
 #ifndef ATTNKERN_MAX_TILE
@@ -29,11 +29,18 @@ void check(cudaError_t status, const char* action) {
   throw std::runtime_error(std::string("CUDA could not ") + action + ": " + cudaGetErrorString(status));
 }
 
-Kernel kernel_for(Dtype dtype) {
+enum class Pass { common, with_extras, reading };
+
+template <typename T>
+Kernel kernel_for(Pass pass) {
+  return pass == Pass::common ? attend<T, false> : pass == Pass::with_extras ? attend<T, true> : read_rows<T>;
+}
+
+Kernel kernel_for(Dtype dtype, Pass pass) {
   switch (dtype) {
-    case Dtype::float32: return attend<float>;
-    case Dtype::float16: return attend<__half>;
-    case Dtype::bfloat16: return attend<__nv_bfloat16>;
+    case Dtype::float32: return kernel_for<float>(pass);
+    case Dtype::float16: return kernel_for<__half>(pass);
+    case Dtype::bfloat16: return kernel_for<__nv_bfloat16>(pass);
     default: throw std::invalid_argument("the cuda kernel takes float32, float16 and bfloat16");
   }
 }
@@ -83,16 +90,18 @@ bool select(Plan& plan, const Selection& selection, const std::vector<View>& out
   return permutes;
 }
 
-}  // namespace
-
-void forward(const Call& call, const Selection& selection, const std::vector<View>& outputs, uintptr_t stream) {
+// `reading` is null in any other pass.
+void launch(const Call& call, const Selection& selection, const std::vector<View>& outputs, const Reading* reading,
+            uintptr_t stream) {
   validate(call, selection, outputs.size());
-  const Kernel kernel = kernel_for(call.query.dtype);
+  const Pass pass = reading != nullptr ? Pass::reading : has_extras(call) ? Pass::with_extras : Pass::common;
+  const Kernel kernel = kernel_for(call.query.dtype, pass);
   // A sentence's keys are too few to feed eight warps, and smaller blocks let more rows run at once.
   const int threads = call.keys * call.width <= 128 * 64 ? kMaxThreads / 2 : kMaxThreads;
 
   Plan plan{};
   plan.call = call;
+  if (reading != nullptr) plan.reading = *reading;
   plan.key_load = load_bytes(call.key, call.width);
   plan.value_load = load_bytes(call.value, call.value_width);
   for (plan.first_output = 0; plan.first_output < static_cast<int>(outputs.size()); plan.first_output += kMaxOutputs) {
@@ -104,7 +113,8 @@ void forward(const Call& call, const Selection& selection, const std::vector<Vie
         if (plan.layout.size <= kSharedBytes) break;
       }
       // The grid's first axis, because the others stop at 65,535.
-      const int64_t blocks = std::min<int64_t>(call.batch * plan.heads * call.rows, ATTNKERN_MAX_BLOCKS);
+      const int64_t rows = plan.reading.received ? 1 : call.rows;  // or else a block takes all the rows of a head
+      const int64_t blocks = std::min<int64_t>(call.batch * plan.heads * rows, ATTNKERN_MAX_BLOCKS);
       void* arguments[] = {&plan};
       check(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)), dim3(threads), arguments, plan.layout.size,
                              reinterpret_cast<cudaStream_t>(stream)),
@@ -113,10 +123,22 @@ void forward(const Call& call, const Selection& selection, const std::vector<Vie
   }
 }
 
+}  // namespace
+
+void forward(const Call& call, const Selection& selection, const std::vector<View>& outputs, uintptr_t stream) {
+  launch(call, selection, outputs, nullptr, stream);
+}
+
+void read(const Call& call, const Selection& selection, const Reading& reading, uintptr_t stream) {
+  launch(call, selection, {reading.output}, &reading, stream);
+}
+
 void load_kernels() {
   for (const Dtype dtype : {Dtype::float32, Dtype::float16, Dtype::bfloat16}) {
     cudaFuncAttributes attributes;
-    check(cudaFuncGetAttributes(&attributes, kernel_for(dtype)), "load the attention kernel");
+    for (const Pass pass : {Pass::common, Pass::with_extras, Pass::reading}) {
+      check(cudaFuncGetAttributes(&attributes, kernel_for(dtype, pass)), "load the attention kernel");
+    }
   }
 }
 

@@ -7,8 +7,9 @@
 
 namespace attnkern::cuda {
 
-// Both use the current device, and throw on any error. `forward` neither allocates, copies nor waits.
+// All use the current device, and throw on any error. No pass allocates, copies or waits.
 void forward(const Call& call, const Selection& selection, const std::vector<View>& outputs, uintptr_t stream);
+void read(const Call& call, const Selection& selection, const Reading& reading, uintptr_t stream);
 void load_kernels();
 
 }  // namespace attnkern::cuda

@@ -16,6 +16,10 @@ class Forward {
     forward(reader_.read(call), reader_.selection, views_from_python(outputs), stream);
   }
 
+  void read(py::handle call, py::handle wanted, py::handle output, py::handle readings, uintptr_t stream) const {
+    cuda::read(reader_.read(call), reader_.selection, forward_reading(wanted, output, readings), stream);
+  }
+
  private:
   const CallReader reader_;
 };
@@ -27,6 +31,7 @@ PYBIND11_MODULE(_cuda_kernels, module) {
   using attnkern::cuda::Forward;
   py::class_<Forward>(module, "Forward", py::module_local())
       .def(py::init<py::handle, const py::tuple&>())
-      .def("launch", &Forward::launch);
+      .def("launch", &Forward::launch)
+      .def("read", &Forward::read);
   module.def("load_kernels", &attnkern::cuda::load_kernels);
 }

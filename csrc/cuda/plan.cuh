@@ -24,6 +24,7 @@ struct Layout {
 
 struct Plan {
   Call call;
+  Reading reading;             // in a reading pass
   Layout layout;
   int tile;                    // keys whose scores a block holds at once
   int key_load, value_load;    // bytes that a lane reads at once

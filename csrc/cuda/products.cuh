@@ -20,10 +20,10 @@ struct Rows {
   }
 };
 
-// scores[j] += query · keys[j], for the allowed j. Up to a warp shares a key. Every key is summed in the same order,
-// so equal keys tie exactly.
+// scores[j] += query · keys[j], for the allowed j, under `cap` unless that is 0. Up to a warp shares a key. Every key
+// is summed in the same order, so equal keys tie exactly.
 template <int Bytes, typename T>
-__device__ __forceinline__ void add_dot_products(const Rows<T>& keys, const Shared& shared) {
+__device__ __forceinline__ void add_dot_products(const Rows<T>& keys, float cap, const Shared& shared) {
   constexpr int kSize = Pack<T, Bytes>::kSize;
   const int columns = keys.width / kSize, span = threads_a_row(columns, kWarp);
   const int lane = thread_index() & (span - 1), group = thread_index() / span, groups = thread_count() / span;
@@ -57,7 +57,8 @@ __device__ __forceinline__ void add_dot_products(const Rows<T>& keys, const Shar
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (wanted[i] && lane == 0) shared.scores[start + i * groups + group] += sums[i];
+      if (!wanted[i] || lane != 0) continue;
+      shared.scores[start + i * groups + group] += cap == 0.0f ? sums[i] : cap * tanhf(sums[i] / cap);
     }
   }
   __syncthreads();

@@ -70,7 +70,7 @@ def serve_cuda_backend(patch):
     patch.setattr(backends, "_cuda_kernels", kernels(), raising=False)
     backend = import_file("on_host._cuda", ROOT / "attnkern" / "backends" / "_cuda.py")
     backend.refusal = lambda device, dtype: None
-    backend._launch = lambda kernel, index, call, outputs, stats: kernel.launch(call, outputs, 0)
+    backend._on_stream = lambda launch, index, *args: launch(*args, 0)
     # `load` and `refusal` remember their answers, and other modules have imported them by name.
     patch.setitem(sys.modules, "attnkern.backends._cuda", backend)
     forget_backends()

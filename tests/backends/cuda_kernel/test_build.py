@@ -17,8 +17,8 @@ BUILD = runpy.run_path(str(host.SOURCES / "build.py"))
 def test_it_compiles_for_sm_80_and_sm_90_without_spills(tmp_path):
     target = tmp_path / f"_cuda_kernels{sysconfig.get_config_var('EXT_SUFFIX')}"
     report = BUILD["build"](BUILD["find_nvcc"](), target, [pybind11.get_include()])
-    assert sorted(re.findall(r"entry function '\w+' for '(\w+)'", report)) == ["sm_80"] * 3 + ["sm_90"] * 3
-    assert report.count(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads") == 6, report
+    assert sorted(re.findall(r"entry function '\w+' for '(\w+)'", report)) == ["sm_80"] * 9 + ["sm_90"] * 9
+    assert report.count(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads") == 18, report
     assert "warning" not in report
 
     kernels = host.import_file("by_nvcc._cuda_kernels", target)

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import attnkern
 from attnkern import Compose, Counterfactual
-from tests.cases import COUNTERFACTUALS, LAYOUTS, MODES, Case, check, random_case
+from tests.cases import COUNTERFACTUALS, LAYOUTS, MODES, Case, check, random_case, random_edit, random_reading
 
 pytestmark = pytest.mark.usefixtures("on_host")
 
@@ -17,8 +17,8 @@ DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 WIDTHS = (1, 8, 20, 31, 64, 80, 96, 256, 500)
 
 
-def few_queries(seed, **options):
-    case = random_case(seed, widths=WIDTHS, dtypes=DTYPES, **options)
+def few_queries(seed, draw_case=random_case, **options):
+    case = draw_case(seed, widths=WIDTHS, dtypes=DTYPES, **options)
     return replace(case, rows=1 + (case.rows - 1) % 4)
 
 
@@ -40,6 +40,15 @@ def test_rows_of_many_tiles_in_blocks_of_many_rows(seed, monkeypatch):
     monkeypatch.setenv("LANES_TILE", "16")
     monkeypatch.setenv("LANES_BLOCKS", "2")
     check(few_queries(seed), "cuda", backward=False)
+
+
+@pytest.mark.parametrize("draw_case", [random_edit, random_reading])
+@pytest.mark.parametrize("seed", range(4 * len(MODES)))
+def test_random_edits_and_statistics(draw_case, seed, monkeypatch):
+    if seed % 3 == 0:
+        monkeypatch.setenv("LANES_TILE", "16")
+        monkeypatch.setenv("LANES_BLOCKS", "2")
+    check(few_queries(seed, draw_case), "cuda", backward=False)
 
 
 @pytest.mark.parametrize("mode", [None, "multiply-weights", *COUNTERFACTUALS])

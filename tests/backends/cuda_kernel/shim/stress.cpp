@@ -23,6 +23,27 @@ View tensor(Dtype dtype, int64_t batch, int64_t heads, int64_t rows, int64_t col
   return {bytes.data(), dtype, {heads * rows * columns, rows * columns, columns, 1}};
 }
 
+// Most of these lie out of any range, so the kernel has to clamp them.
+View labels(int64_t length) {
+  const View x = tensor(Dtype::float32, 1, 1, 1, length);
+  for (int64_t i = 0; i < length; ++i) static_cast<int32_t*>(x.data)[i] = pick({INT32_MIN, -1, 0, 1, 30, INT32_MAX});
+  return x;
+}
+
+void read(Call p, Dtype dtype) {
+  p.on_weights = false;
+  p.dropout_seeds = nullptr;
+  Reading r{};
+  r.groups = labels(p.keys), r.at = labels(p.rows), r.sinks = tensor(Dtype::float32, 1, p.heads, 1, 1);
+  r.num_groups = pick({1, 9});
+  r.entropy = r.top = true, r.received = pick({0, 1});
+  if (p.value_width > 0) r.output = tensor(dtype, 1, p.heads, p.rows, p.value_width);
+  r.rows = tensor(Dtype::float32, 1, p.heads, p.rows, kMass + r.num_groups);
+  r.top_key = {tensor(Dtype::float32, 1, p.heads, p.rows, 2).data, Dtype::float64, {0, p.rows, 1, 0}};
+  r.received_sums = tensor(Dtype::float32, 1, p.heads, 1, p.keys);
+  cuda::read(p, {{1, 0}, {0}, {0, 0}}, r, 0);
+}
+
 void run(int round) {
   const Dtype dtype = static_cast<Dtype>(round % 3);
   const int64_t seeds[] = {round, -round};
@@ -37,6 +58,8 @@ void run(int round) {
   p.width = pick({3, 20, 64, 130});
   p.value_width = round % 5 == 4 ? 0 : pick({4, 64, 259});
   p.diagonal = pick({-1, 33, 300, 300});
+  p.lower_diagonal = pick({-2, -2, 20, 400});
+  p.softcap = pick({0, 5});
   p.scale = p.dropout_gain = 1;
   p.query = tensor(dtype, 1, p.heads, p.rows, p.width);
   p.key = tensor(dtype, 1, 1, p.keys, p.width);
@@ -44,6 +67,12 @@ void run(int round) {
   p.mask = tensor(Dtype::boolean, 1, p.heads, p.rows, p.keys);
   p.bias = tensor(Dtype::float16, 1, p.heads, p.rows, p.keys);
   p.map = tensor(Dtype::float32, 1, p.heads, p.rows, p.keys);
+  if (round % 3 == 2) {
+    p.table_rows = 2, p.table_columns = 3;
+    p.map = tensor(Dtype::float32, 1, p.heads, p.table_rows, p.table_columns);
+    p.query_groups = labels(p.rows), p.key_groups = labels(p.keys), p.first_keys = labels(p.rows);
+    p.key_mask = tensor(Dtype::boolean, 1, 1, 1, p.keys), p.key_mask.stride[1] = p.key_mask.stride[2] = 0;
+  }
   p.on_weights = round % 2;
   p.permute_seeds = p.dropout_seeds = seeds;
 
@@ -52,6 +81,7 @@ void run(int round) {
   setenv("LANES_TILE", round % 3 == 1 ? "32" : "4096", 1);
   setenv("LANES_BLOCKS", "1", 1);
   cuda::forward(p, selection, {tensor(dtype, 1, 2, p.rows, columns), tensor(dtype, 1, 2, p.rows, columns)}, 0);
+  if (round % 2 == 0) read(p, dtype);
   blocks.clear();
 }
 
