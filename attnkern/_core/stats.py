@@ -85,7 +85,10 @@ def check_read(
         count = _count_groups(groups) if num_groups is None else num_groups
         if isinstance(count, bool) or not isinstance(count, Integral | torch.SymInt):
             raise TypeError(f"num_groups must be an integer, not {count!r}")
-        torch._check_value(count > 0, lambda: "there must be at least one group, with the label 0 or more")
+        if torch.compiler.is_compiling():
+            torch._check(count > 0)
+        elif count < 1:
+            raise ValueError("there must be at least one group, with the label 0 or more")
         groups = labels.along("groups", labels.within("groups", groups, 0, count), batch, seqlen_k, device)
         groups = groups[:, None, None, :]
     if at is not None:

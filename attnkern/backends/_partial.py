@@ -37,9 +37,8 @@ def read(call: Call, partial: Partial | None, wanted: Read, backend: str, run: R
     if sinks is not None and wanted.received:
         wanted = wanted._replace(sinks=sinks.detach().contiguous())
     output, (rows, top_key, received) = _reading.read(_readable(call), wanted, backend)
-    columns, mass = rows.split([len(COLUMNS), wanted.num_groups], -1)
-    _, _, entropy, top_weight, weight_at = columns.split(1, -1)
-    lse = _lse(columns)
+    row_max, row_sum, entropy, top_weight, weight_at, mass = rows.split([1] * len(COLUMNS) + [wanted.num_groups], -1)
+    lse = _lse(row_max, row_sum)
     if sinks is not None:
         (log_share,), lse = _log_shares([lse], sinks)
         share = log_share.exp()
@@ -86,11 +85,11 @@ def _from_parts(call: Call, partial: Partial, backend: str, run: Run) -> list[Te
 def _part(call: Call, queries: Sequence[Tensor | None], backend: str, run: Run) -> tuple[Sequence[Tensor], Tensor]:
     """The outputs as if the allowed keys were the whole row, and their log-sum-exp, float64 `[B, H, T, 1]`."""
     output, readings = _reading.read(_readable(call), Read(), backend)
-    return _on_queries(call, queries, run) if output is None else [output], _lse(readings.rows)
+    return _on_queries(call, queries, run) if output is None else [output], _lse(readings.rows[..., :1], readings.rows[..., 1:2])
 
 
-def _lse(rows: Tensor) -> Tensor:
-    return rows[..., :1].detach().double() + rows[..., 1:2].double().log()
+def _lse(row_max: Tensor, row_sum: Tensor) -> Tensor:
+    return row_max.detach().double() + row_sum.double().log()
 
 
 def _on_queries(call: Call, queries: Sequence[Tensor | None], run: Run) -> Sequence[Tensor]:
