@@ -10,7 +10,7 @@ export ATTNKERN_CUDA ?= 0
 else
 TORCH ?= torch>=2.11
 endif
-NATIVE := setup.py $(wildcard csrc/*.h csrc/*/*.*)
+NATIVE := setup.py attnkern/_core/kinds.py $(wildcard csrc/*.* csrc/*/*.*)
 
 .PHONY: demo test lint bench gpu-compile gpu-static gpu-check check-installs clean
 

@@ -68,7 +68,7 @@ class BuildKernels(build_ext):
 
 
 def extension(name: str, folder: str) -> Extension:
-    files = [*Path("csrc").glob("*.h"), *Path("csrc", folder).glob("*.*")]
+    files = [Path("attnkern/_core/kinds.py"), *Path("csrc").glob("*.*"), *Path("csrc", folder).glob("*.*")]
     return Extension(name, sources=[], depends=sorted(path.as_posix() for path in files), optional=True)
 
 

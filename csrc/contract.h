@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "kinds.h"  // `Kind` and `kKinds`. Each build has kinds_header.py write it.
+
 // Forced inline, so that the linker never has a copy built for another instruction set to choose from.
 #ifndef ATTNKERN_FORCE_INLINE  // the sanitizer test defines it as nothing, to compile faster
 #define ATTNKERN_FORCE_INLINE __attribute__((always_inline))
@@ -18,12 +20,9 @@
 
 namespace attnkern {
 
-enum class Kind : int { plain, random_permute, uniform, zero_out_max, zero_out, last_state, only_max, keep_max_uniform };
 enum class Op : int { add, multiply, average, replace };
 enum class Alignment : int { none, top_left, bottom_right };
 enum class Dtype : int { float32, float16, bfloat16, float64, boolean };
-
-constexpr size_t kKinds = static_cast<size_t>(Kind::keep_max_uniform) + 1;
 
 // The columns of the table in kinds.py, each as a bit.
 enum Needs : unsigned {

@@ -14,7 +14,7 @@ class Kind(NamedTuple):
     value_sum: bool = False  # it needs the sum of their values
 
 
-# A call names a kind by its place here. `Kind` in csrc/contract.h has the same order.
+# A call names a kind by its place here. The native kernels' `Kind` is built from this list.
 TABLE = (
     Kind("plain", scores=True, score_gradient=True, softmax_output=True),
     Kind("random_permute", scores=True, score_gradient=True, derangement=True),

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import runpy
 import shlex
 import subprocess
 import sys
@@ -43,6 +44,7 @@ def build(target: Path, include_dirs: Sequence[str], flags: Sequence[str] = (), 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         openmp = _openmp(compiler, folder)
+        kinds = runpy.run_path(str(SOURCES.parent / "kinds_header.py"))["write"](folder)
         # Without NDEBUG, pybind11 checks for the GIL whenever it counts a reference.
         module = ["-DNDEBUG", *openmp, *(f"-isystem{path}" for path in include_dirs), SOURCES / "module.cpp"]
         units = {"module": ["-DATTNKERN_EMULATE_AVX512", *module] if emulate_avx512 else module}
@@ -52,7 +54,7 @@ def build(target: Path, include_dirs: Sequence[str], flags: Sequence[str] = (), 
 
         def compile_unit(unit: str) -> Path:
             result = folder / f"{unit}.o"
-            subprocess.run([*compiler, *_FLAGS, *flags, *units[unit], "-c", "-o", result], check=True)
+            subprocess.run([*compiler, *_FLAGS, kinds, *flags, *units[unit], "-c", "-o", result], check=True)
             return result
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:

@@ -1,9 +1,11 @@
 """Build the `cuda` backend's extension module with nvcc. setup.py calls this, so it uses the standard library alone."""
 
 import os
+import runpy
 import shutil
 import subprocess
 import sysconfig
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -37,7 +39,9 @@ def build(nvcc: str, target_so_path: str | Path, include_dirs: Iterable[str | Pa
         *("-o", str(partial)),
     ]
     try:
-        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
+        with tempfile.TemporaryDirectory() as folder:
+            command.append(runpy.run_path(str(_HERE.parent / "kinds_header.py"))["write"](folder))
+            done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
         if done.returncode != 0:
             raise RuntimeError(f"nvcc failed with status {done.returncode}:\n{' '.join(command)}\n{done.stdout}")
         partial.replace(target)

@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 
 SCRIPT = f"""{LOAD_KERNELS}
 from attnkern.backends import _cpu, plan
-from tests.cases import MODES, Case, check, random_case
+from tests.cases import MODES, Case, check, random_case, random_reading
 assert _cpu._kernels.__file__ == sys.argv[1]
 torch.set_num_threads(2)  # a Clang build starts threads of its own, in place of OpenMP's
 for _cpu._chosen, name in enumerate(_cpu.instruction_sets()):
@@ -27,6 +27,7 @@ for _cpu._chosen, name in enumerate(_cpu.instruction_sets()):
             check(Case(mode, rows=rows, keys=37, width=40, bias="TS", layout="sliced"), "cpu")
     for seed in range(48):
         check(random_case(seed + 48 * _cpu._chosen, dtypes=(torch.float32, torch.float32, torch.bfloat16)), "cpu")
+        check(random_reading(seed + 48 * _cpu._chosen), "cpu")
     check(Case("multiply-scores", 1, 4, rows=140, keys=131, layout="sliced"), "cpu")
     print(name)
 """

@@ -21,13 +21,16 @@ spec.loader.exec_module(sys.modules[spec.name])
 SCRIPT = f"""{LOAD_KERNELS}
 from attnkern import Counterfactual, counterfactuals
 from attnkern.backends import _cpu, plan
-from tests.cases import COUNTERFACTUALS, Case, check, random_case
+from tests.cases import COUNTERFACTUALS, Case, check, random_case, random_edit, random_reading
 assert _cpu._kernels.__file__ == sys.argv[1]
 torch.set_num_threads(3)
 for _cpu._chosen, name in enumerate(_cpu.instruction_sets()):
     plan.forget()
-    for seed in range(96):
-        check(random_case(seed + 96 * _cpu._chosen, dtypes=(torch.float32, torch.float32, torch.float16)), "cpu")
+    for seed in range(64):
+        check(random_case(seed + 64 * _cpu._chosen, dtypes=(torch.float32, torch.float32, torch.float16)), "cpu")
+    for seed in range(32 * _cpu._chosen, 32 * _cpu._chosen + 32):
+        check(random_edit(seed, longest=150 if seed % 4 == 0 else 40, widths=(1, 9, 16)), "cpu")
+        check(random_reading(seed, longest=150 if seed % 4 == 1 else 40, widths=(1, 9, 16)), "cpu")
     check(Case("multiply-scores", 1, 4, rows=140, keys=131, bias="HTS"), "cpu")
     for _ in range(3):  # the last replays both passes
         check(Case("keep_max_uniform", rows=1, width=139), "cpu")
@@ -44,6 +47,7 @@ for _cpu._chosen, name in enumerate(_cpu.instruction_sets()):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's sanitizer runtime")
 def test_sanitizers_find_nothing(tmp_path):
     builder = runpy.run_path(str(ROOT / "csrc/cpu/build.py"))

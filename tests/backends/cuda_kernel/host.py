@@ -4,6 +4,7 @@ import functools
 import hashlib
 import importlib.util
 import os
+import runpy
 import subprocess
 import sys
 import sysconfig
@@ -25,13 +26,15 @@ EXTENSION = "attnkern.backends._cuda_kernels"
 def compile_for_host(*arguments):
     flags = ["-std=c++17", "-fPIC", "-fno-strict-aliasing", "-Wall", "-Wextra", "-Wno-unknown-pragmas", f"-I{SHIM}"]
     command = [os.environ.get("CXX", "c++"), *flags, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True)
+    with tempfile.TemporaryDirectory() as folder:
+        kinds = runpy.run_path(str(ROOT / "csrc" / "kinds_header.py"))["write"](folder)
+        done = subprocess.run([*command, kinds], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 
 def built_once(name, build):
     """`build(path)`'s file, kept under build/ for as long as the sources stay the same. Workers of one run share it."""
-    inputs = [*ROOT.glob("csrc/*.h"), *SOURCES.glob("*.*"), *SHIM.iterdir(), Path(__file__)]
+    inputs = [ROOT / "attnkern/_core/kinds.py", *ROOT.glob("csrc/*.*"), *SOURCES.glob("*.*"), *SHIM.iterdir(), Path(__file__)]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(inputs))).hexdigest()[:16]
     target = ROOT / "build" / "cuda-tests" / digest / name
     target.parent.mkdir(parents=True, exist_ok=True)
