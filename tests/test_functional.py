@@ -94,7 +94,7 @@ MAP = torch.zeros(2, 3, 3)
         ({"counterfactual": "plain"}, ValueError, "unknown counterfactual"),
         ({"counterfactual": ["uniform"]}, TypeError, "a name or"),
         ({"counterfactual": Counterfactual("uniform", [4])}, ValueError, "out of range"),
-        ({"counterfactual": Counterfactual("uniform", [-1])}, ValueError, "out of range"),
+        ({"counterfactual": Counterfactual("uniform", [-5])}, ValueError, "out of range"),
         ({"counterfactual": Counterfactual("uniform", slice(2, 9))}, ValueError, "out of range"),
         ({"counterfactual": Counterfactual("uniform", slice(2, 2))}, ValueError, "selects none"),
         ({"counterfactual": Counterfactual("random_permute", seed=torch.arange(3))}, ValueError, "batch of 2"),

@@ -21,6 +21,12 @@ def check_choices(**options: tuple[object, Sequence[str]]) -> None:
             raise InputError(f"--{name.replace('_', '-')} must be one of {', '.join(known)}, not {given!r}.")
 
 
+def check_format(found: int, known: int, where: object) -> None:
+    """Refuse something stored in a later format than `known`. Raises `TypeError` if `found` is no number."""
+    if found > known:
+        raise InputError(f"{where} was written by a newer attnkern, in format {found}. To use it, upgrade attnkern.")
+
+
 def first_line(error: BaseException) -> str:
     """What a library's error says, as one sentence for a message."""
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".") + "."

@@ -1,13 +1,13 @@
 """What a user can ask to have changed, and on which heads."""
 
-import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from attnkern._core.call import KINDS, OPS
+from attnkern._core.selection import as_indices, resolve_indices
 
 Heads = Sequence[int] | slice | None
 
@@ -19,38 +19,13 @@ def check_name(what: str, name: object, known: Sequence[str]) -> None:
         raise ValueError(f"unknown {what} {name!r}; choose from {', '.join(known)}")
 
 
-def as_index(what: str, x: object) -> int:
-    """`x` as the index of a `what`: a head or a layer."""
-    flag = isinstance(x, bool) or (not isinstance(x, int) and getattr(x, "dtype", None) in (torch.bool, bool))
-    if flag or not hasattr(x, "__index__"):
-        raise TypeError(f"{what}s must hold integer {what} indices, not {x!r}")
-    return x if isinstance(x, int) else operator.index(x)
-
-
-def check_not_mapping(what: str, selection: object) -> None:
-    """Iterating over a dict from layers to heads would silently take its keys."""
-    if isinstance(selection, Mapping):
-        raise TypeError(
-            f"{what} must hold indices, as in {what}=[6, 9], and not be a dict: {selection!r}. For other heads in each "
-            "layer, nest a block for each: intervene(model, Counterfactual(kind, heads=[6, 9]), site, layers=[9])"
-        )
-
-
-def check_not_flags(what: str, chosen: Sequence[int], count: int) -> None:
-    """A mask of 0s and 1s, such as transformers' `head_mask`, would be read as the indices 0 and 1."""
-    if len(chosen) == count > 2 and all(index in (0, 1) for index in chosen):
-        flagged = [index for index, flag in enumerate(chosen) if flag]
-        raise ValueError(f"{what}={list(chosen)} looks like a mask; give indices, as in {what}={flagged or [0]}")
-
-
 def freeze_heads(heads: Heads) -> Heads:
     """Check what can be checked without knowing the number of heads, and copy a mutable selection."""
     if heads is None or isinstance(heads, slice):
         return heads
-    check_not_mapping("heads", heads)
     if isinstance(heads, (str, bytes)) or not hasattr(heads, "__iter__"):
         raise TypeError(f"heads must be None, a sequence of head indices or a slice, not {heads!r}")
-    frozen = tuple(as_index("head", head) for head in heads)
+    frozen = as_indices("heads", heads)
     if not frozen:
         raise ValueError("heads is empty; pass None to select all heads")
     return frozen
@@ -60,17 +35,7 @@ def head_flags(heads: Heads, count: int) -> list[int]:
     """One flag a head: 1 where it is selected."""
     if heads is None:
         return [1] * count
-    if isinstance(heads, slice):
-        outside = any(end is not None and not -count <= end <= count for end in (heads.start, heads.stop))
-        chosen: Sequence[int] = range(count)[heads]
-    else:
-        outside = any(not 0 <= head < count for head in heads)
-        chosen = heads
-        check_not_flags("heads", chosen, count)
-    if outside:
-        raise ValueError(f"heads={heads} is out of range: the heads are 0 to {count - 1}")
-    if len(chosen) == 0:
-        raise ValueError(f"heads={heads} selects none of the {count} heads")
+    chosen = resolve_indices("heads", heads, count)
     return [int(head in chosen) for head in range(count)]
 
 

@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from attnkern._core.errors import InputError
+from attnkern._core.errors import InputError, check_format
 from attnkern._studies.runs import Json, replacing
 from attnkern._studies.tensor_files import matches_checksum, with_checksum
 
@@ -46,8 +46,7 @@ class State:
         try:
             with safe_open(path, "pt") as file:
                 notes, names = json.loads(file.metadata()["notes"]), set(file.keys())
-                if notes["format_version"] > FORMAT:
-                    raise InputError(f"{path} was written by a newer attnkern. Upgrade to resume it.")
+                check_format(notes["format_version"], FORMAT, path)
                 if matches_checksum(file) is False:
                     raise _damaged(path)
                 self.step, self.loss, self.epochs = notes["step"], notes["loss"], notes["epochs"]

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from attnkern._core.interventions import as_index, check_name, check_not_flags, check_not_mapping
+from attnkern._core.interventions import check_name
+from attnkern._core.selection import resolve_indices
 
 SITES = ("encoder", "decoder", "cross")
 MERGED = "merged"  # in place of a site: one softmax over a sequence's own keys and another's
@@ -43,7 +44,7 @@ def select(places: Sequence[Place], site: str, layers: Layers, owner: str) -> li
         return list(dict.fromkeys(place.module for place in places))
     _check_one_stack(places, site, owner)
     by_layer = _by_layer(places)
-    indices = _indices(layers, len(by_layer), site)
+    indices = resolve_indices("layers", layers, len(by_layer))
     empty = [index for index in indices if not by_layer[index]]
     if empty and (empty == indices or not isinstance(layers, slice)):
         present = [index for index, modules in enumerate(by_layer) if modules]
@@ -102,21 +103,3 @@ def _by_layer(places: Sequence[Place]) -> list[list[nn.Module]]:
     if None in paths or len(paths) < len(found) or len({place.stack for place in places}) > 1:
         return list(found.values())  # torch's layers, or lists within a list: they are counted in order
     return [found.get(paths.get(number) or "", []) for number in range(places[0].depth)]
-
-
-def _indices(layers: Iterable[int] | slice | int, count: int, site: str) -> list[int]:
-    check_not_mapping("layers", layers)
-    if isinstance(layers, slice):
-        outside = any(end is not None and not -count <= end <= count for end in (layers.start, layers.stop))
-        chosen = list(range(count)[layers])
-    else:
-        scalar = isinstance(layers, str | bytes) or getattr(layers, "ndim", None) == 0
-        several = isinstance(layers, Iterable) and not scalar
-        chosen = [as_index("layer", layer) for layer in (layers if several else [layers])]  # type: ignore[union-attr]
-        outside = any(not -count <= layer < count for layer in chosen)
-        check_not_flags("layers", chosen, count)
-    if outside:
-        raise ValueError(f"layers={layers} is out of range: the {site} layers are 0 to {count - 1}")
-    if not chosen:
-        raise ValueError(f"layers={layers} selects none of the {count} {site} layers; pass None to select all")
-    return sorted({layer % count for layer in chosen})

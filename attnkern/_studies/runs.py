@@ -14,7 +14,7 @@ from typing import Any
 import filelock
 
 import attnkern
-from attnkern._core.errors import InputError
+from attnkern._core.errors import InputError, check_format
 from attnkern._studies.checksums import file_checksum
 
 FORMAT_VERSION = 1
@@ -69,15 +69,13 @@ def read_manifest(folder: Path, command: str | None = None, remedy: str | None =
     path = folder / MANIFEST
     try:
         manifest = json.loads(path.read_bytes())
-        newer = manifest["format_version"] > FORMAT_VERSION
+        check_format(manifest["format_version"], FORMAT_VERSION, folder)
         sound = all(isinstance(manifest.get(name), kind) for name, kind in _FIELDS.items())
         sound &= all(isinstance(manifest.get(name, {}), dict) for name in ("extra_settings", "checksums"))
     except (FileNotFoundError, NotADirectoryError):
         raise InputError(f"{folder} holds no {MANIFEST}. Give the folder that a command wrote with --out.") from None
-    except (ValueError, KeyError, TypeError):
-        newer = sound = False
-    if newer:
-        raise InputError(f"{folder} was written by a newer attnkern. Upgrade attnkern to use it.")
+    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError):
+        sound = False
     if not sound:
         remedy = remedy or "Restore it, or run its command again with --overwrite."
         raise InputError(f"{path} is damaged, or is not attnkern's. {remedy}")
@@ -92,14 +90,12 @@ def read_summary(folder: Path) -> Json | None:
     path = folder / SUMMARY
     try:
         summary = json.loads(path.read_bytes())
-        newer = summary["format_version"] > FORMAT_VERSION
+        check_format(summary["format_version"], FORMAT_VERSION, folder)
         sound = isinstance(summary.get("command"), str)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except (ValueError, KeyError, TypeError):
-        newer = sound = False
-    if newer:
-        raise InputError(f"{folder} was written by a newer attnkern. Upgrade attnkern to use it.")
+    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError):
+        sound = False
     if not sound:
         raise InputError(f"{path} is damaged, or is not attnkern's. Delete it, and run its command again.")
     return summary

@@ -13,7 +13,7 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from attnkern._core.errors import InputError
+from attnkern._core.errors import InputError, check_format
 from attnkern._studies.checksums import digest
 from attnkern._studies.runs import FORMAT_VERSION, MANIFEST, SKIPPED, SUMMARY, Json, read_log
 from attnkern.attribution import _shards
@@ -116,8 +116,7 @@ def open_maps(folder: str | os.PathLike[str], method: str | None = None) -> Maps
     folder = Path(folder)
     try:
         summary = json.loads((folder / SUMMARY).read_bytes())
-        if summary["format_version"] > FORMAT_VERSION:
-            raise InputError(f"{folder} was written by a newer attnkern. Upgrade to read it.")
+        check_format(summary["format_version"], FORMAT_VERSION, folder)
         if summary["command"] != "attribute":
             raise InputError(f"{folder} holds a run of `attnkern {summary['command']}`, which has no maps.")
         methods = list(summary["settings"]["methods"])

@@ -11,6 +11,7 @@ from torch import nn
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from attnkern._core.call import OPS
+from attnkern._core.errors import check_format
 from attnkern._core.interventions import Heads, check_name, freeze_heads, head_flags
 from attnkern.hf import _families, _patch, _sites, _subclasses
 from attnkern.hf._injection import RECORD, Injection, LayOutMaps
@@ -119,11 +120,7 @@ def _read(record: Any, path: object) -> list[Injection]:
     if record is None:
         return []
     try:
-        if record["format"] != FORMAT:
-            raise ValueError(
-                f"{path} holds an injection in format {record['format']!r}, and this attnkern reads format {FORMAT}; "
-                "upgrade attnkern"
-            )
+        check_format(record["format"], FORMAT, path)
         return [Injection(**entry) for entry in record["injections"]]
     except (KeyError, TypeError) as error:
         raise ValueError(f"the {RECORD} entry in the config of {path} is damaged: {error!r}") from error

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from tqdm import tqdm
 
-from attnkern._core.errors import InputError, check_counts
+from attnkern._core.errors import InputError, check_counts, check_format
 from attnkern._studies.runs import Json, replacing, write_text
 from attnkern._studies.seq2seq.loading import load_tokenizer, loading, pick_device, without_bars
 from attnkern._studies.seq2seq.packing import batches
@@ -138,8 +138,7 @@ def open_student(folder: str | os.PathLike[str], device: str | torch.device | No
     folder = Path(folder)
     try:
         record = json.loads((folder / RECORD).read_bytes())
-        if record["format_version"] > FORMAT:
-            raise InputError(f"{folder} was written by a newer attnkern. Upgrade to read it.")
+        check_format(record["format_version"], FORMAT, folder)
         record = {name: record[name] for name in ("prefix", "normalise", "source_ids", "target_ids")}
     except (FileNotFoundError, NotADirectoryError):
         raise InputError(f"{folder} holds no finished student. Give the --out folder of `attnkern train`.") from None

@@ -9,7 +9,7 @@ import safetensors
 import safetensors.torch
 import torch
 
-from attnkern._core.errors import InputError
+from attnkern._core.errors import InputError, check_format
 from attnkern._studies.runs import MANIFEST, Run, read_manifest, write_bytes, write_json
 from attnkern._studies.tensor_files import check_tensors, with_checksum
 from attnkern.probing._lstm.model import LSTMTranslator, Shape
@@ -64,8 +64,7 @@ def load_lstm(path: str | os.PathLike[str]) -> LSTMTranslator:
         raise InputError(f"{folder} holds no finished LSTM. Run its `attnkern train` command again to finish it.")
     try:
         config = json.loads((folder / CONFIG).read_bytes())
-        if config["format_version"] > _FORMAT:
-            raise InputError(f"{folder} was written by a newer attnkern. Upgrade to read it.")
+        check_format(config["format_version"], _FORMAT, folder)
         source, target = (Vocabulary(config[f"{side}_vocabulary"]) for side in ("source", "target"))
         if any(tuple(side.names[: len(SPECIAL)]) != SPECIAL for side in (source, target)):
             raise ValueError("a vocabulary does not start with the special tokens")
