@@ -6,7 +6,9 @@ Each name is imported on first use: torch and transformers take seconds to load,
 import importlib
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+from attnkern._core.version import VERSION
+
+__version__ = VERSION
 __all__ = [
     "Compose",
     "Counterfactual",

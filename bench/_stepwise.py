@@ -11,11 +11,10 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, EncoderDecoderCache
 
 from attnkern._core.hashing import derangement
-from attnkern._core.interventions import COUNTERFACTUALS
 from attnkern._studies.seq2seq.output import argmax
 from attnkern._studies.seq2seq.packing import batches
 from attnkern._studies.seq2seq.rules import Rules
-from attnkern.probing._engine import sentence_seed
+from attnkern.probing._engine import PAPER_KINDS, sentence_seed
 
 
 class Decisions(NamedTuple):
@@ -78,7 +77,7 @@ def step_by_step(
     """With `stack_kinds` a step is one forward pass over eight copies of the batch, and otherwise eight passes."""
     for part in (model, model.encoder, model.decoder):
         part.config._attn_implementation = "stepwise"
-    results = [Decisions([], {kind: [] for kind in COUNTERFACTUALS}) for _ in sources]
+    results = [Decisions([], {kind: [] for kind in PAPER_KINDS}) for _ in sources]
     for batch in batches([len(source) for source in sources], size, 2**62):
         chosen = [sources[index] for index in batch], [results[index] for index in batch]
         _one_batch(model, *chosen, rules, layers, drop_finished, stack_kinds)
@@ -95,7 +94,7 @@ def _one_batch(
     memory = model.encoder(input_ids=ids.clamp(min=0), attention_mask=mask).last_hidden_state
     order = derangement(torch.tensor([sentence_seed(0, x) for x in sources], device=device), mask[:, None, None])
     modules = {model.decoder.block[layer].layer[1].EncDecAttention for layer in layers}
-    kinds = [*COUNTERFACTUALS, None]  # the original comes last, so that its keys and values stay in the cache
+    kinds = [*PAPER_KINDS, None]  # the original comes last, so that its keys and values stay in the cache
     passes = [kinds] if stack_kinds else [[kind] for kind in kinds]
     copies = len(passes[0])
     cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
@@ -133,7 +132,7 @@ def _one_batch(
         for row, (*changed, token) in enumerate(table.T.tolist()):
             if running[row]:
                 results[row].tokens.append(token)
-                for kind, winner in zip(COUNTERFACTUALS, changed, strict=True):
+                for kind, winner in zip(PAPER_KINDS, changed, strict=True):
                     results[row].winners[kind].append(winner)
                 running[row] = token not in rules.ends
         if not any(running):

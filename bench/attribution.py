@@ -23,12 +23,12 @@ import transformers
 if not __package__:  # run as a file
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from attnkern.attribution._gradients import ONE_PASS, draws
+from attnkern._studies.methods import METHODS, ONE_PASS
+from attnkern._studies.teacher import Teacher
+from attnkern._studies.tokens import Pair
+from attnkern.attribution._gradients import draws
 from attnkern.attribution._guards import reduce
-from attnkern.attribution._methods import METHODS
-from attnkern.attribution._native import Native
-from attnkern.attribution._teacher import Teacher
-from attnkern.attribution._tokens import Pair
+from attnkern.attribution._native import NativeEngine
 from attnkern.corpus.pairs import Filters, TextPair, open_pairs
 from bench import _inseq as oracle
 from bench._measure import hardware, version, write_csv
@@ -53,7 +53,7 @@ class Bench:
 
     def ours(self, methods: Sequence[str], texts: Sequence[TextPair], **options: Any) -> list[torch.Tensor]:
         options = {"steps": self.options.steps, "samples": self.options.samples, **options}
-        engine = Native(self.teacher, methods, self.size, **options)
+        engine = NativeEngine(self.teacher, methods, self.size, **options)
         pairs = [self.pair(text) for text in texts]
         engine.check(pairs[0])
         return [reduce(scores, "mean").map for scores in engine.scores(pairs)]

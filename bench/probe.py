@@ -23,14 +23,13 @@ import transformers
 if not __package__:  # run as a file
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from attnkern._core.interventions import COUNTERFACTUALS
 from attnkern._core.selection import select_indices
 from attnkern._studies.seq2seq.network import take_apart
 from attnkern._studies.seq2seq.rules import Rules, read_rules
 from attnkern.backends.select import resolve
 from attnkern.corpus.sentences import SAMPLE
 from attnkern.corpus.text import read_lines
-from attnkern.probing._engine import Experiment
+from attnkern.probing._engine import PAPER_KINDS, Experiment
 from attnkern.probing._transformer import TransformerEngine
 from bench._measure import hardware, race, write_csv
 from bench._stepwise import Decisions, step_by_step
@@ -66,11 +65,11 @@ def agreement(ours: list[Decisions], theirs: list[Decisions]) -> tuple[int, int]
     same = sum(
         a == b
         for mine, other in zip(ours, theirs, strict=True)
-        for kind in COUNTERFACTUALS
+        for kind in PAPER_KINDS
         for a, b in zip(mine.winners[kind], other.winners[kind], strict=False)
     )
     steps = sum(max(len(mine.tokens), len(other.tokens)) for mine, other in zip(ours, theirs, strict=True))
-    return same, steps * len(COUNTERFACTUALS)
+    return same, steps * len(PAPER_KINDS)
 
 
 def main() -> None:

@@ -6,19 +6,22 @@ from collections.abc import Iterator, Sequence
 
 
 class InputError(ValueError):
-    """A bad file, model or setting. The message names the cause and the remedy, and needs no traceback."""
+    """A bad file, model or setting. The message names the cause and the remedy, and needs no traceback.
+
+    It names a setting by its keyword, in backticks. The command line shows such a keyword as its flag.
+    """
 
 
 def check_counts(**counts: int | None) -> None:
     for name, count in counts.items():
         if count is not None and (not isinstance(count, int) or count < 1):
-            raise InputError(f"--{name.replace('_', '-')} must be a whole number, at least 1, not {count!r}.")
+            raise InputError(f"`{name}` must be a whole number, at least 1, not {count!r}.")
 
 
 def check_choices(**options: tuple[object, Sequence[str]]) -> None:
     for name, (given, known) in options.items():
         if given not in known:
-            raise InputError(f"--{name.replace('_', '-')} must be one of {', '.join(known)}, not {given!r}.")
+            raise InputError(f"`{name}` must be one of {', '.join(known)}, not {given!r}.")
 
 
 def check_format(found: int, known: int, where: object) -> None:

@@ -4,16 +4,27 @@ A step depends only on the seed, its number and the weights. So a run resumes ex
 nothing but rounding.
 """
 
-from attnkern._fitting._batches import Examples, Recipe, check_seed
+from attnkern._fitting._batches import Dataset, Recipe, check_seed
 from attnkern._fitting._checkpoint import CHECKPOINT
+from attnkern._fitting._distributed import ProcessGroup, join
 from attnkern._fitting._dropout import Dropout
 from attnkern._fitting._loop import fit
 from attnkern._fitting._loss import Prediction
 from attnkern._fitting._result import TrainResult
-from attnkern._fitting._splits import FLAGS, check_split, held_out
-from attnkern._fitting._team import Team, join
+from attnkern._fitting._splits import KEYWORDS, check_split, held_out
 
 __all__ = [
-    "CHECKPOINT", "FLAGS", "Dropout", "Examples", "Prediction", "Recipe", "Team", "TrainResult", "check_seed",
-    "check_split", "fit", "held_out", "join",
+    "CHECKPOINT",
+    "KEYWORDS",
+    "Dataset",
+    "Dropout",
+    "Prediction",
+    "ProcessGroup",
+    "Recipe",
+    "TrainResult",
+    "check_seed",
+    "check_split",
+    "fit",
+    "held_out",
+    "join",
 ]  # fmt: skip

@@ -13,7 +13,7 @@ from attnkern._core.errors import InputError, check_counts
 _POOL = 100  # batches whose pairs are sorted together
 
 
-class Examples(Protocol):
+class Dataset(Protocol):
     @property
     def lengths(self) -> Sequence[tuple[int, int]]:
         """For each pair, the tokens to predict and the tokens of the source."""
@@ -42,7 +42,7 @@ class Recipe:
     def __post_init__(self) -> None:
         check_counts(epochs=self.epochs, batch_size=self.batch_size, patience=self.patience, max_steps=self.max_steps)
         if not (isinstance(self.learning_rate, int | float) and 0 < self.learning_rate < math.inf):
-            raise InputError(f"--learning-rate must be a number above 0, not {self.learning_rate!r}.")
+            raise InputError(f"`learning_rate` must be a number above 0, not {self.learning_rate!r}.")
 
     def but(self, **changes: Any) -> "Recipe":
         """A value of None changes nothing."""
@@ -63,7 +63,7 @@ class Recipe:
 
 def check_seed(seed: object) -> None:
     if type(seed) is not int or not 0 <= seed < 2**63:
-        raise InputError(f"--seed must be a whole number from 0 to 2**63 - 1, not {seed!r}.")
+        raise InputError(f"`seed` must be a whole number from 0 to 2**63 - 1, not {seed!r}.")
 
 
 def epoch_batches(lengths: Sequence[tuple[int, int]], size: int, seed: int, epoch: int) -> list[list[int]]:

@@ -12,7 +12,7 @@ _LEVELS = 2**16  # each 64-bit draw serves four elements
 class Draws(NamedTuple):
     generator: torch.Generator
     rows: int  # of the whole batch
-    mine: slice
+    local: slice
 
 
 class Dropout(nn.Module):
@@ -28,14 +28,14 @@ class Dropout(nn.Module):
             return x
         if self.draws is None:
             return nn.functional.dropout(x, self.dropped / _LEVELS)
-        generator, rows, mine = self.draws
+        generator, rows, local = self.draws
         count = rows * x[0].numel()
         bits = torch.empty(-(-count // 4), dtype=torch.int64, device=x.device)
         levels = bits.random_(-(2**63), None, generator=generator).view(torch.int16)[:count]
-        kept = levels.view(rows, *x.shape[1:])[mine].float().ge_(self.dropped - _LEVELS // 2)
+        kept = levels.view(rows, *x.shape[1:])[local].float().ge_(self.dropped - _LEVELS // 2)
         return x * kept.mul_(_LEVELS / (_LEVELS - self.dropped))
 
 
-def draws(seed: int, step: int, device: torch.device, rows: int, mine: slice) -> Draws:
+def draws(seed: int, step: int, device: torch.device, rows: int, local: slice) -> Draws:
     state = np.random.SeedSequence(seed, spawn_key=[step]).generate_state(1, np.uint64)
-    return Draws(torch.Generator(device).manual_seed(int(state[0])), rows, mine)
+    return Draws(torch.Generator(device).manual_seed(int(state[0])), rows, local)

@@ -11,24 +11,24 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from attnkern._core.errors import InputError
-from attnkern._fitting._batches import Examples, Recipe, by_length, epoch_batches
+from attnkern._fitting._batches import Dataset, Recipe, by_length, epoch_batches
 from attnkern._fitting._checkpoint import CHECKPOINT, State
+from attnkern._fitting._distributed import ProcessGroup
 from attnkern._fitting._dropout import Draws, Dropout, draws
 from attnkern._fitting._loss import summed_loss
-from attnkern._fitting._team import Team
 from attnkern._studies.runs import Json
 from attnkern._studies.transfer import upload
 
 
 def fit(
     model: nn.Module,
-    train: Examples,
-    valid: Examples,
+    train: Dataset,
+    valid: Dataset,
     recipe: Recipe,
     *,
     seed: int,
     folder: Path,
-    team: Team,
+    group: ProcessGroup,
     checkpoint_steps: int = 500,
     progress: bool = True,
     on_start: Callable[[], object] = lambda: None,
@@ -39,18 +39,20 @@ def fit(
     with the same initial weights. The result has each epoch's `step`, `train_loss` and `valid_loss`, for a token.
     `on_start` is called once the checkpoint has been accepted.
     """
-    model.to(team.device)
+    model.to(group.device)
     weights: dict[str, Tensor] = {name: x for name, x in model.named_parameters() if x.requires_grad}
     optimiser = torch.optim.AdamW(weights.values(), betas=recipe.betas, weight_decay=recipe.weight_decay, fused=True)
     state, path = State(weights, optimiser), folder / CHECKPOINT
     if path.exists():
         state.load(path)
     on_start()
-    trainer = _Trainer(_Scorer(model), state, recipe, team, seed, path)
-    shared = team.prepare(trainer.scorer)
+    trainer = _Trainer(_Scorer(model), state, recipe, group, seed, path)
+    shared = group.prepare(trainer.scorer)
     each, steps = recipe.steps(len(train.lengths))
     label = "Resuming" if state.step else "Training"
-    with tqdm(desc=label, total=steps, initial=state.step, unit="step", disable=not (progress and team.leads)) as bar:
+    with tqdm(
+        desc=label, total=steps, initial=state.step, unit="step", disable=not (progress and group.is_main)
+    ) as bar:
         while state.step < steps and _epochs_since_best(state.epochs) < recipe.patience:
             epoch, done = divmod(state.step, each)
             batches = epoch_batches(train.lengths, recipe.batch_size, seed, epoch)[: steps - epoch * each]
@@ -58,11 +60,11 @@ def fit(
             for count, batch in enumerate(batches[done:], done + 1):
                 trainer.step(shared, train, batch, recipe.rate(state.step, steps))
                 bar.update()
-                if team.leads and state.step % checkpoint_steps == 0 and count < len(batches):
+                if group.is_main and state.step % checkpoint_steps == 0 and count < len(batches):
                     state.save(path)
             trainer.end_epoch(sum(_tokens(train, batch) for batch in batches), valid)
             bar.set_postfix(epoch=epoch + 1, valid_loss=f"{state.epochs[-1]['valid_loss']:.3f}")
-            if team.leads:
+            if group.is_main:
                 state.save(path)
     with torch.no_grad():
         for name, weight in weights.items():
@@ -94,21 +96,21 @@ class _Trainer:
     scorer: _Scorer
     state: State
     recipe: Recipe
-    team: Team
+    group: ProcessGroup
     seed: int
     checkpoint: Path
 
-    def step(self, shared: nn.Module, examples: Examples, batch: Sequence[int], rate: float) -> None:
-        state, team = self.state, self.team
-        idle = team.rank >= len(batch)  # it must still take part in the backward pass
-        mine = slice(1) if idle else team.share(len(batch))
-        inputs = self._inputs(examples, batch, mine)
-        masks = draws(self.seed, state.step, team.device, len(batch), mine)
-        with team.autocast():
+    def step(self, shared: nn.Module, examples: Dataset, batch: Sequence[int], rate: float) -> None:
+        state, group = self.state, self.group
+        idle = group.rank >= len(batch)  # it must still take part in the backward pass
+        local = slice(1) if idle else group.share(len(batch))
+        inputs = self._inputs(examples, batch, local)
+        masks = draws(self.seed, state.step, group.device, len(batch), local)
+        with group.autocast():
             loss = shared(inputs, self.recipe.label_smoothing, masks) * (not idle)
-        (loss * (team.size / _tokens(examples, batch))).backward()
+        (loss * (group.world_size / _tokens(examples, batch))).backward()
         norm = nn.utils.clip_grad_norm_(state.weights.values(), self.recipe.clip)
-        total, size = torch.stack([team.sum(loss.detach()), norm]).tolist()
+        total, size = torch.stack([group.sum(loss.detach()), norm]).tolist()
         self._check(total, f"the loss of step {state.step + 1:,}")
         self._check(size, f"the gradient of step {state.step + 1:,}")
         state.optimiser.param_groups[0]["lr"] = rate
@@ -118,32 +120,32 @@ class _Trainer:
         state.loss += total
 
     @torch.no_grad()
-    def end_epoch(self, tokens: int, valid: Examples) -> None:
-        state, team, everything = self.state, self.team, range(len(valid.lengths))
+    def end_epoch(self, tokens: int, valid: Dataset) -> None:
+        state, group, everything = self.state, self.group, range(len(valid.lengths))
         self.scorer.eval()
-        total = torch.zeros((), device=team.device)
+        total = torch.zeros((), device=group.device)
         batches = by_length(everything, valid.lengths, self.recipe.batch_size)
-        for batch in batches[team.share(len(batches))]:
-            with team.autocast():
+        for batch in batches[group.share(len(batches))]:
+            with group.autocast():
                 total += self.scorer(self._inputs(valid, batch, slice(None)), 0.0, None)
-        loss = team.sum(total).item() / _tokens(valid, everything)
+        loss = group.sum(total).item() / _tokens(valid, everything)
         self._check(loss, f"the validation loss after step {state.step:,}")
         state.epochs.append({"step": state.step, "train_loss": state.loss / tokens, "valid_loss": loss})
         state.loss = 0.0
         if not _epochs_since_best(state.epochs):
             state.best = {name: weight.detach().to("cpu", copy=True) for name, weight in state.weights.items()}
 
-    def _inputs(self, examples: Examples, batch: Sequence[int], rows: slice) -> dict[str, Any]:
-        mine = {name: x[rows] for name, x in examples.batch(batch).items()}
-        return {name: upload(x, self.team.device) if isinstance(x, Tensor) else x for name, x in mine.items()}
+    def _inputs(self, examples: Dataset, batch: Sequence[int], rows: slice) -> dict[str, Any]:
+        local = {name: x[rows] for name, x in examples.batch(batch).items()}
+        return {name: upload(x, self.group.device) if isinstance(x, Tensor) else x for name, x in local.items()}
 
     def _check(self, value: float, what: str) -> None:
         if not math.isfinite(value):
             kept = f" The last good checkpoint is {self.checkpoint}." if self.checkpoint.exists() else ""
-            raise InputError(f"{what} is not finite, so training stopped.{kept} Try a lower --learning-rate.")
+            raise InputError(f"{what} is not finite, so training stopped.{kept} Try a lower `learning_rate`.")
 
 
-def _tokens(examples: Examples, batch: Sequence[int]) -> int:
+def _tokens(examples: Dataset, batch: Sequence[int]) -> int:
     return sum(examples.lengths[index][0] for index in batch)
 
 

@@ -7,10 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from attnkern._studies.seq2seq.output import logit_rows
 from attnkern._studies.seq2seq.packing import Packing
-
-_LOGITS = {"cpu": 2**20}  # at a time. On a CPU they stay in cache.
-_MOST_LOGITS = 2**26
 
 
 class Prediction(NamedTuple):
@@ -39,7 +37,7 @@ class _Loss(torch.autograd.Function):
     def forward(
         ctx: Any, states: Tensor, labels: Tensor, weight: Tensor, bias: Tensor | None, smoothing: float, learns: bool
     ) -> Tensor:
-        size = max(256, _LOGITS.get(states.device.type, _MOST_LOGITS) // len(weight))
+        size = logit_rows(len(weight), states.device)
         total, d_states, d_bias = weight.new_zeros(()), [], weight.new_zeros(len(weight))
         d_weight = torch.zeros_like(weight) if learns else weight
         for x, wanted in zip(states.split(size), labels[:, None].split(size), strict=True):

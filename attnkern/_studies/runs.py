@@ -13,13 +13,14 @@ from typing import Any
 
 import filelock
 
-import attnkern
 from attnkern._core.errors import InputError, check_format
+from attnkern._core.version import VERSION
 from attnkern._studies.checksums import file_checksum
 
 FORMAT_VERSION = 1
 MANIFEST = "run.json"
 SUMMARY = "summary.json"
+REPORT = "report.html"
 SKIPPED = "skipped.jsonl"
 SAMPLE_OUTPUT = "sample_output"  # the one extra setting that rounding may move
 _FIELDS = {"command": str, "inputs": dict, "settings": dict, "environments": list, "progress": dict, "logs": dict}
@@ -28,7 +29,7 @@ Json = dict[str, Any]
 
 
 def versions() -> dict[str, str]:
-    found = {"attnkern": attnkern.__version__, "python": platform.python_version()}
+    found = {"attnkern": VERSION, "python": platform.python_version()}
     for name in ("torch", "transformers", "triton"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             found[name] = metadata.version(name)
@@ -73,11 +74,11 @@ def read_manifest(folder: Path, command: str | None = None, remedy: str | None =
         sound = all(isinstance(manifest.get(name), kind) for name, kind in _FIELDS.items())
         sound &= all(isinstance(manifest.get(name, {}), dict) for name in ("extra_settings", "checksums"))
     except (FileNotFoundError, NotADirectoryError):
-        raise InputError(f"{folder} holds no {MANIFEST}. Give the folder that a command wrote with --out.") from None
+        raise InputError(f"{folder} holds no {MANIFEST}. Give the folder that a command wrote.") from None
     except (json.JSONDecodeError, UnicodeError, KeyError, TypeError):
         sound = False
     if not sound:
-        remedy = remedy or "Restore it, or run its command again with --overwrite."
+        remedy = remedy or "Restore it, or run its command again with `overwrite`."
         raise InputError(f"{path} is damaged, or is not attnkern's. {remedy}")
     if command is not None and manifest["command"] != command:
         remedy = remedy or f"Give a folder that `attnkern {command}` wrote."
@@ -110,7 +111,7 @@ def read_log(path: Path, size: int | None = None) -> Iterator[Json]:
             try:
                 yield json.loads(line)
             except ValueError:
-                raise InputError(f"{path}, line {number} is damaged. Pass --overwrite to start again.") from None
+                raise InputError(f"{path}, line {number} is damaged. Pass `overwrite` to start again.") from None
             if size is not None and file.tell() == size:
                 return
 
@@ -205,9 +206,9 @@ def holding(folder: Path, name: str, timeout: float = -1) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except filelock.Timeout:
-        raise InputError(f"another process is writing to {folder}. Wait for it, or choose another --out.") from None
+        raise InputError(f"another process is writing to {folder}. Wait for it, or choose another `out`.") from None
     except OSError as error:
-        raise InputError(f"cannot write to {folder}: {error.strerror}. Choose another --out.") from error
+        raise InputError(f"cannot write to {folder}: {error.strerror}. Choose another `out`.") from error
     try:
         yield
     finally:
@@ -282,13 +283,13 @@ def _one_line(entry: Json) -> bytes:
 def _clear(folder: Path, names: Sequence[str], overwrite: bool) -> None:
     present = [name for name in names if (folder / name).exists()]
     if present and not overwrite:
-        raise InputError(f"{folder} already holds {', '.join(present)}. Choose another --out, or pass --overwrite.")
+        raise InputError(f"{folder} already holds {', '.join(present)}. Choose another `out`, or pass `overwrite`.")
     for name in present:
         (folder / name).unlink()
 
 
 def _resume(folder: Path, command: str, settings: Json, extra: Json, logs: Sequence[str]) -> Json:
-    remedy = "Choose another --out, or pass --overwrite to discard it."
+    remedy = "Choose another `out`, or pass `overwrite` to discard it."
     manifest = read_manifest(folder, command, remedy)
     if not all(isinstance(manifest["logs"].get(name), int) for name in logs):
         raise InputError(f"{folder / MANIFEST} is damaged. {remedy}")
@@ -299,7 +300,7 @@ def _resume(folder: Path, command: str, settings: Json, extra: Json, logs: Seque
     for name in logs:
         path = folder / name
         if (path.stat().st_size if path.exists() else 0) < manifest["logs"][name]:
-            raise InputError(f"{path} has lost results that were written to it. Pass --overwrite to start again.")
+            raise InputError(f"{path} has lost results that were written to it. Pass `overwrite` to start again.")
     return manifest
 
 
@@ -310,4 +311,4 @@ def _are_close(first: Sequence[float | None], second: Sequence[float | None]) ->
 
 
 def _changed(path: Path) -> InputError:
-    return InputError(f"{path} is damaged, or has been changed. Restore it, or run its command with --overwrite.")
+    return InputError(f"{path} is damaged, or has been changed. Restore it, or run its command with `overwrite`.")

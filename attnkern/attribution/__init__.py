@@ -1,7 +1,7 @@
 """Maps of how much each source token mattered to each target token of a teacher model, and their store."""
 
+from attnkern._studies.methods import METHODS
 from attnkern.attribution._attribute import attribute, import_inseq
-from attnkern.attribution._methods import METHODS
 from attnkern.attribution._reader import AttributionMap, Maps, open_maps
 from attnkern.attribution._result import AttributionResult
 

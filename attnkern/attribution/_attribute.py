@@ -11,16 +11,17 @@ import torch
 
 from attnkern._core.call import BACKENDS
 from attnkern._core.errors import InputError, check_choices, check_counts
+from attnkern._studies.methods import METHODS, REDUCTIONS
 from attnkern._studies.ranks import rank_device
 from attnkern._studies.runs import Json
 from attnkern._studies.seq2seq.loading import check_one_device, resolve_model
+from attnkern._studies.teacher import Teacher
 from attnkern.attribution._inseq import Inseq
-from attnkern.attribution._job import Job
-from attnkern.attribution._methods import METHODS, REDUCTIONS, Engine
-from attnkern.attribution._native import Native
+from attnkern.attribution._job import AttributionJob
+from attnkern.attribution._methods import AttributionEngine
+from attnkern.attribution._native import NativeEngine
 from attnkern.attribution._result import AttributionResult
-from attnkern.attribution._saved import Saved
-from attnkern.attribution._teacher import Teacher
+from attnkern.attribution._saved import SavedEngine
 from attnkern.corpus.pairs import PAPER, Filters, Pairs, open_pairs
 from attnkern.corpus.sentences import Source
 
@@ -110,7 +111,7 @@ def attribute(
     if not isinstance(seed, int):
         raise TypeError(f"seed must be an int, not {type(seed).__name__}")
     if exact_softmax and engine != "native":
-        raise InputError("--exact-softmax needs the native engine.")
+        raise InputError("`exact_softmax` needs the native engine.")
     limits: Json = dict(min_tokens=min_tokens, max_tokens=max_tokens, max_ratio=max_ratio, max_distance=max_distance)  # noqa: C408
     filters = dataclasses.replace(
         PAPER if paper_filters else Filters(), **{name: limit for name, limit in limits.items() if limit is not None}
@@ -118,17 +119,17 @@ def attribute(
 
     with open_pairs(source, target, languages=(source_lang, target_lang)) as corpus:
         if corpus.target is None and not generate:
-            raise InputError("give --target, or --generate to explain the teacher's own translations.")
+            raise InputError("give `target`, or `generate` to explain the teacher's own translations.")
         if corpus.target is None and (max_ratio, max_distance) != (None, None):
-            raise InputError("--max-ratio and --max-distance compare a source with its target. Give --target.")
+            raise InputError("`max_ratio` and `max_distance` compare a source with its target. Give `target`.")
         names, teacher = _load(
             model, tokenizer, device, prefix=prefix, source_lang=source_lang, target_lang=target_lang,
             max_length=max_length, max_new_tokens=max_new_tokens, truncate=truncate,
         )  # fmt: skip
         size = batch_size or (32 if teacher.device.type == "cpu" else 256)
-        chosen: Engine
+        chosen: AttributionEngine
         if engine == "native":
-            chosen = Native(
+            chosen = NativeEngine(
                 teacher,
                 methods,
                 size,
@@ -141,7 +142,7 @@ def attribute(
         else:
             chosen = Inseq(teacher, methods, steps=steps, samples=samples, seed=seed, options=dict(inseq_options or {}))
         settings = _settings(corpus, teacher, chosen, methods, reduce, generate, filters, shard_size)
-        job = Job(teacher, chosen, filters, settings)
+        job = AttributionJob(teacher, chosen, filters, settings)
         if generate:
             settings["decoding"] = dataclasses.asdict(teacher.rules)
             translate = functools.partial(teacher.translate, batch_size=size, backend=backend)
@@ -175,22 +176,22 @@ def import_inseq(
     if not paths:
         raise InputError("give at least one file that Inseq saved.")
     names, teacher = _load(model, tokenizer, device, prefix=prefix, source_lang=source_lang, target_lang=target_lang)
-    saved = Saved(teacher, paths)
+    saved = SavedEngine(teacher, paths)
     with open_pairs(saved.sources, saved.targets) as corpus:
         settings = _settings(corpus, teacher, saved, [saved.method], reduce, not saved.gold, Filters(), _SHARD_SIZE)
         inputs = {**names, "files": [os.fspath(path) for path in paths]}
-        return Job(teacher, saved, Filters(), settings).run(corpus, Path(out), inputs, overwrite, progress)
+        return AttributionJob(teacher, saved, Filters(), settings).run(corpus, Path(out), inputs, overwrite, progress)
 
 
 def _check_methods(methods: Sequence[str], engine: str, inseq_options: Mapping[str, Any] | None) -> None:
     if not methods:
-        raise InputError(f"give at least one --method: {', '.join(METHODS)}.")
+        raise InputError(f"give at least one `method`: {', '.join(METHODS)}.")
     if engine == "native" and (unknown := [method for method in methods if method not in METHODS]):
         raise InputError(
-            f"--method must be one of {', '.join(METHODS)}, not {unknown[0]!r}. Inseq's others need --engine inseq."
+            f"`method` must be one of {', '.join(METHODS)}, not {unknown[0]!r}. Inseq's others need `engine` inseq."
         )
     if engine == "native" and inseq_options:
-        raise InputError("--inseq-option needs --engine inseq.")
+        raise InputError("`inseq_options` needs `engine` inseq.")
 
 
 def _load(model: Any, tokenizer: Any, device: str | torch.device | None, **options: Any) -> tuple[Json, Teacher]:
@@ -204,7 +205,7 @@ def _load(model: Any, tokenizer: Any, device: str | torch.device | None, **optio
 def _settings(
     corpus: Pairs,
     teacher: Teacher,
-    engine: Engine,
+    engine: AttributionEngine,
     methods: Sequence[str],
     reduce: str,
     generated: bool,

@@ -13,8 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from attnkern._studies.seq2seq.blocks import AttentionPass, FeedForwardPass
 from attnkern._studies.seq2seq.network import Stack, Step
-from attnkern.attribution._forward import Attended, Batch, Fed
+from attnkern.attribution._forward import Batch
 from attnkern.attribution._parts import MOST_ACTIVE, by_unit, norm_of, weight_of
 from attnkern.attribution._rows import Rows
 
@@ -76,10 +77,10 @@ def _start(batch: Batch, seeds: Tensor, most_rows: int) -> Iterator[_Sweep]:
         for chosen in torch.arange(targets).tensor_split(-(-targets // most_steps)):
             steps = slice(int(chosen[0]), int(chosen[-1]) + 1)
             positions = torch.arange(steps.stop)[:, None]
-            own, earlier = Rows(positions == chosen), Rows(positions <= chosen)
+            current, earlier = Rows(positions == chosen), Rows(positions <= chosen)
             every = Rows(torch.ones(sources, len(chosen), dtype=torch.bool))
             seen, at_memory = slice(span.start, span.start + steps.stop), seeds.new_zeros(every.count, seeds.shape[1])
-            yield _Sweep(pair, steps, seen, own, seeds[span][steps].clone(), earlier, every, at_memory)
+            yield _Sweep(pair, steps, seen, current, seeds[span][steps].clone(), earlier, every, at_memory)
 
 
 def _place(stack: Stack, source: Sequence[int], words: Tensor) -> Tensor:
@@ -95,11 +96,11 @@ def _through(step: Step, x: Tensor, grad: Tensor) -> Tensor:
     return torch.autograd.grad(step(copies), copies, grad)[0].flatten(0, 1).contiguous()
 
 
-def _descend(blocks: Sequence[Attended | Fed], sweeps: Sequence[_Sweep]) -> None:
+def _descend(blocks: Sequence[AttentionPass | FeedForwardPass], sweeps: Sequence[_Sweep]) -> None:
     """Block by block and not pair by pair, so that a block's weights stay in the cache."""
     for block in reversed(blocks):
         before, after = _norm_backward(block.parts.before, block.entry), _norm_backward(block.parts.after, block.total)
-        inner = _FeedBackward(block) if isinstance(block, Fed) else _AttentionBackward(block)
+        inner = _FeedBackward(block) if isinstance(block, FeedForwardPass) else _AttentionBackward(block)
         for sweep in sweeps:
             after(sweep.grad, sweep.rows, sweep.span)
             grad, rows = inner(sweep)
@@ -119,17 +120,17 @@ def _norm_backward(step: Step, x: Tensor) -> Callable[[Tensor, Rows, slice], Non
     standardised = norm.centre(x) * scales
 
     def backward(grad: Tensor, rows: Rows, span: slice) -> None:
-        own = standardised[span].index_select(0, rows.token)
-        along = torch.linalg.vecdot(grad.mul_(norm.weight), own)[:, None]
+        normed = standardised[span].index_select(0, rows.token)
+        along = torch.linalg.vecdot(grad.mul_(norm.weight), normed)[:, None]
         if norm.centres:
             grad.sub_(grad.mean(1, keepdim=True))
-        grad.addcmul_(own, along, value=-1 / grad.shape[1]).mul_(scales[span][rows.token])
+        grad.addcmul_(normed, along, value=-1 / grad.shape[1]).mul_(scales[span][rows.token])
 
     return backward
 
 
 class _FeedBackward:
-    def __init__(self, block: Fed) -> None:
+    def __init__(self, block: FeedForwardPass) -> None:
         # The activation acts on each unit alone, so this gives its slopes, and those of DeepLIFT where it is hooked.
         self._slopes = torch.autograd.grad(block.hidden, block.inner, torch.ones_like(block.hidden), retain_graph=True)
         self._inputs = [weight_of(part) for part in block.parts.inputs]
@@ -161,7 +162,7 @@ class _FeedBackward:
 
 
 class _AttentionBackward:
-    def __init__(self, block: Attended) -> None:
+    def __init__(self, block: AttentionPass) -> None:
         self._block, self._weights = block, block.weights()
 
     def __call__(self, sweep: _Sweep) -> tuple[Tensor, Rows]:

@@ -9,13 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from attnkern._studies.tokens import Pair
 from attnkern._studies.transfer import upload
 from attnkern.attribution._forward import Batch
 from attnkern.attribution._jacobian import Differentiator, Jacobians
-from attnkern.attribution._methods import Scores
-from attnkern.attribution._tokens import Pair
-
-ONE_PASS = ("saliency", "input_x_gradient", "layer_gradient_x_activation")
+from attnkern.attribution._methods import MethodScores
 
 _RESCALED = (nn.ReLU, nn.ELU, nn.LeakyReLU, nn.Sigmoid, nn.Tanh, nn.Softplus)  # those that Captum has a rule for
 _LEAST_CHANGE = 1e-10
@@ -29,7 +27,7 @@ class Point(NamedTuple):
     weight: float
 
 
-def one_pass(batch: Batch, methods: Collection[str], differentiate: Differentiator) -> Iterator[Scores]:
+def one_pass(batch: Batch, methods: Collection[str], differentiate: Differentiator) -> Iterator[MethodScores]:
     """The methods that need only the gradients at the source itself. `deeplift` is one if nothing is rescaled."""
     at_words = [method for method in methods if method != "layer_gradient_x_activation"]
     words = batch.words().requires_grad_(bool(at_words))
@@ -38,7 +36,7 @@ def one_pass(batch: Batch, methods: Collection[str], differentiate: Differentiat
     for method in methods:
         if method == "saliency":
             signed = zip(batch.pairs, found.gradients[0], found.saturated, strict=True)
-            yield from (Scores(pair, method, grad.abs(), saturated=rows) for pair, grad, rows in signed)
+            yield from (MethodScores(pair, method, grad.abs(), saturated=rows) for pair, grad, rows in signed)
         elif method == "layer_gradient_x_activation":
             yield from _times(batch, method, found, memory, -1)
         else:
@@ -49,7 +47,7 @@ def rescaled_modules(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if type(module) in _RESCALED]
 
 
-def deeplift(batch: Batch, modules: Sequence[nn.Module], differentiate: Differentiator) -> Iterator[Scores]:
+def deeplift(batch: Batch, modules: Sequence[nn.Module], differentiate: Differentiator) -> Iterator[MethodScores]:
     """The backward pass takes each activation's slope between its input at the baseline and at the source."""
     seen: list[tuple[Tensor, Tensor]] = []
 
@@ -91,7 +89,9 @@ def pair_hash(pair: Pair, seed: int, index: int = 0) -> int:
     return int.from_bytes(hashlib.sha256(repr((seed, index, pair.source, pair.target)).encode()).digest()[:8])
 
 
-def along_path(batch: Batch, method: str, points: Sequence[Point], differentiate: Differentiator) -> Iterator[Scores]:
+def along_path(
+    batch: Batch, method: str, points: Sequence[Point], differentiate: Differentiator
+) -> Iterator[MethodScores]:
     """Each point's term of the sum. The batch holds a pair once for each of its points."""
     words, baseline = batch.words(), batch.baseline()
     each_token = [(point.alpha, point.weight) for point in points for _ in point.pair.source]
@@ -102,10 +102,10 @@ def along_path(batch: Batch, method: str, points: Sequence[Point], differentiate
     return (term._replace(saturated=None) for term in _times(batch, method, found, (words - baseline) * weights))
 
 
-def _times(batch: Batch, method: str, found: Jacobians, factor: Tensor, which: int = 0) -> Iterator[Scores]:
+def _times(batch: Batch, method: str, found: Jacobians, factor: Tensor, which: int = 0) -> Iterator[MethodScores]:
     factors = factor.detach().split(batch.source_lengths)
     for pair, grad, x, rows in zip(batch.pairs, found.gradients[which], factors, found.saturated, strict=True):
-        yield Scores(pair, method, grad * x, saturated=rows)
+        yield MethodScores(pair, method, grad * x, saturated=rows)
 
 
 @contextlib.contextmanager

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from attnkern._core.errors import InputError
+from attnkern._studies.tokens import Pair
 from attnkern._studies.transfer import Readback
-from attnkern.attribution._methods import Scores
-from attnkern.attribution._tokens import Pair
+from attnkern.attribution._methods import MethodScores
 
 FLAGS = ("noise", "constant", "unconverged", "saturated", "cut", "truncated")  # in the order of their stored bits
 
@@ -24,7 +24,7 @@ class Reduced(NamedTuple):
     flagged: dict[str, int]  # the number of rows under each flag that has any
 
 
-def reduce_all(found: Iterable[Scores], reduction: str, readback: Readback) -> dict[tuple[int, str], Reduced]:
+def reduce_all(found: Iterable[MethodScores], reduction: str, readback: Readback) -> dict[tuple[int, str], Reduced]:
     """By line and method. Each is reduced on its device as it comes, and all are read from there with one wait."""
     maps = {}
 
@@ -38,11 +38,11 @@ def reduce_all(found: Iterable[Scores], reduction: str, readback: Readback) -> d
     return maps
 
 
-def reduce(scores: Scores, reduction: str) -> Reduced:
+def reduce(scores: MethodScores, reduction: str) -> Reduced:
     return reduce_all([scores], reduction, Readback())[scores.pair.line, scores.method]
 
 
-def _over_width(scores: Scores, reduction: str) -> tuple[Tensor, dict[str, Tensor]]:
+def _over_width(scores: MethodScores, reduction: str) -> tuple[Tensor, dict[str, Tensor]]:
     """The float32 map `[T, S]`, and for each flag that needs the hidden axis a bool `[T]`."""
     pair, values = scores.pair, scores.values.detach()
     if values.shape[:2] != (len(pair.target), len(pair.source)):
@@ -69,7 +69,7 @@ def _finish(pair: Pair, method: str, whole: Tensor, rows: dict[str, Tensor]) -> 
     if not whole.isfinite().all():
         raise InputError(
             f"on line {pair.line}, {method} gave values that are not finite. Check the teacher's weights, "
-            "or blank that line and use another --out."
+            "or blank that line and use another `out`."
         )
     kept = whole[:, pair.columns]
     rows["constant"] = kept.amax(1) - kept.amin(1) <= _CONSTANT * kept.abs().amax(1)

@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from attnkern._core.errors import InputError
+from attnkern._studies import twins
 from attnkern._studies.runs import Json, versions
+from attnkern._studies.teacher import Teacher
+from attnkern._studies.tokens import Pair
 from attnkern._studies.transfer import Readback
 from attnkern.attribution._gradients import pair_hash
-from attnkern.attribution._methods import Scores
-from attnkern.attribution._teacher import Teacher
-from attnkern.attribution._tokens import Pair
-from attnkern.hf._patch import own_configs
+from attnkern.attribution._methods import MethodScores
 
 
 def as_rows(attributions: Tensor, granular: bool) -> Tensor:
@@ -36,7 +36,7 @@ class Inseq:
         try:
             import inseq
         except ImportError as error:
-            raise InputError(f"--engine inseq needs Inseq ({error}). Run: pip install 'attnkern[inseq]'") from error
+            raise InputError(f"`engine` inseq needs Inseq ({error}). Run: pip install 'attnkern[inseq]'") from error
         known = sorted(set(inseq.list_feature_attribution_methods()) - {"dummy"})
         if unknown := [method for method in methods if method not in known]:
             raise InputError(f"Inseq has no method {unknown[0]!r}. It has {', '.join(known)}.")
@@ -65,7 +65,7 @@ class Inseq:
             found = logits.log_softmax(1)[range(len(pair.target)), pair.target]
             self._teacher.check(pair, found, "Use the native engine, or another version of Inseq.", readback)
 
-    def scores(self, pairs: Sequence[Pair]) -> Iterator[Scores]:
+    def scores(self, pairs: Sequence[Pair]) -> Iterator[MethodScores]:
         from inseq.data.attribution import GranularFeatureAttributionSequenceOutput
 
         for pair in pairs:
@@ -77,7 +77,7 @@ class Inseq:
                     )[0].sequence_attributions[0]  # fmt: skip
                 granular = isinstance(output, GranularFeatureAttributionSequenceOutput)
                 change = self._teacher.change(pair).cpu() if method == "integrated_gradients" else None
-                yield Scores(pair, method, as_rows(output.source_attributions.cpu(), granular), change)
+                yield MethodScores(pair, method, as_rows(output.source_attributions.cpu(), granular), change)
 
     def _encodings(self, pair: Pair) -> tuple[Any, Any]:
         """Inseq gets tokens and not text, which it would cut at the tokenizer's limit and search for `<pad>`."""
@@ -96,8 +96,8 @@ class Inseq:
 def _load(teacher: Teacher, method: str, target_layer: str | None) -> Any:
     import inseq
 
-    twin = teacher.twin(differentiable=True)
-    for config in own_configs(twin):
+    twin = twins.twin(teacher.model, differentiable=True)
+    for config in twins.configs(twin):
         config._attn_implementation = "eager"
     encoder, decoder = twin.get_encoder(), twin.get_decoder()
     layer = {}

@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from attnkern._studies.seq2seq.blocks import AttentionPass, FeedForwardPass
 from attnkern._studies.seq2seq.network import Network, same
-from attnkern.attribution._forward import Attended, Batch, Fed
-from attnkern.attribution._methods import Scores
+from attnkern.attribution._forward import Batch
+from attnkern.attribution._methods import MethodScores
 from attnkern.attribution._zeroing import Zeroing
 
-METHODS = ("attention", "value_zeroing")
 THRESHOLD = 1e-5  # Inseq's: a smaller distance counts as none
 
 
@@ -20,20 +20,22 @@ class Internals:
         self, network: Network, methods: Collection[str], most_rows: int, threshold: float, rearranged: bool
     ) -> None:
         self._decoder, self._methods, self._rows, self._threshold = network.decoder, methods, most_rows, threshold
-        self._zeroings: list[Callable[[Batch, Attended, Fed, Tensor, int], Iterator[tuple[slice, Tensor]]]] = []
+        self._zeroings: list[
+            Callable[[Batch, AttentionPass, FeedForwardPass, Tensor, int], Iterator[tuple[slice, Tensor]]]
+        ] = []
         if "value_zeroing" in methods:
             self._zeroings = [Zeroing(layer) if rearranged else _without_values for layer in self._decoder.layers]
 
     @torch.no_grad()
-    def __call__(self, batch: Batch) -> list[Scores]:
+    def __call__(self, batch: Batch) -> list[MethodScores]:
         layers: dict[str, list[Tensor]] = {method: [] for method in self._methods}  # each [P, S]
 
-        def visit(crossing: Attended, fed: Fed) -> None:
-            weights = crossing.weights()
+        def visit(cross_attn: AttentionPass, mlp: FeedForwardPass) -> None:
+            weights = cross_attn.weights()
             if "attention" in layers:
                 layers["attention"].append(batch.targets.pack(weights.mean(1)))
             if (maps := layers.get("value_zeroing")) is not None:
-                distances = self._distances(len(maps), batch, crossing, fed, weights)
+                distances = self._distances(len(maps), batch, cross_attn, mlp, weights)
                 distances = distances.masked_fill(distances < self._threshold, 0)
                 total = distances.sum(1, keepdim=True)
                 maps.append(distances / total.masked_fill(total == 0, 1))
@@ -42,12 +44,14 @@ class Internals:
         means = {method: torch.stack(maps).mean(0) for method, maps in layers.items()}
         return [scores for method, values in means.items() for scores in _by_pair(batch, method, values)]
 
-    def _distances(self, layer: int, batch: Batch, crossing: Attended, fed: Fed, weights: Tensor) -> Tensor:
+    def _distances(
+        self, layer: int, batch: Batch, cross_attn: AttentionPass, mlp: FeedForwardPass, weights: Tensor
+    ) -> Tensor:
         """`[P, S]`: one minus the cosine between the layer's output and its output without one source token's value."""
         final = self._decoder.final if layer == len(self._decoder.layers) - 1 else same
-        clean = F.normalize(final(fed.parts.after(fed.total)), dim=1)
+        clean = F.normalize(final(mlp.parts.after(mlp.total)), dim=1)
         distances = weights.new_zeros(len(clean), weights.shape[3])
-        for span, changed in self._zeroings[layer](batch, crossing, fed, weights, self._rows):
+        for span, changed in self._zeroings[layer](batch, cross_attn, mlp, weights, self._rows):
             # Half the squared distance of unit vectors is 1 − cosine, without the cancellation.
             apart = torch.linalg.vector_norm(F.normalize(final(changed), dim=2).sub_(clean[span]), dim=2)
             distances[span, : len(apart)] = apart.T.square() / 2
@@ -55,7 +59,7 @@ class Internals:
 
 
 def _without_values(
-    batch: Batch, crossing: Attended, fed: Fed, weights: Tensor, most_rows: int
+    batch: Batch, cross_attn: AttentionPass, mlp: FeedForwardPass, weights: Tensor, most_rows: int
 ) -> Iterator[tuple[slice, Tensor]]:
     """Some of the batch's target tokens, and the layer's output `[S, t, width]` without each source token's value.
 
@@ -67,10 +71,10 @@ def _without_values(
     for first in range(0, len(steps), count):
         span = slice(first, first + count)
         b, t = sentences[span], steps[span]
-        shares = (weights[b, :, t, :, None] * crossing.value[b]).permute(2, 0, 1, 3).flatten(2)
-        yield span, fed.parts(crossing.parts.finish(crossing.entry[span], crossing.mixed[span] - shares))
+        shares = (weights[b, :, t, :, None] * cross_attn.value[b]).permute(2, 0, 1, 3).flatten(2)
+        yield span, mlp.parts(cross_attn.parts.finish(cross_attn.entry[span], cross_attn.mixed[span] - shares))
 
 
-def _by_pair(batch: Batch, method: str, values: Tensor) -> Iterator[Scores]:
+def _by_pair(batch: Batch, method: str, values: Tensor) -> Iterator[MethodScores]:
     for pair, rows in zip(batch.pairs, values.split(batch.target_lengths), strict=True):
-        yield Scores(pair, method, rows[:, : len(pair.source)])
+        yield MethodScores(pair, method, rows[:, : len(pair.source)])

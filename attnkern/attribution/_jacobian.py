@@ -48,9 +48,9 @@ class Differentiator:
         rivals = logits.softmax(1)
         p = rivals.gather(1, tokens)
         F.threshold(rivals.scatter_(1, tokens, 0), _LEAST_PROBABILITY, 0, inplace=True)
-        rest, own = rivals.sum(1, keepdim=True), weight[tokens[:, 0]]
-        exact = rest * own - rivals @ weight
-        rounding = torch.zeros_like(own) if self.exact_softmax else (1 - p - rest) * own
+        rest, target_row = rivals.sum(1, keepdim=True), weight[tokens[:, 0]]
+        exact = rest * target_row - rivals @ weight
+        rounding = torch.zeros_like(target_row) if self.exact_softmax else (1 - p - rest) * target_row
         size = rest.clamp(min=_LEAST_PROBABILITY)
         saturated = rounding.abs().amax(1) > _SATURATED * exact.abs().amax(1)
         return (exact + rounding) / size, p * size, saturated

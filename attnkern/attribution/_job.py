@@ -12,30 +12,30 @@ from pathlib import Path
 from tqdm import tqdm
 
 from attnkern._core.errors import InputError
-from attnkern._studies.ranks import joining
+from attnkern._studies.ranks import Worker, joining
 from attnkern._studies.runs import SKIPPED, SUMMARY, Json, open_run, write_bytes
+from attnkern._studies.teacher import Teacher
+from attnkern._studies.tokens import Pair
 from attnkern._studies.transfer import Readback
 from attnkern.attribution import _shards
 from attnkern.attribution._guards import reduce_all
-from attnkern.attribution._methods import Engine, Scores
+from attnkern.attribution._methods import AttributionEngine, MethodScores
 from attnkern.attribution._result import AttributionResult, finish
-from attnkern.attribution._teacher import Teacher
-from attnkern.attribution._tokens import Pair
 from attnkern.corpus.pairs import Filters, Pairs, TextPair
 
 
 @dataclass(frozen=True)
-class Job:
+class AttributionJob:
     teacher: Teacher
-    engine: Engine
+    engine: AttributionEngine
     filters: Filters
     settings: Json
     retarget: Callable[[Sequence[Pair]], list[Pair]] = list  # gives the pairs the targets to explain
 
     def run(self, corpus: Pairs, folder: Path, inputs: Json, overwrite: bool, progress: bool) -> AttributionResult:
         extra = self.teacher.extra_settings(corpus)
-        with joining(folder, overwrite) as member:
-            with member.turn():
+        with joining(folder, overwrite) as worker:
+            with worker.turn():
                 outputs = [SUMMARY, SKIPPED, *sorted(path.name for path in folder.glob(_shards.PATTERN))]
                 with open_run(
                     folder, "attribute", self.settings, inputs=inputs, logs=[], outputs=outputs,
@@ -44,20 +44,22 @@ class Job:
                     if not (folder / SUMMARY).exists():
                         run.save()
                     manifest = run.manifest
-            self._work(corpus, folder, member.rank, member.world, progress)
-            with member.turn():
+            worker.admit_others()
+            self._work(corpus, worker, progress)
+            with worker.turn():
                 result = finish(folder, manifest)
         if result.summary is not None and not result.summary["pairs"]:
             raise InputError(f"no pair was left to attribute. {str(result).splitlines()[1]}")
         return result
 
-    def _work(self, corpus: Pairs, folder: Path, rank: int, world: int, progress: bool) -> None:
+    def _work(self, corpus: Pairs, worker: Worker, progress: bool) -> None:
+        folder, rank, world_size = worker.folder, worker.rank, worker.world_size
         size, methods = self.settings["shard_size"], len(self.settings["methods"])
-        mine = range(rank, _shards.shard_count(self.settings), world)
-        lines = {index: min(size, self.settings["lines"] - index * size) for index in mine}
-        wanted = {index for index in mine if not _shards.is_whole(folder, self.settings, index)}
-        done = sum(lines[index] for index in mine if index not in wanted)
-        label = ("Resuming" if done else "Attributing") + (f" on rank 0 of {world}" if world > 1 else "")
+        assigned = worker.share(range(_shards.shard_count(self.settings)))
+        lines = {index: min(size, self.settings["lines"] - index * size) for index in assigned}
+        wanted = {index for index in assigned if not _shards.is_whole(folder, self.settings, index)}
+        done = sum(lines[index] for index in assigned if index not in wanted)
+        label = ("Resuming" if done else "Attributing") + (f" on rank 0 of {world_size}" if world_size > 1 else "")
         with tqdm(
             desc=label, total=methods * sum(lines.values()), initial=methods * done, unit="map", smoothing=0,
             disable=not progress or rank > 0,
@@ -74,7 +76,7 @@ class Job:
         pairs = self.retarget([pair for pair in tokenised.values() if isinstance(pair, Pair)])
         advance(len(skipped) * len(self.settings["methods"]))
 
-        def counted() -> Iterator[Scores]:
+        def counted() -> Iterator[MethodScores]:
             for scores in self.engine.scores(pairs):
                 yield scores
                 advance(1)

@@ -1,4 +1,4 @@
-"""The methods' names, and what every engine gives for one."""
+"""What every engine gives for a method."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
@@ -6,23 +6,11 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from attnkern._studies.runs import Json
+from attnkern._studies.tokens import Pair
 from attnkern._studies.transfer import Readback
-from attnkern.attribution._tokens import Pair
-
-METHODS = (
-    "saliency",
-    "input_x_gradient",
-    "layer_gradient_x_activation",
-    "integrated_gradients",
-    "gradient_shap",
-    "deeplift",
-    "attention",
-    "value_zeroing",
-)
-REDUCTIONS = ("mean", "l2")
 
 
-class Scores(NamedTuple):
+class MethodScores(NamedTuple):
     """One method's result for one pair, with the prefix's columns still in it."""
 
     pair: Pair
@@ -32,12 +20,12 @@ class Scores(NamedTuple):
     saturated: Tensor | None = None  # bool [T]: rows that the rounding of a probability near 1 has moved
 
 
-class Engine(Protocol):
+class AttributionEngine(Protocol):
     settings: Json  # whatever decides its results
     environment: Json
 
     def check(self, pair: Pair, readback: Readback | None = None) -> None:
         """Raise unless the attributed pass gives the teacher's probabilities. `readback` may put that off."""
 
-    def scores(self, pairs: Sequence[Pair]) -> Iterator[Scores]:
+    def scores(self, pairs: Sequence[Pair]) -> Iterator[MethodScores]:
         """Each method for each pair, in any order."""

@@ -7,16 +7,17 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from attnkern._core.errors import InputError
+from attnkern._studies.methods import FORWARD_ONLY, ONE_PASS
 from attnkern._studies.runs import Json, versions
 from attnkern._studies.seq2seq.packing import batch_rows, batches
+from attnkern._studies.teacher import Teacher
+from attnkern._studies.tokens import Pair
 from attnkern._studies.transfer import Readback
 from attnkern.attribution import _gradients, _internals
 from attnkern.attribution._forward import Batch
 from attnkern.attribution._jacobian import Differentiator
-from attnkern.attribution._methods import Scores
+from attnkern.attribution._methods import MethodScores
 from attnkern.attribution._parts import is_plain
-from attnkern.attribution._teacher import Teacher
-from attnkern.attribution._tokens import Pair
 from attnkern.backends.select import resolve
 
 # For each unit of the batch size: tokens in a forward pass, tokens in one that is differentiated, and rows that a
@@ -24,7 +25,7 @@ from attnkern.backends.select import resolve
 _TOKENS, _GRADIENT_TOKENS, _ROWS = 64, 8, 32
 
 
-class Native:
+class NativeEngine:
     def __init__(
         self,
         teacher: Teacher,
@@ -48,7 +49,7 @@ class Native:
         # On a GPU, finding the active units would make the host wait at every layer.
         rearranged = teacher.device.type == "cpu" and is_plain(teacher.network)
         self._differentiate = Differentiator(rows, exact_softmax, rearranged)
-        self._internal = [method for method in methods if method in _internals.METHODS]
+        self._internal = [method for method in methods if method in FORWARD_ONLY]
         self._internals = _internals.Internals(teacher.network, self._internal, rows, threshold, rearranged)
         self._rescaled = _gradients.rescaled_modules(teacher.frozen)
         self.settings: Json = {"engine": "native", "exact_softmax": exact_softmax}
@@ -66,11 +67,11 @@ class Native:
         remedy = "Remove any hooks, adapters or interventions; if there are none, please report this."
         self._teacher.check(pair, found, remedy, readback)
 
-    def scores(self, pairs: Sequence[Pair]) -> Iterator[Scores]:
+    def scores(self, pairs: Sequence[Pair]) -> Iterator[MethodScores]:
         if self._internal:
             for batch in self._batches(pairs, _TOKENS):
                 yield from self._internals(batch)
-        shared = _gradients.ONE_PASS if self._rescaled else (*_gradients.ONE_PASS, "deeplift")
+        shared = ONE_PASS if self._rescaled else (*ONE_PASS, "deeplift")
         if methods := [method for method in self._methods if method in shared]:
             for batch in self._batches(pairs, _GRADIENT_TOKENS):
                 yield from _gradients.one_pass(batch, methods, self._differentiate)
@@ -85,13 +86,13 @@ class Native:
 
     def _sums(
         self, method: str, pairs: Sequence[Pair], path: Callable[[Pair], list[_gradients.Point]]
-    ) -> Iterator[Scores]:
+    ) -> Iterator[MethodScores]:
         """Points are made as their turn comes, and one sum is open at a time, so that memory stays flat."""
         points = (point for pair in sorted(pairs, key=_length, reverse=True) for point in path(pair))
         for _, terms in itertools.groupby(self._terms(method, points), lambda term: term.pair.line):
             yield functools.reduce(lambda total, term: total._replace(values=total.values.add_(term.values)), terms)
 
-    def _terms(self, method: str, points: Iterator[_gradients.Point]) -> Iterator[Scores]:
+    def _terms(self, method: str, points: Iterator[_gradients.Point]) -> Iterator[MethodScores]:
         for longest in points:
             size = batch_rows(_length(longest.pair), self._size, _GRADIENT_TOKENS * self._size)
             group = [longest, *itertools.islice(points, size - 1)]

@@ -37,7 +37,7 @@ def is_plain(network: Network) -> bool:
         linear += [*feed.inputs, feed.output]
         norms += [feed.before, feed.after]
         activations.append(feed.activation)
-        for block in filter(None, (layer.own, layer.cross)):
+        for block in filter(None, (layer.self_attn, layer.cross)):
             linear += [block.query, block.key, block.value, block.output]
             norms += [block.before, block.after]
     norms = [norm for norm in norms if norm is not same]

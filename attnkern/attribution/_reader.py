@@ -14,12 +14,10 @@ import torch
 from torch import Tensor
 
 from attnkern._core.errors import InputError, check_format
-from attnkern._studies.checksums import digest
-from attnkern._studies.runs import FORMAT_VERSION, MANIFEST, SKIPPED, SUMMARY, Json, read_log
+from attnkern._studies.runs import FORMAT_VERSION, MANIFEST, SUMMARY, Json
+from attnkern._studies.stores import ATTRIBUTE_AGAIN
 from attnkern.attribution import _shards
 from attnkern.attribution._guards import FLAGS
-
-_AGAIN = "Run the same `attnkern attribute` command again."
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +68,7 @@ class Maps(Sequence[AttributionMap]):
             self._verified.add(shard)
             lines, widths, heights = file.get_tensor("index").long().T
             if len(lines) != self.summary["shards"][shard]:
-                raise InputError(f"{self.folder / SUMMARY} is damaged. {_AGAIN}")
+                raise InputError(f"{self.folder / SUMMARY} is damaged. {ATTRIBUTE_AGAIN}")
             sizes = torch.stack([widths, heights, widths * heights], 1)
             places = torch.cat([lines[:, None], sizes, sizes.cumsum(0) - sizes], 1)
             return [self._entry(file, shard, row, places[row].tolist()) for row in rows]
@@ -94,19 +92,6 @@ class Maps(Sequence[AttributionMap]):
         )
 
 
-def skipped_lines(maps: Maps) -> set[int]:
-    """The input lines that have no map."""
-    path = maps.folder / SKIPPED
-    try:
-        lines = sorted(entry["line"] for entry in read_log(path))
-        complete = len(lines) + len(maps) == maps.summary["settings"]["lines"]
-        if complete and maps.summary.get("skipped_digest") in (None, digest(lines)):
-            return set(lines)
-    except (FileNotFoundError, InputError, LookupError, TypeError):
-        pass
-    raise InputError(f"{path} is damaged or missing. {_AGAIN}")
-
-
 def open_maps(folder: str | os.PathLike[str], method: str | None = None) -> Maps:
     """The maps that `attribute` stored in `folder`. `method` may be left out if there is only one.
 
@@ -123,10 +108,10 @@ def open_maps(folder: str | os.PathLike[str], method: str | None = None) -> Maps
         maps = Maps(folder, summary, methods[0] if method is None else method)
     except (FileNotFoundError, NotADirectoryError):
         if (folder / MANIFEST).exists():
-            raise InputError(f"the run in {folder} is not finished. {_AGAIN}") from None
-        raise InputError(f"{folder} holds no maps. Give the --out folder of `attnkern attribute`.") from None
+            raise InputError(f"the run in {folder} is not finished. {ATTRIBUTE_AGAIN}") from None
+        raise InputError(f"{folder} holds no maps. Give the folder that `attnkern attribute` wrote.") from None
     except (json.JSONDecodeError, UnicodeError, LookupError, TypeError):
-        raise InputError(f"{folder / SUMMARY} is damaged. {_AGAIN}") from None
+        raise InputError(f"{folder / SUMMARY} is damaged. {ATTRIBUTE_AGAIN}") from None
     if method is None and len(methods) > 1:
         raise InputError(f"{folder} holds {', '.join(methods)}. Say which method to open.")
     if maps.method not in methods:

@@ -11,12 +11,12 @@ from attnkern.attribution import _shards
 from attnkern.attribution._guards import FLAGS
 
 _FLAGGED = {
-    "noise": "are rounding noise: their terms cancel (try --reduce l2)",
+    "noise": "are rounding noise: their terms cancel (try the l2 reduction)",
     "constant": "are constant",
     "unconverged": "did not converge (try more steps)",
-    "saturated": "are over 1% off, as Inseq's are, because their probability is near 1 (try --exact-softmax)",
-    "cut": "belong to targets that were cut, at --max-new-tokens or by --truncate",
-    "truncated": "belong to sources that --truncate cut",
+    "saturated": "are over 1% off, as Inseq's are, because their probability is near 1 (try the exact softmax)",
+    "cut": "belong to targets that were cut at a length limit",
+    "truncated": "belong to sources that were truncated",
 }
 
 

@@ -18,27 +18,27 @@ from torch import Tensor
 
 from attnkern._core.errors import InputError
 from attnkern._studies.runs import Json, versions
+from attnkern._studies.teacher import Teacher
+from attnkern._studies.tokens import Pair
 from attnkern._studies.transfer import Readback
 from attnkern.attribution._inseq import as_rows
-from attnkern.attribution._methods import Scores
-from attnkern.attribution._teacher import Teacher
-from attnkern.attribution._tokens import Pair
+from attnkern.attribution._methods import MethodScores
 
 _DEFINITION = ("attribution_method", "attributed_fn", "attribution_args", "constrained_decoding")
 
 
-class Entry(NamedTuple):
+class SavedMap(NamedTuple):
     source: list[int]
     target: list[int]  # with the start token
     values: Tensor
     probabilities: Tensor | None
 
 
-class Saved:
+class SavedEngine:
     def __init__(self, teacher: Teacher, paths: Sequence[Path]) -> None:
         self._teacher = teacher
         self._places: list[tuple[Path, int]] = []  # of each line
-        self._open: tuple[Path, list[Entry]] | None = None
+        self._open: tuple[Path, list[SavedMap]] | None = None
         self.sources: list[str] = []
         self.targets: list[str] = []
         digest, definitions, checkable = hashlib.sha256(), [], True
@@ -48,7 +48,7 @@ class Saved:
             if differing := [name for name in _DEFINITION if definitions[-1][name] != definitions[0][name]]:
                 raise InputError(f"{path} and {paths[0]} differ in {differing[0]}. Import them into separate folders.")
             if not all(text.startswith(teacher.prefix) for text in info["input_texts"]):
-                raise InputError(f"not every source in {path} starts with {teacher.prefix!r}. Give its --prefix.")
+                raise InputError(f"not every source in {path} starts with {teacher.prefix!r}. Give its `prefix`.")
             self.sources += [text.removeprefix(teacher.prefix) for text in info["input_texts"]]
             self.targets += info["generated_texts"]
             self._places += [(path, index) for index in range(len(entries))]
@@ -69,15 +69,15 @@ class Saved:
     def check(self, pair: Pair, readback: Readback | None = None) -> None:
         if (probabilities := self._entry(pair).probabilities) is not None:
             found = probabilities.log()
-            self._teacher.check(pair, found, "Give the --model that Inseq ran, or compute the maps anew.", readback)
+            self._teacher.check(pair, found, "Give the `model` that Inseq ran, or compute the maps anew.", readback)
 
-    def scores(self, pairs: Sequence[Pair]) -> Iterator[Scores]:
+    def scores(self, pairs: Sequence[Pair]) -> Iterator[MethodScores]:
         for pair in pairs:
             converges = self.method == "integrated_gradients" and self.settings["attributed_fn"] == "probability_fn"
             change = self._teacher.change(pair).cpu() if converges else None
-            yield Scores(pair, self.method, self._entry(pair).values, change)
+            yield MethodScores(pair, self.method, self._entry(pair).values, change)
 
-    def _entry(self, pair: Pair) -> Entry:
+    def _entry(self, pair: Pair) -> SavedMap:
         path, index = self._places[pair.line - 1]
         if self._open is None or self._open[0] != path:
             self._open = path, _read(path)[1]
@@ -90,7 +90,7 @@ class Saved:
         return entry
 
 
-def _read(path: Path) -> tuple[Json, list[Entry]]:
+def _read(path: Path) -> tuple[Json, list[SavedMap]]:
     try:
         content = path.read_bytes()
     except OSError as error:
@@ -109,7 +109,7 @@ def _read(path: Path) -> tuple[Json, list[Entry]]:
     return info, entries
 
 
-def _entry(sequence: Json) -> Entry:
+def _entry(sequence: Json) -> SavedMap:
     def tensor(text: str) -> Tensor:
         return safetensors.torch.load(base64.b64decode(text))["attribution"].float()
 
@@ -117,4 +117,4 @@ def _entry(sequence: Json) -> Entry:
     source, target = ([token["attributes"]["id"] for token in fields[side]] for side in ("source", "target"))
     probabilities = (fields["step_scores"] or {}).get("probability")
     values = as_rows(tensor(fields["source_attributions"]), granular)
-    return Entry(source, target, values, None if probabilities is None else tensor(probabilities))
+    return SavedMap(source, target, values, None if probabilities is None else tensor(probabilities))

@@ -16,8 +16,8 @@ from attnkern._core.errors import InputError
 from attnkern._studies.checksums import digest
 from attnkern._studies.runs import FORMAT_VERSION, Json
 from attnkern._studies.tensor_files import matches_checksum, with_checksum
+from attnkern._studies.tokens import Pair
 from attnkern.attribution._guards import FLAGS, Reduced
-from attnkern.attribution._tokens import Pair
 
 PATTERN = "shard-*.safetensors"
 

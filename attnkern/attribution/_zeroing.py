@@ -10,8 +10,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from attnkern._studies.seq2seq.blocks import AttentionPass, FeedForwardPass
 from attnkern._studies.seq2seq.network import Layer, Step
-from attnkern.attribution._forward import Attended, Batch, Fed
+from attnkern.attribution._forward import Batch
 from attnkern.attribution._parts import MOST_ACTIVE, bias_of, by_unit, norm_of, weight_of
 
 
@@ -29,20 +30,20 @@ class Zeroing:
         self._shifts = [self._shift(part) for part in feed.inputs]
 
     def __call__(
-        self, batch: Batch, crossing: Attended, fed: Fed, weights: Tensor, most_rows: int
+        self, batch: Batch, cross_attn: AttentionPass, mlp: FeedForwardPass, weights: Tensor, most_rows: int
     ) -> Iterator[tuple[slice, Tensor]]:
         """Some of the batch's target tokens, all from one pair, and their outputs `[S, t, width]`."""
-        scales = self._norm.scale(crossing.total)
+        scales = self._norm.scale(cross_attn.total)
         # The norm's factor, and what is added after it, are taken out, to be put back for each cell.
-        bare = [(x if shift is None else x - shift) / scales for x, shift in zip(fed.inner, self._shifts, strict=True)]
+        bare = [(x if shift is None else x - shift) / scales for x, shift in zip(mlp.inner, self._shifts, strict=True)]
         first = 0
         for pair, (sources, targets) in enumerate(zip(batch.source_lengths, batch.target_lengths, strict=True)):
-            values = crossing.value[pair, :, :sources]
+            values = cross_attn.value[pair, :, :sources]
             at_residual, *at_inner = ((values @ to).transpose(0, 1) for to in (self._to_residual, *self._to_inner))
             for part in weights[pair, :, :targets, :sources].split(max(1, most_rows // sources), 1):
                 shares = part.permute(2, 1, 0).contiguous()  # [S, t, H]
                 span = slice(first, first := first + shares.shape[1])
-                total = torch.baddbmm(crossing.total[span], shares, at_residual, alpha=-1)
+                total = torch.baddbmm(cross_attn.total[span], shares, at_residual, alpha=-1)
                 inner = [torch.baddbmm(x[span], shares, each, alpha=-1) for x, each in zip(bare, at_inner, strict=True)]
                 yield span, self._finish(total, inner)
 

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-import attnkern
 from attnkern._core.call import KINDS, Call
+from attnkern._core.version import VERSION
 
 FORMAT = 1
 _SIDES, _WARPS, _STAGES = (16, 32, 64, 128, 256), (1, 2, 4, 8, 16), range(1, 9)
@@ -50,7 +50,7 @@ def machine(device: torch.device) -> dict[str, str] | None:
         return None
     import triton
 
-    versions = {"attnkern": attnkern.__version__, "torch": str(torch.__version__), "triton": triton.__version__}
+    versions = {"attnkern": VERSION, "torch": str(torch.__version__), "triton": triton.__version__}
     return {"card": torch.cuda.get_device_name(device), **versions}
 
 

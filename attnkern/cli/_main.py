@@ -4,6 +4,7 @@ import argparse
 import errno
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
 
@@ -18,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     parser = argparse.ArgumentParser(prog="attnkern", description="Fused attention with interventions.")
     parser.add_argument("--version", action="version", version=f"attnkern {attnkern.__version__}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
     _probe.add(commands)
     _attribute.add(commands)
     _report.add(commands)
@@ -29,6 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands.add_parser("doctor", help=about, description=about).set_defaults(run=_doctor)
 
     options = vars(parser.parse_args(argv))
+    command = options.pop("command", None)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a result is not lost to a terminal that lacks one of its characters
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -43,7 +45,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if (message := _explain(error)) is None:
             raise
-        return _fail(message)
+        return _fail(_with_flags(message, commands.choices[command]))
+
+
+def _with_flags(message: str, command: argparse.ArgumentParser) -> str:
+    """The library names a setting by its keyword, in backticks. Here the user knows it by its flag."""
+    flags = {action.dest: action.option_strings[0] for action in command._actions if action.option_strings}
+    return re.sub(r"`(\w+)`", lambda found: flags.get(found[1], found[0]), message)
 
 
 def _explain(error: Exception) -> str | None:

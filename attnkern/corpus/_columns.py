@@ -8,14 +8,14 @@ from pathlib import Path
 
 from attnkern._core.errors import InputError
 from attnkern.corpus._headers import Meaning, fold, is_sentence, meaning, named
-from attnkern.corpus._table import Row, Table, Wanted
+from attnkern.corpus._table import InputTable, Row, WantedSide
 from attnkern.corpus.language_codes import language_key, language_pair
 
 _LABEL = re.compile(r"([\w./:-]*\w)?", re.ASCII)  # such as `doc-1`, `wiki` or `en`
 _LANGUAGE_HEADER = re.compile(r"(.*?)(?:lang(?:uage)?|locale|^lp|^pair|^direction)[\s_.-]?(?:code|pair|id)?")
 
 
-def sentences(table: Table, sides: Sequence[Wanted], languages: tuple[str, ...]) -> Iterator[list[str]]:
+def sentences(table: InputTable, sides: Sequence[WantedSide], languages: tuple[str, ...]) -> Iterator[list[str]]:
     """Row by row, a sentence for each side. An optional side that the table lacks is left out."""
     meanings = [meaning(header, languages) if table.headed else Meaning() for header in table.columns]
     chosen: list[int] = []
@@ -44,12 +44,12 @@ def sentences(table: Table, sides: Sequence[Wanted], languages: tuple[str, ...])
         raise _unclear(table, guessed[wrong[0]], [], len(sides), f"Column {wrong[0] + 1} holds numbers or labels. ")
 
 
-def _given(table: Table, name: str) -> list[int]:
+def _given(table: InputTable, name: str) -> list[int]:
     by_number = [int(name) - 1] if name.isdecimal() and 1 <= int(name) <= len(table.columns) else []
     return named(table.columns if table.headed else (), name) or by_number
 
 
-def _likely(table: Table, meanings: Sequence[Meaning], side: Wanted, taken: Sequence[int]) -> list[int]:
+def _likely(table: InputTable, meanings: Sequence[Meaning], side: WantedSide, taken: Sequence[int]) -> list[int]:
     """The columns that are equally good for this side."""
     language = side.language and language_key(side.language)
     free = {index: one for index, one in enumerate(meanings) if index not in taken}
@@ -70,7 +70,7 @@ def _likely(table: Table, meanings: Sequence[Meaning], side: Wanted, taken: Sequ
     return others if not language and taken and meanings[taken[0]].language and others and others[0] > taken[0] else []
 
 
-def _under_no_header(table: Table, chosen: Sequence[int]) -> Iterator[Row]:
+def _under_no_header(table: InputTable, chosen: Sequence[int]) -> Iterator[Row]:
     """The rows, unless the first is a few words above sentences. That may be a header in words unknown here."""
     head = list(itertools.islice(table.rows, 20))
     first, *rest = [[table.sentence(row, column) for column in chosen] for row in head if row.cells] or [[]]
@@ -80,7 +80,9 @@ def _under_no_header(table: Table, chosen: Sequence[int]) -> Iterator[Row]:
     return itertools.chain(head, table.rows)
 
 
-def _in_language(table: Table, rows: Iterator[Row], side: Wanted, role: str, keys: tuple[str, ...]) -> Iterator[Row]:
+def _in_language(
+    table: InputTable, rows: Iterator[Row], side: WantedSide, role: str, keys: tuple[str, ...]
+) -> Iterator[Row]:
     """The rows, unless the file's name or a column such as `source_lang` or `lp` gives this side another language."""
     override = f"{table.name}#SOURCE,TARGET, by header or number"
     side.check_language(language_pair(Path(table.name).name, keys).get(role), f"the name {table.name}", override)
@@ -97,7 +99,7 @@ def _in_language(table: Table, rows: Iterator[Row], side: Wanted, role: str, key
     return map(checked, rows)
 
 
-def _unclear(table: Table, side: Wanted, found: Sequence[int], sides: int, cause: str = "") -> InputError:
+def _unclear(table: InputTable, side: WantedSide, found: Sequence[int], sides: int, cause: str = "") -> InputError:
     names = [f"{at + 1} {textwrap.shorten(table.columns[at][:99], 40)!r}" for at in found or range(len(table.columns))]
     listed = ", ".join(names[:12]) + (", ..." if names[12:] else "")
     what = repr(side.column) if side.column else f"the {side.role}" + (f" ({side.language})" if side.language else "")
@@ -105,7 +107,7 @@ def _unclear(table: Table, side: Wanted, found: Sequence[int], sides: int, cause
     cause = cause or ("" if table.headed else "No header names a language or a side. ")
     remedy = f"Name the columns by header or number, as {table.name}#{'SOURCE,TARGET' if sides > 1 else 'COLUMN'}"
     if len(table.columns) < sides:
-        remedy = "Give --target, or a table with both sides"
+        remedy = "Give `target`, or a table with both sides"
     elif table.headed and not side.column and not found:
-        remedy += f", or give the --{side.role}-lang that a header has"
+        remedy += f", or give the `{side.role}_lang` that a header has"
     return InputError(f"{table.place(table.line)}: {fault} {listed}. {cause}{remedy}.")

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from attnkern._core.errors import InputError
-from attnkern.corpus._table import Row, Table
+from attnkern.corpus._table import InputTable, Row
 from attnkern.corpus.text import MAX_LINE
 
 
@@ -21,14 +21,14 @@ class Layout(NamedTuple):
     quoted: bool = True  # a cell in quotes may hold separators, line ends and doubled quotes
 
 
-def read(lines: Iterable[str], layout: Layout, name: str) -> Table:
+def read(lines: Iterable[str], layout: Layout, name: str) -> InputTable:
     first = layout.line + 1 if layout.headed else 1
     columns = [unquote(cell) or cell for cell in layout.cells[: width(layout.cells)]]
     body = itertools.islice(lines, first - 1, None)
     rows = (_tab_rows if layout.separator == "\t" else _rows)(body, first, layout, name)
     if layout.headed and len(columns) > 1:  # files that were joined repeat their header
         rows = (row for row in rows if row.cells[: len(columns)] != columns)
-    return Table(name, columns, rows, layout.line, layout.headed)
+    return InputTable(name, columns, rows, layout.line, layout.headed)
 
 
 def split(lines: Iterable[str], separator: str, quoted: bool, name: str = "", first: int = 1) -> Iterator[Row]:

@@ -9,14 +9,14 @@ from pathlib import Path
 
 from attnkern._core.errors import InputError, first_line, is_disk_full, is_out_of_memory
 from attnkern._core.imports import require
-from attnkern.corpus._table import Row, Table
+from attnkern.corpus._table import InputTable, Row
 from attnkern.corpus.language_codes import Languages, language_key
 from attnkern.corpus.text import read_lines
 
 _HF_FORM = "hf:NAME:SPLIT or hf:NAME:CONFIG:SPLIT"
 
 
-def data_set(place: str) -> Table:
+def data_set(place: str) -> InputTable:
     name = f"hf:{place}"
     path, *options = re.split(r":(?![^\[]*\])", place)  # not at the colon of `test[:100]`
     if not path or len(options) > 2:
@@ -41,10 +41,10 @@ def data_set(place: str) -> Table:
         raise InputError(f"{name} has no column of text. Give a data set of sentences.")
     batches = data.select_columns(columns).iter(1000)
     cells = (row for batch in batches for row in zip(*(batch[column] for column in columns), strict=True))
-    return Table(name, columns, itertools.starmap(Row, enumerate(cells, 1)), unit="row")
+    return InputTable(name, columns, itertools.starmap(Row, enumerate(cells, 1)), unit="row")
 
 
-def sacrebleu_set(place: str, languages: Languages) -> Table:
+def sacrebleu_set(place: str, languages: Languages) -> InputTable:
     """The source and the first reference."""
     from sacrebleu import DATASETS, SACREBLEU_DIR
 
@@ -69,7 +69,7 @@ def sacrebleu_set(place: str, languages: Languages) -> Table:
             yield Row(number, cells)
 
     source, _, target = pair.partition("-")
-    return Table(name, [f"source.{source}", f"reference.{target}"], rows())
+    return InputTable(name, [f"source.{source}", f"reference.{target}"], rows())
 
 
 def _translates(pair: str, languages: Languages) -> bool:

@@ -11,7 +11,7 @@ from attnkern._core.imports import is_installed
 from attnkern.corpus import _delimited, _formats, _layout, _named, _records
 from attnkern.corpus._columns import sentences
 from attnkern.corpus._headers import is_sentence
-from attnkern.corpus._table import Table, Wanted
+from attnkern.corpus._table import InputTable, WantedSide
 from attnkern.corpus.address import Address
 from attnkern.corpus.language_codes import Languages, keys_of, language_names
 from attnkern.corpus.text import clean, decode, open_file, start_of
@@ -20,7 +20,7 @@ _JSON_OBJECT = r'\s*\{\s*"[^"\n]*"\s*:'
 _JSON_ARRAY = rf'\s*\[({_JSON_OBJECT}|(\s*\[)?\s*"(?:[^"\\\n]|\\.)*+"\s*(,\s*"|\]\s*[,\]]))'
 
 
-def read(address: Address, sides: Sequence[Wanted], languages: Languages) -> Iterator[list[str]]:
+def read(address: Address, sides: Sequence[WantedSide], languages: Languages) -> Iterator[list[str]]:
     """Line by line, a sentence for each of `sides` that the input has. Plain text has one."""
     name, table = address.label, None
     if address.kind in ("hf", "sacrebleu"):
@@ -41,8 +41,8 @@ def read(address: Address, sides: Sequence[Wanted], languages: Languages) -> Ite
 
 
 def _table(
-    address: Address, head: Sequence[str], lines: Iterator[str], sides: Sequence[Wanted], languages: Languages
-) -> Table | None:
+    address: Address, head: Sequence[str], lines: Iterator[str], sides: Sequence[WantedSide], languages: Languages
+) -> InputTable | None:
     """`None` for plain text."""
     name, kind, filled = address.label, address.format, [line.strip() for line in head if line.strip()]
     looks_like_json = kind == "jsonl" and (any(x[0] in "{[" for x in filled) or all(x[0] == '"' for x in filled))
@@ -70,7 +70,7 @@ def _table(
     return layout and _delimited.read(lines, layout, name)
 
 
-def _check_plain(address: Address, lines: Sequence[str], side: Wanted, languages: Languages) -> None:
+def _check_plain(address: Address, lines: Sequence[str], side: WantedSide, languages: Languages) -> None:
     """Refuse a header that `cut` left on top, and `news.de` where `news.en` was meant."""
     name, keys = address.label, keys_of(languages)
     if lines[1:] and "\t" not in lines[0] and is_sentence(lines[1]) and _layout.find_lone_header(lines[:1], (), keys):

@@ -9,18 +9,18 @@ from typing import Any
 
 from attnkern._core.errors import InputError, first_line
 from attnkern._core.imports import require
-from attnkern.corpus._table import ABSENT, Row, Table
+from attnkern.corpus._table import ABSENT, InputTable, Row
 
 
-def json_lines(lines: Iterable[str], name: str) -> Table:
+def json_lines(lines: Iterable[str], name: str) -> InputTable:
     return _table((_parsed(line.strip() or "{}", name, number) for number, line in enumerate(lines, 1)), name, "line")
 
 
-def json_array(lines: Iterable[str], name: str) -> Table:
+def json_array(lines: Iterable[str], name: str) -> InputTable:
     return _table(_parsed("\n".join(lines), name, 1), name, "item")
 
 
-def parquet(file: Any, name: str) -> Table:
+def parquet(file: Any, name: str) -> InputTable:
     def records(library: Any) -> Iterator[Any]:
         with tempfile.TemporaryFile() as copy:  # Parquet is read from its end, and the file may be a pipe
             shutil.copyfileobj(file, copy)
@@ -41,7 +41,7 @@ def _parsed(text: str, name: str, first: int) -> Any:
         raise InputError(f"{place} is not a JSON object or array. Write an object a line, or one array.") from None
 
 
-def _table(items: Iterable[Any], name: str, unit: str) -> Table:
+def _table(items: Iterable[Any], name: str, unit: str) -> InputTable:
     """The columns are the keys that hold a string in the first 100 records."""
     records = (dict(_leaves(item)) for item in items)
     head = list(itertools.islice(records, 100))
@@ -52,7 +52,7 @@ def _table(items: Iterable[Any], name: str, unit: str) -> Table:
     line, first = next((number, record) for number, record in enumerate(head, 1) if record)
     headed = all(isinstance(key, str) for key in keys)
     columns = [str(key if headed else first.get(key)) for key in keys]
-    return Table(name, columns, itertools.starmap(Row, enumerate(cells, 1)), line, headed, unit)
+    return InputTable(name, columns, itertools.starmap(Row, enumerate(cells, 1)), line, headed, unit)
 
 
 def _leaves(item: Any, prefix: str = "") -> list[tuple[str | int, Any]]:

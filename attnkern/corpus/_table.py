@@ -10,7 +10,7 @@ from attnkern.corpus.text import MAX_LINE, clean, is_text
 ABSENT = object()  # in place of a cell that its row lacks
 
 
-class Wanted(NamedTuple):
+class WantedSide(NamedTuple):
     """One side of a corpus, and what tells its column."""
 
     role: str  # "source" or "target"
@@ -20,7 +20,7 @@ class Wanted(NamedTuple):
 
     def check_language(self, stated: str | None, where: str, override: str) -> None:
         if self.language and stated and stated != language_key(self.language):
-            fault = f"{where} says that the {self.role} is in {stated}, but --{self.role}-lang is {self.language}"
+            fault = f"{where} says that the {self.role} is in {stated}, but `{self.role}_lang` is {self.language}"
             raise InputError(f"{fault}. Correct the input or the language, or say what to read, as {override}.")
 
 
@@ -29,7 +29,7 @@ class Row(NamedTuple):
     cells: Sequence[Any]  # none in a blank row
 
 
-class Table(NamedTuple):
+class InputTable(NamedTuple):
     name: str
     columns: Sequence[str]  # the header, or else the cells of the first row
     rows: Iterator[Row]

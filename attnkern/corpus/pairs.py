@@ -10,7 +10,7 @@ from typing import NamedTuple
 from attnkern._core.errors import InputError, check_counts
 from attnkern._core.imports import require
 from attnkern.corpus._read import read
-from attnkern.corpus._table import Wanted
+from attnkern.corpus._table import WantedSide
 from attnkern.corpus.address import parse
 from attnkern.corpus.language_codes import Languages
 from attnkern.corpus.sentences import Corpus, Source, copied, name_of, open_side, show_first
@@ -44,7 +44,7 @@ def open_pairs(
             sides = sides + stack.enter_context(open_side(target, "target", languages))
         first, second = sides[0], sides[1] if len(sides) > 1 else None
         if second is None and need_target:
-            raise InputError(f"{first.name} has no translations in it. Give --target, or a table with both sides.")
+            raise InputError(f"{first.name} has no translations in it. Give `target`, or a table with both sides.")
         if second is not None and first.lines != second.lines:
             sizes = f"({first.name}) has {first.lines:,} lines and the target ({second.name}) has {second.lines:,}"
             fault = f"the source {sizes}, so line {min(first.lines, second.lines) + 1:,} has no partner"
@@ -63,15 +63,15 @@ def _from_one_input(
     first, second = parse(source), parse(other)
     if (first.kind, first.place) != (second.kind, second.place):
         if first.is_stdin and second.is_stdin:
-            raise InputError("standard input can be read only once. Give it as --source alone, with both sides in it.")
+            raise InputError("standard input can be read only once. Give it as `source` alone, with both sides in it.")
         return []
     if target is not None and not (first.format or first.is_stdin or first.columns or second.columns):
         return []  # plain text, given twice
     source_column = next(iter(first.columns), None)
     target_column = next(reversed(second.columns[target is None :]), None)
     wanted = [
-        Wanted("source", languages[0], source_column),
-        Wanted("target", languages[1], target_column, optional=not (need_target or target or target_column)),
+        WantedSide("source", languages[0], source_column),
+        WantedSide("target", languages[1], target_column, optional=not (need_target or target or target_column)),
     ]
     sides = stack.enter_context(copied(read(first, wanted, languages), [name_of(source), name_of(other)]))
     if target is not None and len(sides) == 1 and first.is_stdin:
@@ -91,11 +91,11 @@ class Filters:
     def __post_init__(self) -> None:
         check_counts(min_tokens=self.min_tokens, max_tokens=self.max_tokens)
         if self.min_tokens and self.max_tokens and self.min_tokens > self.max_tokens:
-            raise InputError(f"--min-tokens is {self.min_tokens}, which is above --max-tokens, {self.max_tokens}.")
+            raise InputError(f"`min_tokens` is {self.min_tokens}, which is above `max_tokens`, {self.max_tokens}.")
         if self.max_ratio is not None and not self.max_ratio >= 1:
-            raise InputError(f"--max-ratio is the longer side over the shorter, so at least 1, not {self.max_ratio}.")
+            raise InputError(f"`max_ratio` is the longer side over the shorter, so at least 1, not {self.max_ratio}.")
         if self.max_distance is not None and not 0 <= self.max_distance <= 1:
-            raise InputError(f"--max-distance must be from 0 to 1, not {self.max_distance}.")
+            raise InputError(f"`max_distance` must be from 0 to 1, not {self.max_distance}.")
 
     def drops(self, pair: TextPair, lengths: list[int]) -> str | None:
         """The name of the first limit that the pair breaks, given the token count of each side that it has."""
@@ -107,7 +107,7 @@ class Filters:
             return "max_ratio"
         if self.max_distance is None or pair.target is None:
             return None
-        edits = require("rapidfuzz.distance.Levenshtein", "--max-distance")
+        edits = require("rapidfuzz.distance.Levenshtein", "`max_distance`")
         return "max_distance" if edits.normalized_distance(pair.source, pair.target) > self.max_distance else None
 
 

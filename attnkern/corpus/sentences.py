@@ -13,7 +13,7 @@ from typing import IO, NamedTuple
 
 from attnkern._core.errors import InputError
 from attnkern.corpus._read import read
-from attnkern.corpus._table import Wanted
+from attnkern.corpus._table import WantedSide
 from attnkern.corpus.address import parse
 from attnkern.corpus.language_codes import Languages
 from attnkern.corpus.text import clean, is_text
@@ -54,7 +54,7 @@ def open_side(given: Source, role: str, languages: Languages) -> contextlib.Abst
     if not isinstance(given, str | os.PathLike):
         return copied(_checked(given), [_LIST])
     address, index = parse(given), -1 if role == "target" else 0
-    side = Wanted(role, languages[index], address.columns[index] if address.columns else None)
+    side = WantedSide(role, languages[index], address.columns[index] if address.columns else None)
     return copied(read(address, [side], languages), [name_of(given)])
 
 

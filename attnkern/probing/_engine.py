@@ -9,13 +9,16 @@ from typing import Generic, NamedTuple
 import torch
 from torch import Tensor
 
-from attnkern._core.interventions import COUNTERFACTUALS, Counterfactual
-from attnkern._studies.seq2seq.output import Chooser
+from attnkern._core.interventions import Counterfactual
+from attnkern._studies.seq2seq.output import TokenChooser
 from attnkern._studies.seq2seq.packing import Packing, batches, length_mask
 from attnkern._studies.seq2seq.rules import Rules
 from attnkern._studies.seq2seq.translate import States, Stepper, Trace, translate
 from attnkern._studies.transfer import upload
 from attnkern.functional import attention_weights
+
+# The default. A run stores its kinds, so a kind that is added to the kernels must not be added here.
+PAPER_KINDS = ("random_permute", "uniform", "zero_out_max", "zero_out", "last_state", "only_max", "keep_max_uniform")
 
 Ids = Sequence[Sequence[int]]
 
@@ -24,7 +27,7 @@ _USUAL_LENGTH = 64
 _MOST_KINDS = 16  # in one pass, likewise
 
 
-class Cell(NamedTuple):
+class SweepCell(NamedTuple):
     """What one test of a sweep changes."""
 
     layer: int
@@ -35,10 +38,10 @@ class Cell(NamedTuple):
 class Experiment:
     layers: tuple[int, ...]
     heads: tuple[int, ...] | None = None
-    kinds: tuple[str, ...] = COUNTERFACTUALS
+    kinds: tuple[str, ...] = PAPER_KINDS
     seed: int = 0
     permutations: int = 1  # number i is the one that `seed + i` draws
-    cells: tuple[Cell, ...] = ()
+    cells: tuple[SweepCell, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,7 @@ def sentence_seed(seed: int, source: Sequence[int]) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little", signed=True)
 
 
-class Watcher:
+class WeightAverager:
     """Averages the weights that are applied over the changed layers and heads, for the original and for `kinds`."""
 
     def __init__(
@@ -92,7 +95,7 @@ class Watcher:
 
 
 class Engine(abc.ABC, Generic[States]):
-    def __init__(self, output: Chooser, rules: Rules, experiment: Experiment, backend: str) -> None:
+    def __init__(self, output: TokenChooser, rules: Rules, experiment: Experiment, backend: str) -> None:
         self.output, self.rules, self.experiment, self.backend = output, rules, experiment, backend
 
     @abc.abstractmethod
@@ -106,7 +109,7 @@ class Engine(abc.ABC, Generic[States]):
         tested: Packing,
         kinds: Sequence[Counterfactual],
         layers: Sequence[int],
-        watcher: Watcher | None,
+        averager: WeightAverager | None,
     ) -> list[Tensor]:
         """For each kind, what the output layer takes, with a row for each `tested` step."""
 
@@ -116,7 +119,7 @@ class Engine(abc.ABC, Generic[States]):
         for batch, traces in self.translations(sources, batch_size, references):
             # Grouped again, so that one runaway translation does not pad all the others.
             for group in batches([len(trace.tokens) for trace in traces], batch_size, batch_size * _USUAL_LENGTH // 2):
-                outcomes = _Trial(self, [traces[place] for place in group]).outcomes()
+                outcomes = _GroupTest(self, [traces[place] for place in group]).outcomes()
                 yield from zip([batch[place] for place in group], outcomes, strict=True)
             traces.clear()  # before the next batch's are made
 
@@ -132,7 +135,7 @@ class Engine(abc.ABC, Generic[States]):
             yield batch, [finished.pop(row) for row in range(len(ids))]
 
 
-class _Trial(Generic[States]):
+class _GroupTest(Generic[States]):
     """All the tests of one group of translations."""
 
     def __init__(self, engine: Engine[States], traces: Sequence[Trace[States]]) -> None:
@@ -146,16 +149,16 @@ class _Trial(Generic[States]):
         experiment = self._engine.experiment
         names, count = experiment.kinds, len(experiment.kinds)
         kinds = self._kinds(names, experiment.heads)
-        watcher = Watcher(kinds, experiment, self._engine.backend, self._device)
+        averager = WeightAverager(kinds, experiment, self._engine.backend, self._device)
         for draw in range(1, experiment.permutations):
             kinds += self._kinds(["random_permute"], experiment.heads, draw)
-        effects = self._effects(kinds, experiment.layers, watcher)
+        effects = self._effects(kinds, experiment.layers, averager)
         cells = [
             self._effects(self._kinds(names, experiment.heads if head is None else (head,)), [layer], None)
             for layer, head in experiment.cells
         ]
         if self._places:
-            attention = (watcher.means() * self._tested.mask[:, None, :, None]).cpu()
+            attention = (averager.means() * self._tested.mask[:, None, :, None]).cpu()
         else:
             widest = max(len(trace.source) for trace in self._traces)
             attention = torch.zeros(len(self._traces), 1 + count, len(self._forced), widest)
@@ -179,7 +182,7 @@ class _Trial(Generic[States]):
         return [Counterfactual(name, heads, seeds) for name in names]
 
     def _effects(
-        self, kinds: Sequence[Counterfactual], layers: Sequence[int], watcher: Watcher | None
+        self, kinds: Sequence[Counterfactual], layers: Sequence[int], averager: WeightAverager | None
     ) -> list[list[Effect]]:
         """By translation, then by kind. A forced step keeps its original result."""
         engine, traces, places = self._engine, self._traces, self._places
@@ -188,7 +191,7 @@ class _Trial(Generic[States]):
         tokens = [traces[row].tokens[step] for row, step in places]
         for first in range(0, len(kinds) if places else 0, _MOST_KINDS):
             part = kinds[first : first + _MOST_KINDS]
-            states = engine.changed(traces, self._tested, part, layers, None if first else watcher)
+            states = engine.changed(traces, self._tested, part, layers, None if first else averager)
             for slot, state in enumerate(states, first):
                 for (row, step), winner, logprob in zip(
                     places, *engine.output.choose(state, banned, tokens), strict=True

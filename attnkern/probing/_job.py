@@ -16,21 +16,21 @@ from tqdm import tqdm
 
 from attnkern._core.errors import InputError
 from attnkern._studies.checksums import digest
-from attnkern._studies.ranks import Member, joining
+from attnkern._studies.ranks import Worker, joining
 from attnkern._studies.runs import FORMAT_VERSION, SKIPPED, Json, Run, open_run, write_text
 from attnkern.corpus.pairs import Pairs
+from attnkern.probing._prober import Prober
 from attnkern.probing._result import OUTPUTS, TOKENS, ProbeResult, finish
-from attnkern.probing._study import Study
-from attnkern.report._probe import check_lines
+from attnkern.report.for_probe import check_lines
 
 _WINDOW = 8  # batches. Lines are sorted by length, and saved, a window at a time.
 _PARTS = "part-*.json"
 
 
 @dataclass(frozen=True)
-class Job:
+class ProbeJob:
     corpus: Pairs
-    study: Study
+    prober: Prober
     folder: Path
     settings: Json
     extra_settings: Json
@@ -38,14 +38,15 @@ class Job:
     batch_size: int
 
     def run(self, overwrite: bool, progress: bool) -> ProbeResult:
-        with joining(self.folder, overwrite) as member:
-            with self._opened(member, overwrite) as run:
+        with joining(self.folder, overwrite) as worker:
+            with self._opened(worker, overwrite) as run:
                 self._check_logs(run)
                 done = self._take_in_parts(run)
-            self._work(member, done, progress and member.rank == 0)
-            with self._opened(member) as run:
+            worker.admit_others()
+            self._work(worker, done, progress and worker.rank == 0)
+            with self._opened(worker) as run:
                 if self._take_in_parts(run) < self.corpus.source.lines:
-                    if member.world == 1:
+                    if worker.world_size == 1:
                         raise InputError(f"{self.folder} lost results during this run. Run the same command again.")
                     return ProbeResult(self.folder, {})
                 result = finish(self.folder)
@@ -60,8 +61,8 @@ class Job:
         return result
 
     @contextlib.contextmanager
-    def _opened(self, member: Member, overwrite: bool = False) -> Iterator[Run]:
-        with member.turn():
+    def _opened(self, worker: Worker, overwrite: bool = False) -> Iterator[Run]:
+        with worker.turn():
             outputs = [*OUTPUTS, *(path.name for path in self.folder.glob(_PARTS))]
             with open_run(
                 self.folder, "probe", self.settings, inputs=self.inputs, logs=[TOKENS, SKIPPED], outputs=outputs,
@@ -76,33 +77,34 @@ class Job:
             for name in (TOKENS, SKIPPED):
                 run.check_log(name)
 
-    def _work(self, member: Member, done: int, progress: bool) -> None:
+    def _work(self, worker: Worker, done: int, progress: bool) -> None:
         """Ranks may start from different values of `done`, but those are whole windows apart."""
         total, size = self.corpus.source.lines, _WINDOW * self.batch_size
         if done == total:
             if progress:
-                print(f"{self.folder} already holds this run. Pass --overwrite to compute it again.", file=sys.stderr)
+                print(f"{self.folder} already holds this run. Overwrite it to compute it again.", file=sys.stderr)
             return
         if progress and done:
             print(f"Resuming {self.folder} after line {done:,}.", file=sys.stderr)
         starts = range(done, total, size)
-        mine = {start for start in starts if start // size % member.world == member.rank and not self._read_part(start)}
-        label = f"Probing on the {self.study.environment['backend']} backend"
-        label += f", rank 0 of {member.world}" if member.world > 1 else ""
-        before = done if member.world == 1 else 0
-        lines = before + sum(min(size, total - start) for start in mine)
+        share = worker.share(range(done % size, total, size))
+        assigned = {start for start in share if start >= done and not self._read_part(start)}
+        label = f"Probing on the {self.prober.environment['backend']} backend"
+        label += f", rank 0 of {worker.world_size}" if worker.world_size > 1 else ""
+        before = done if worker.world_size == 1 else 0
+        lines = before + sum(min(size, total - start) for start in assigned)
         texts = itertools.islice(self.corpus, done, None)
         # Lines finish a batch at a time, so only the overall mean rate says anything.
         with tqdm(desc=label, total=lines, initial=before, unit="line", smoothing=0, disable=not progress) as bar:
             for start in starts:
                 window = list(itertools.islice(texts, size))
-                if start in mine:
-                    probed, skipped = self.study.run(window, self.batch_size, bar.update)
-                    part = {TOKENS: probed, SKIPPED: skipped, "environment": self.study.environment}
-                    self._hand_in(member, start, part)
+                if start in assigned:
+                    probed, skipped = self.prober.run(window, self.batch_size, bar.update)
+                    part = {TOKENS: probed, SKIPPED: skipped, "environment": self.prober.environment}
+                    self._hand_in(worker, start, part)
 
-    def _hand_in(self, member: Member, start: int, part: Json) -> None:
-        with self._opened(member) as run:
+    def _hand_in(self, worker: Worker, start: int, part: Json) -> None:
+        with self._opened(worker) as run:
             done = run.progress.get("lines", 0)
             if start == done:
                 self._commit(run, start, part)

@@ -7,7 +7,7 @@ from attnkern._core.call import BACKENDS
 from attnkern._core.errors import InputError, check_choices, check_counts
 from attnkern._core.interventions import COUNTERFACTUALS, check_name
 from attnkern._core.selection import Selection, select_indices
-from attnkern.probing._engine import Cell, Experiment
+from attnkern.probing._engine import PAPER_KINDS, Experiment, SweepCell
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,22 +37,22 @@ class Options:
         if self.sweep is not None:
             check_choices(sweep=(self.sweep, ("layers", "heads")))
         if self.permutations > 1 and "random_permute" not in self.kinds:
-            raise InputError("--permutations needs random_permute among the --kinds.")
+            raise InputError("`permutations` needs random_permute among the `kinds`.")
 
     def experiment(self, layer_count: int, head_count: int) -> Experiment:
         layers = select_indices("layers", self.layers, layer_count)
         heads = select_indices("heads", self.heads, head_count)
         if self.sweep and layer_count == head_count == 1:
-            raise InputError("this model has one attention layer with one head, so there is nothing to --sweep.")
+            raise InputError("this model has one attention layer with one head, so there is nothing to `sweep`.")
         swept: Sequence[int | None] = {None: [], "layers": [None], "heads": heads}[self.sweep]
-        cells = tuple(Cell(layer, head) for layer in layers for head in swept)
+        cells = tuple(SweepCell(layer, head) for layer in layers for head in swept)
         return Experiment(layers, heads, self.kinds, self.seed, self.permutations, cells)
 
 
 def select_kinds(selection: str | Sequence[str] | None) -> tuple[str, ...]:
     if selection is None or selection == "all":
-        return COUNTERFACTUALS
+        return PAPER_KINDS
     names = [name.strip() for name in selection.split(",")] if isinstance(selection, str) else list(selection)
     if not names or any(name not in COUNTERFACTUALS for name in names):
-        raise InputError(f"--kinds must name some of {', '.join(COUNTERFACTUALS)}, not {selection!r}.")
+        raise InputError(f"`kinds` must name some of {', '.join(COUNTERFACTUALS)}, not {selection!r}.")
     return tuple(kind for kind in COUNTERFACTUALS if kind in names)

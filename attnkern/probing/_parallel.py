@@ -18,25 +18,27 @@ from torch.nn.utils.rnn import pad_sequence
 from attnkern._core.interventions import Counterfactual
 from attnkern._studies.seq2seq.network import Attention, Stack
 from attnkern._studies.seq2seq.packing import Packing, by_head, length_mask
-from attnkern._studies.seq2seq.translate import Cache
+from attnkern._studies.seq2seq.translate import DecoderCache
 from attnkern.functional import attention, counterfactuals
-from attnkern.probing._engine import Watcher
+from attnkern.probing._engine import WeightAverager
 
 
-class Pass:
+class ParallelPass:
     """States are packed: `[P, width]`, for the P `tested` steps."""
 
-    def __init__(self, stack: Stack, caches: Sequence[Cache], tested: Packing, backend: str) -> None:
+    def __init__(self, stack: Stack, caches: Sequence[DecoderCache], tested: Packing, backend: str) -> None:
         self._stack, self._caches, self._backend = stack, caches, backend
         self._packing, self._steps = tested, tested.mask.shape[1]
         device = tested.mask.device
         self._source_mask = length_mask([len(cache.cross) for cache in caches], device)[:, None, None]
         same = torch.eye(self._steps, dtype=torch.bool, device=device)
-        self._own_mask = torch.cat([torch.ones_like(same).tril(-1), same], 1)
+        self._self_mask = torch.cat([torch.ones_like(same).tril(-1), same], 1)
         bias = stack.bias(0, self._steps)
-        self._own_bias = None if bias is None else torch.cat([bias, bias], -1)
+        self._self_bias = None if bias is None else torch.cat([bias, bias], -1)
 
-    def run(self, kinds: Sequence[Counterfactual], layers: Sequence[int], watcher: Watcher | None) -> list[Tensor]:
+    def run(
+        self, kinds: Sequence[Counterfactual], layers: Sequence[int], averager: WeightAverager | None
+    ) -> list[Tensor]:
         """For each kind, the last layer's output."""
         first, count = min(layers), len(self._stack.layers)
         states: list[Tensor] = []
@@ -44,18 +46,18 @@ class Pass:
             cross, place = layer.cross, index - count  # the caches end with the last layer, wherever they start
             assert cross is not None
             source = pad_sequence([cache.cross[:, place] for cache in self._caches], batch_first=True)
-            watching = watcher if index in layers else None
+            averaging = averager if index in layers else None
             if index == first:  # nothing has changed yet, so all kinds share their queries and scores
-                outputs = self._attend_to_source(cross, self._entry(place), source, kinds, watching, [None, *kinds])
+                outputs = self._cross_attend(cross, self._entry(place), source, kinds, averaging, [None, *kinds])
                 states = [layer.feed_forward(x) for x in outputs]
                 continue
-            if watching:
-                self._attend_to_source(cross, self._entry(place), source, [], watching, [None])
-            original = pad_sequence([cache.own[:, place] for cache in self._caches], batch_first=True)
+            if averaging:
+                self._cross_attend(cross, self._entry(place), source, [], averaging, [None])
+            original = pad_sequence([cache.self_attn[:, place] for cache in self._caches], batch_first=True)
             both = torch.cat([original, original], 1)
             for slot, kind in enumerate(kinds):
-                x = self._attend_to_own(layer.own, states[slot], both)
-                [x] = self._attend_to_source(cross, x, source, [kind if index in layers else None], watching, [kind])
+                x = self._self_attend(layer.self_attn, states[slot], both)
+                [x] = self._cross_attend(cross, x, source, [kind if index in layers else None], averaging, [kind])
                 states[slot] = layer.feed_forward(x)
         return states
 
@@ -65,28 +67,28 @@ class Pass:
     def _query(self, block: Attention, normed: Tensor) -> Tensor:
         return by_head(self._packing.pad(block.query(normed)), block.heads)
 
-    def _attend_to_own(self, block: Attention, x: Tensor, both: Tensor) -> Tensor:
+    def _self_attend(self, block: Attention, x: Tensor, both: Tensor) -> Tensor:
         """`both` is `[B, 2T, 2, inner]`. Its second half is overwritten with the changed keys and values."""
         normed = block.before(x)
         self._packing.pad(block.key(normed), into=both[:, self._steps :, 0])
         self._packing.pad(block.value(normed), into=both[:, self._steps :, 1])
         q, (k, v) = self._query(block, normed), (by_head(part, block.heads) for part in both.unbind(2))
-        mixed = attention(q, k, v, self._own_mask, scale=block.scale, bias=self._own_bias, backend=self._backend)
+        mixed = attention(q, k, v, self._self_mask, scale=block.scale, bias=self._self_bias, backend=self._backend)
         return block.finish(x, self._packing.pack(mixed))
 
-    def _attend_to_source(
+    def _cross_attend(
         self,
         block: Attention,
         x: Tensor,
         source: Tensor,  # [B, S, 2, inner]
         kinds: Sequence[Counterfactual | None],
-        watcher: Watcher | None,
+        averager: WeightAverager | None,
         shown: Sequence[Counterfactual | None],
     ) -> list[Tensor]:
         """The block's output for each of `kinds`. The watcher is given the weights of those that are `shown`."""
         q, (k, v) = self._query(block, block.before(x)), (by_head(part, block.heads) for part in source.unbind(2))
-        if watcher:
-            watcher.see(shown, q, k, self._source_mask, block.scale)
+        if averager:
+            averager.see(shown, q, k, self._source_mask, block.scale)
         if not kinds:
             return []
         outputs = counterfactuals(q, k, v, self._source_mask, kinds=kinds, scale=block.scale, backend=self._backend)

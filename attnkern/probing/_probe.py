@@ -19,11 +19,11 @@ from attnkern._studies.seq2seq.languages import language_of
 from attnkern._studies.seq2seq.loading import DTYPES, evaluating, pick_device, resolve_model
 from attnkern.corpus.pairs import Pairs, open_pairs
 from attnkern.corpus.sentences import SAMPLE, Source, open_corpus
-from attnkern.probing._job import Job
+from attnkern.probing._job import ProbeJob
 from attnkern.probing._lstm.saved import holds_lstm, load_lstm
 from attnkern.probing._options import Options, select_kinds
+from attnkern.probing._prober import Prober
 from attnkern.probing._result import ProbeResult
-from attnkern.probing._study import Study
 from attnkern.probing._translator import Translator
 from attnkern.probing._words import FunctionWords
 
@@ -104,7 +104,7 @@ def probe(
             device = dtype = None
     source_lang, target_lang = _languages(model, source_lang, target_lang)
     if source is None and language_of(source_lang) != "en":
-        raise InputError(f"the bundled sentences are English. Give --source with sentences in {source_lang!r}.")
+        raise InputError(f"the bundled sentences are English. Give `source` with sentences in {source_lang!r}.")
     options = Options(
         prefix=prefix, source_lang=source_lang, target_lang=target_lang, layers=layers, heads=heads,
         kinds=select_kinds(kinds), seed=seed, permutations=permutations, sweep=sweep, max_new_tokens=max_new_tokens,
@@ -116,13 +116,13 @@ def probe(
         if not isinstance(model, Translator):
             name, model, tokenizer = resolve_model(model, tokenizer, device, dtype)
         elif tokenizer is not None:
-            raise InputError("this model makes its own tokens, so it takes no --tokenizer.")
+            raise InputError("this model makes its own tokens, so it takes no `tokenizer`.")
         elif device is not None or dtype is not None:
             raise InputError("a loaded model is used as it is. Call model.to() in place of giving device or dtype.")
         assert isinstance(model, torch.nn.Module)
         with evaluating(model):
-            study = Study(model, tokenizer, words, options)
-            settings = {"source": corpus.source.digest, **study.settings}
+            prober = Prober(model, tokenizer, words, options)
+            settings = {"source": corpus.source.digest, **prober.settings}
             inputs: Json = {
                 "model": name or type(model).__name__,
                 "source": "the bundled, model-written sample" if source is None else corpus.source.name,
@@ -131,20 +131,20 @@ def probe(
             if corpus.target is not None:
                 settings["reference"], inputs["reference"] = corpus.target.digest, corpus.target.name
             folder = _default_folder(inputs["model"], settings) if out is None else Path(out)
-            size = batch_size or (64 if study.environment["device"] == "cpu" else 256)
-            return Job(corpus, study, folder, settings, study.extra_settings(corpus), inputs, size).run(
+            size = batch_size or (64 if prober.environment["device"] == "cpu" else 256)
+            return ProbeJob(corpus, prober, folder, settings, prober.extra_settings(corpus), inputs, size).run(
                 overwrite, progress
             )
 
 
 def _languages(model: object, source: str | None, target: str | None) -> tuple[str, str]:
     if isinstance(model, Translator):
-        for side, given, own in (("source", source, model.source_lang), ("target", target, model.target_lang)):
-            if given and own and language_of(given) != language_of(own):
-                raise InputError(f"this model's {side} language is {own!r}, but --{side}-lang is {given!r}.")
+        for side, given, stated in (("source", source, model.source_lang), ("target", target, model.target_lang)):
+            if given and stated and language_of(given) != language_of(stated):
+                raise InputError(f"this model's {side} language is {stated!r}, but `{side}_lang` is {given!r}.")
         source, target = source or model.source_lang, target or model.target_lang
     if target is None and model != DEFAULT_MODEL:
-        raise InputError("give --target-lang, the language that the model translates into, such as de.")
+        raise InputError("give `target_lang`, the language that the model translates into, such as de.")
     return "en" if source is None else source, "de" if target is None else target
 
 
@@ -155,7 +155,7 @@ def _open_text(source: Source | None, reference: Source | None, options: Options
         with open_corpus(SAMPLE if source is None else source, language=languages[0], into=languages[1]) as corpus:
             yield Pairs(corpus, None)
     elif source is None:
-        raise InputError("--reference needs --source, the sentences that it translates.")
+        raise InputError("`reference` needs `source`, the sentences that it translates.")
     else:
         with open_pairs(source, reference, languages=languages) as pairs:
             yield pairs

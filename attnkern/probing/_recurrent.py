@@ -9,13 +9,13 @@ from torch.nn.utils.rnn import pad_sequence
 
 from attnkern._core.errors import InputError
 from attnkern._core.interventions import Counterfactual
-from attnkern._studies.seq2seq.output import Chooser
+from attnkern._studies.seq2seq.output import TokenChooser
 from attnkern._studies.seq2seq.packing import Packing, length_mask
 from attnkern._studies.seq2seq.rules import DEFAULT_MAX_NEW_TOKENS, Rules
 from attnkern._studies.seq2seq.translate import Trace
 from attnkern._studies.transfer import upload
 from attnkern.functional import attention, counterfactuals
-from attnkern.probing._engine import Engine, Experiment, Ids, Watcher
+from attnkern.probing._engine import Engine, Experiment, Ids, WeightAverager
 from attnkern.probing._translator import Translator
 
 DEFAULT_SOURCE_LIMIT = 512
@@ -38,8 +38,8 @@ class RecurrentEngine(Engine[Steps]):
         self._model, self._predictor = model, _Predictor(model, rules.never)
         super().__init__(self._predictor, rules, experiment, backend)
 
-    def decoder(self, sources: Ids) -> "_Decoder":
-        decoder = _Decoder(self._model, sources, self.output.device, self.backend)
+    def decoder(self, sources: Ids) -> "_RecurrentDecoder":
+        decoder = _RecurrentDecoder(self._model, sources, self.output.device, self.backend)
         self._predictor.context_width = decoder.values.shape[2]
         return decoder
 
@@ -49,18 +49,18 @@ class RecurrentEngine(Engine[Steps]):
         tested: Packing,
         kinds: Sequence[Counterfactual],
         layers: Sequence[int],
-        watcher: Watcher | None,
+        averager: WeightAverager | None,
     ) -> list[Tensor]:
         parts = zip(*(trace.states for trace in traces), strict=True)
         q, hidden, k, v = (pad_sequence(list(part), batch_first=True)[:, None] for part in parts)
         mask = length_mask([len(trace.source) for trace in traces], q.device)[:, None, None]
-        if watcher:
-            watcher.see([None, *kinds], q, k, mask, 1.0)
+        if averager:
+            averager.see([None, *kinds], q, k, mask, 1.0)
         contexts = counterfactuals(q, k, v, mask, kinds=kinds, scale=1.0, backend=self.backend)
         return [torch.cat([tested.pack(hidden), tested.pack(context)], 1) for context in contexts]
 
 
-class _Predictor(Chooser):
+class _Predictor(TokenChooser):
     """Its states are `predict`'s two arguments, side by side."""
 
     context_width: int
@@ -76,7 +76,7 @@ class _Predictor(Chooser):
         return logits
 
 
-class _Decoder:
+class _RecurrentDecoder:
     """The model's state is opaque, so a finished sentence stays in its batch. Only the output layer drops it."""
 
     def __init__(self, model: Translator, sources: Ids, device: torch.device, backend: str) -> None:

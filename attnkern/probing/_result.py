@@ -5,11 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from attnkern._studies.runs import SUMMARY, read_log, read_manifest, write_json
-from attnkern.report import _probe
-from attnkern.report._pages import REPORT
-from attnkern.report._probe import OUTPUTS, TOKENS
-from attnkern.report._probe_text import describe
+from attnkern._studies.runs import REPORT, SUMMARY, read_log, read_manifest, write_json
+from attnkern.report import for_probe
+from attnkern.report.for_probe import OUTPUTS, TOKENS
 
 __all__ = ["OUTPUTS", "TOKENS", "ProbeResult", "finish"]
 
@@ -33,15 +31,15 @@ class ProbeResult:
     def __repr__(self) -> str:
         if not self.summary:
             return f"This rank's share of {self.folder} is done. The last rank to finish writes the report."
-        return f"{describe(self.summary)}\n\nReport: {self.folder / REPORT}"
+        return f"{for_probe.describe(self.summary)}\n\nReport: {self.folder / REPORT}"
 
     def _repr_html_(self) -> str | None:
-        return _probe.fragment(self.summary, self.folder / REPORT) if self.summary else None
+        return for_probe.fragment(self.summary, self.folder / REPORT) if self.summary else None
 
 
 def finish(folder: Path) -> ProbeResult:
     """Write the summary, the page and the tables of a run whose logs are complete."""
-    summary = _probe.read(folder, read_manifest(folder, "probe"))
+    summary = for_probe.read(folder, read_manifest(folder, "probe"))
     write_json(folder / SUMMARY, summary)
-    _probe.write(folder, summary)
+    for_probe.write(folder, summary)
     return ProbeResult(folder, summary)

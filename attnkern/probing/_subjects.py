@@ -53,7 +53,7 @@ class Subject(abc.ABC):
     def source_names(self, ids: Sequence[int]) -> list[str]: ...
 
 
-class Pretrained(Subject):
+class Seq2SeqSubject(Subject):
     """A Hugging Face model."""
 
     def __init__(self, model: Any, tokenizer: Any, options: Options) -> None:
@@ -85,7 +85,7 @@ class Pretrained(Subject):
         self.extra_settings = {**config_settings(model.config), "target_vocabulary": target_names}
 
         layers = network.decoder.layers
-        experiment = options.experiment(len(layers), layers[0].own.heads)
+        experiment = options.experiment(len(layers), layers[0].self_attn.heads)
         [sample] = self.sources([Line(0, "A test.")])
         check_against_model(network, model, sample[-self.limit :], self.rules.start, options.backend)
         self.engine = TransformerEngine(network, self.rules, experiment, options.backend)
@@ -120,7 +120,7 @@ class Pretrained(Subject):
         return sum(token in self._special for token in ids)
 
 
-class Own(Subject):
+class TranslatorSubject(Subject):
     """A `Translator`."""
 
     def __init__(self, model: Translator, options: Options) -> None:

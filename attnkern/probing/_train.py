@@ -26,7 +26,7 @@ from attnkern._studies.runs import (
 )
 from attnkern.corpus.pairs import open_pairs
 from attnkern.corpus.sentences import Source
-from attnkern.probing._lstm.bitext import Bitext, Numbered, read_bitext
+from attnkern.probing._lstm.bitext import Bitext, BitextDataset, read_bitext
 from attnkern.probing._lstm.codes import moses_codes
 from attnkern.probing._lstm.model import LSTMTranslator, Shape
 from attnkern.probing._lstm.moses import END, Moses, Vocabulary
@@ -40,7 +40,7 @@ _LONGEST = 50  # tokens a side, in training and validation
 
 
 @dataclass(frozen=True)
-class Size:
+class LSTMSize:
     shape: Shape
     least_count: int  # a rarer word is unknown
     recipe: Recipe
@@ -48,8 +48,8 @@ class Size:
 
 _ADAM = Recipe(1, 64, 1e-3, betas=(0.9, 0.999), weight_decay=0.0, label_smoothing=0.0, clip=5.0)
 SIZES = {
-    "paper": Size(Shape(500, 2, 0.3), 1, dataclasses.replace(_ADAM, epochs=100, max_steps=50_000, decay=False)),
-    "small": Size(
+    "paper": LSTMSize(Shape(500, 2, 0.3), 1, dataclasses.replace(_ADAM, epochs=100, max_steps=50_000, decay=False)),
+    "small": LSTMSize(
         Shape(192, 2, 0.2), 3, dataclasses.replace(_ADAM, epochs=7, learning_rate=4e-3, warmup=0.03, clip=1.0)
     ),
 }
@@ -107,12 +107,12 @@ def train_lstm(
     check_counts(checkpoint_steps=checkpoint_steps)
     check_seed(seed)
     if not source_lang or not target_lang:
-        raise InputError("give --source-lang and --target-lang, such as de and en. Moses' tokens depend on them.")
+        raise InputError("give `source_lang` and `target_lang`, such as de and en. Moses' tokens depend on them.")
     recipe = SIZES[size].recipe.but(
         epochs=epochs, batch_size=batch_size, learning_rate=learning_rate, patience=patience
     )
     chosen = dataclasses.replace(SIZES[size], recipe=recipe)
-    team = join(device, "float32" if precision == "auto" else precision)
+    group = join(device, "float32" if precision == "auto" else precision)
 
     languages = moses_codes(source_lang, target_lang, None if overwrite else Path(out))
     given = {"train": (source, target), "valid": (valid_source, valid_target), "test": (test_source, test_target)}
@@ -126,20 +126,20 @@ def train_lstm(
     opening = open_run(
         folder, COMMAND, settings, inputs=inputs, logs=[], outputs=outputs, extra_settings=extra, overwrite=overwrite
     )
-    with opening if team.leads else contextlib.nullcontext() as run:
-        team.wait()
+    with opening if group.is_main else contextlib.nullcontext() as run:
+        group.wait()
         if (folder / SUMMARY).exists():
             if run is not None:
                 check_lstm(run)
-            return TrainResult(folder, read_summary(folder) if team.leads else None)
+            return TrainResult(folder, read_summary(folder) if group.is_main else None)
         history = fit(
-            model, examples["train"], examples["valid"], recipe, seed=seed, folder=folder, team=team,
+            model, examples["train"], examples["valid"], recipe, seed=seed, folder=folder, group=group,
             checkpoint_steps=checkpoint_steps, progress=progress,
         )  # fmt: skip
         if run is None:
             return TrainResult(folder, None)
         save_lstm(model, folder)
-        run.commit({}, {"steps": history[-1]["step"]}, {"device": team.device.type, "versions": versions()})
+        run.commit({}, {"steps": history[-1]["step"]}, {"device": group.device.type, "versions": versions()})
         run.seal([CONFIG, WEIGHTS])
         summary = {
             "format_version": FORMAT_VERSION,
@@ -178,11 +178,11 @@ def _read(
 
 
 def _build(
-    texts: Mapping[str, Bitext], size: Size, languages: tuple[str, str], curly: bool, seed: int
-) -> tuple[LSTMTranslator, dict[str, Numbered]]:
+    texts: Mapping[str, Bitext], size: LSTMSize, languages: tuple[str, str], curly: bool, seed: int
+) -> tuple[LSTMTranslator, dict[str, BitextDataset]]:
     train = texts["train"]
     source, target = (Vocabulary.of(side, _MOST_WORDS, size.least_count) for side in (train.sources, train.targets))
-    examples = {split: Numbered(text, source, target) for split, text in texts.items()}
+    examples = {split: BitextDataset(text, source, target) for split, text in texts.items()}
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         model = LSTMTranslator(size.shape, source, target, *languages, curly)
@@ -191,7 +191,7 @@ def _build(
     return model, examples
 
 
-def _test(model: LSTMTranslator, text: Bitext, examples: Numbered, lines: int, folder: Path) -> Json:
+def _test(model: LSTMTranslator, text: Bitext, examples: BitextDataset, lines: int, folder: Path) -> Json:
     """Writes the translations, each on the line of its source, of which there are `lines`."""
     translations, cut = [""] * len(text.lines), 0
     for batch, traces in RecurrentEngine(model, rules_of(model, None)).translations(examples.sources, 64):

@@ -13,12 +13,12 @@ from attnkern._studies.seq2seq.network import Network
 from attnkern._studies.seq2seq.output import OutputLayer
 from attnkern._studies.seq2seq.packing import Packing
 from attnkern._studies.seq2seq.rules import Rules
-from attnkern._studies.seq2seq.translate import Cache, Decoder, Trace
-from attnkern.probing._engine import Engine, Experiment, Watcher
-from attnkern.probing._parallel import Pass
+from attnkern._studies.seq2seq.translate import Decoder, DecoderCache, Trace
+from attnkern.probing._engine import Engine, Experiment, WeightAverager
+from attnkern.probing._parallel import ParallelPass
 
 
-class TransformerEngine(Engine[Cache]):
+class TransformerEngine(Engine[DecoderCache]):
     def __init__(self, network: Network, rules: Rules, experiment: Experiment, backend: str = "auto") -> None:
         super().__init__(OutputLayer(network, rules.never), rules, experiment, backend)
         self._network = network
@@ -28,14 +28,14 @@ class TransformerEngine(Engine[Cache]):
 
     def changed(
         self,
-        traces: Sequence[Trace[Cache]],
+        traces: Sequence[Trace[DecoderCache]],
         tested: Packing,
         kinds: Sequence[Counterfactual],
         layers: Sequence[int],
-        watcher: Watcher | None,
+        averager: WeightAverager | None,
     ) -> list[Tensor]:
         caches = [trace.states for trace in traces]
-        return Pass(self._network.decoder, caches, tested, self.backend).run(kinds, layers, watcher)
+        return ParallelPass(self._network.decoder, caches, tested, self.backend).run(kinds, layers, averager)
 
 
 @torch.no_grad()

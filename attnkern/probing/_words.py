@@ -34,7 +34,7 @@ class FunctionWords:
             if language_of(language) not in bundled:
                 raise InputError(
                     f"there is no list of function words for {language!r}, only for {', '.join(bundled)}. "
-                    "Give --function-words FILE, with one word on each line."
+                    "Give `function_words`, a file with one word on each line."
                 )
             path = _LISTS / f"{language_of(language)}.txt"
         lines = read_lines(Path(path))

@@ -1,6 +1,5 @@
 """Where the bars of a chart lie. The template draws them, so that they take a page's or a notebook's colours."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -49,7 +48,6 @@ def bars(title: str, records: Sequence[Json], name: str, span: tuple[float, floa
 
 def _ticks(low: float, high: float) -> list[float]:
     """Round numbers that cover the range in about six steps."""
-    high = high if high > low else low + 1
-    power = 10 ** math.floor(math.log10((high - low) / 6))
-    step = next(power * size for size in (1, 2, 5, 10) if 6 * power * size >= high - low or size == 10)
-    return [index * step for index in range(math.floor(low / step), math.ceil(high / step) + 1)]
+    from matplotlib.ticker import MaxNLocator  # it takes a moment to load
+
+    return [float(x) for x in MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(low, high if high > low else low + 1)]

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import jinja2
 
-REPORT = "report.html"
 TEMPLATES = Path(__file__).with_name("templates")
 
 

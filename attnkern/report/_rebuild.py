@@ -27,7 +27,7 @@ def report(folder: str | os.PathLike[str]) -> Path:
     """Write the page and the tables of a probe or a sweep again, from its stored files alone.
 
     Args:
-        folder: the `--out` of a finished `attnkern probe`, or of `attnkern sweep`.
+        folder: the folder of a finished `attnkern probe`, or of `attnkern sweep`.
 
     Returns:
         The path of `report.html`.
@@ -40,20 +40,20 @@ def report(folder: str | os.PathLike[str]) -> Path:
     summary = read_summary(folder)
     if (known := manifest or summary) is None:
         found = "holds no run" if folder.is_dir() else "is not a folder"
-        raise InputError(f"{folder} {found}. Give the --out folder of `attnkern probe` or `attnkern sweep`.")
+        raise InputError(f"{folder} {found}. Give the folder that `attnkern probe` or `attnkern sweep` wrote.")
     if (command := known["command"].split(" ")[0]) not in ("probe", "sweep"):
         other = f"a run of `attnkern {command}`, which has no report."
         raise InputError(f"{folder} holds {_NO_REPORT.get(command, other)}")
     try:
-        return _probe(folder, manifest, summary) if command == "probe" else _sweep(folder, summary)
+        return for_probe(folder, manifest, summary) if command == "probe" else _sweep(folder, summary)
     except InputError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, FileNotFoundError) as error:
         raise InputError(f"{folder} is damaged: reading it gave {type(error).__name__}: {error}.") from error
 
 
-def _probe(folder: Path, manifest: Json | None, summary: Json | None) -> Path:
-    from attnkern.report import _probe
+def for_probe(folder: Path, manifest: Json | None, summary: Json | None) -> Path:
+    from attnkern.report import for_probe
 
     if manifest is None:
         raise InputError(f"{folder} is damaged: it has lost its {MANIFEST}.")
@@ -66,17 +66,17 @@ def _probe(folder: Path, manifest: Json | None, summary: Json | None) -> Path:
             f"the probe in {folder} is not finished: {share} are done. The same `attnkern probe` command resumes it."
         )
     with holding(folder, ".lock", timeout=0):
-        fresh = _probe.read(folder, manifest)
-        page = _probe.write(folder, fresh)
+        fresh = for_probe.read(folder, manifest)
+        page = for_probe.write(folder, fresh)
         if summary is None:
             write_json(folder / SUMMARY, fresh)
     return page
 
 
 def _sweep(folder: Path, summary: Json | None) -> Path:
-    from attnkern.report import _student
+    from attnkern.report import for_sweep
 
     if summary is None:
         raise InputError(f"the sweep in {folder} has no results yet. The same `attnkern sweep` command resumes it.")
     with taking_turns(folder):  # a running sweep writes the same files
-        return _student.write(folder)
+        return for_sweep.write(folder)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from attnkern._studies.controls import BASELINE
+from attnkern._studies.methods import BASELINE
 from attnkern._studies.runs import Json
 from attnkern.report._cautions import cautions
 from attnkern.report._tables import Cell, Column, Sheet, Table, figure

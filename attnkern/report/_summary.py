@@ -32,7 +32,7 @@ def summarise(sentences: Iterable[Json], skipped: Iterable[Json], settings: Json
     for entry in skipped:
         note(entry["reason"], entry["line"])
     with tempfile.TemporaryFile() as spool:
-        tally = _Tally(settings, spool)
+        counts = _Totals(settings, spool)
         for sentence in sentences:
             for fate in ("cut", "source_cut"):
                 if sentence.get(fate):
@@ -41,11 +41,11 @@ def summarise(sentences: Iterable[Json], skipped: Iterable[Json], settings: Json
             totals["mispredicted"] += sum(token is not None for token in sentence.get("predicted", ()))
             if repeats := repeats_itself(sentence["tokens"]):
                 note("repeats", sentence["line"])
-            tally.add(sentence, repeats)
+            counts.add(sentence, repeats)
         looping = {
             "sentences": totals["repeats"],
             "first_lines": lines.pop("repeats"),
-            "without": tally.without_repeats(),
+            "without": counts.without_repeats(),
         }
         return {
             "sentences": {name: totals[name] for name in ("probed", *lines)},
@@ -54,7 +54,7 @@ def summarise(sentences: Iterable[Json], skipped: Iterable[Json], settings: Json
             **({"mispredicted_tokens": totals["mispredicted"]} if "reference" in settings else {}),
             "bootstrap": {"resamples": RESAMPLES, "seed": settings["seed"]},
             **({"repeats": looping} if totals["repeats"] else {}),
-            **tally.figures(settings["seed"]),
+            **counts.figures(settings["seed"]),
         }
 
 
@@ -86,7 +86,7 @@ def _means(sums: np.ndarray) -> np.ndarray:
     return sums[0] / np.where(sums[1] > 0, sums[1], np.nan)
 
 
-class _Tally:
+class _Totals:
     def __init__(self, settings: Json, spool: IO[bytes]) -> None:
         self._kinds = list(settings["kinds"])
         self._permutations = settings.get("permutations", 1)
@@ -195,7 +195,9 @@ class _Tally:
 
 def _members(classes: Sequence[str]) -> np.ndarray:
     """`[item, class]`: 1 where the item counts in the class."""
-    return np.array([(own == "function", own == "content", True) for own in classes], float).reshape(-1, len(CLASSES))
+    return np.array([(found == "function", found == "content", True) for found in classes], float).reshape(
+        -1, len(CLASSES)
+    )
 
 
 def _spelling(sentence: Json, word: Sequence[int]) -> str:
@@ -206,8 +208,8 @@ def _top(seen: dict[tuple[str, str], np.ndarray], label: str, row: int) -> Json:
     """Lists of text, times preserved and times seen. Ties go to the more frequent, and then by text."""
     entries: list[list[Any]] = [
         [text, int(counts[row]), int(counts[-1])]
-        for (own, text), counts in seen.items()
-        if own == label and counts[row]
+        for (found, text), counts in seen.items()
+        if found == label and counts[row]
     ]
     common = [entry for entry in entries if entry[2] > RARE]
     return {

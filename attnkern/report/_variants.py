@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from attnkern._studies.controls import BASELINE, CONTROLS
+from attnkern._studies.methods import BASELINE, CONTROLS
 from attnkern._studies.runs import Json
 
 METRICS = {"bleu": "BLEU", "chrf": "chrF"}

@@ -8,33 +8,33 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from attnkern._fitting import CHECKPOINT, Recipe, Team, TrainResult, fit
-from attnkern._studies.controls import BASELINE
+from attnkern._fitting import CHECKPOINT, ProcessGroup, Recipe, TrainResult, fit
+from attnkern._studies.methods import BASELINE
 from attnkern._studies.runs import FORMAT_VERSION, SUMMARY, Json, Run, open_run, versions, write_json
 from attnkern._studies.seq2seq.sides import target_tokenizer
+from attnkern._studies.teacher import Teacher
 from attnkern._studies.tensor_files import check_tensors
-from attnkern.attribution._teacher import Teacher
 from attnkern.backends.select import resolve
 from attnkern.student._maps import Guided, normalise, teacher_behaviour
-from attnkern.student._marian import Lessons, build, learning
-from attnkern.student._options import Guidance, Shape
+from attnkern.student._marian import StudentDataset, build, learning
+from attnkern.student._options import Guidance, MarianShape
 from attnkern.student._splits import tokens_digest
 from attnkern.student._student import MODEL_FILES, RECORD, WEIGHTS, open_student, save_student, student_files
 from attnkern.student._testing import TRANSLATIONS, Test
-from attnkern.student._vocabulary import Vocabulary
+from attnkern.student._vocabulary import StudentVocabulary
 
 _TOKENISING = ("tokenizer", "prefix", "max_length", "truncate")
 
 
 @dataclass(frozen=True)
-class Job:
+class StudentJob:
     teacher_name: str
     teacher: Teacher
     train: Guided
     valid: Guided
     test: Test | None
     guidance: Guidance
-    shape: Shape
+    shape: MarianShape
     recipe: Recipe
     seed: int
 
@@ -58,7 +58,7 @@ class Job:
     def run(
         self,
         folder: Path,
-        team: Team,
+        group: ProcessGroup,
         *,
         baseline: Path | None = None,
         overwrite: bool = False,
@@ -74,17 +74,19 @@ class Job:
         maps = [part.read(self.seed) for part in (self.train, self.valid)] if untrained else []
 
         with contextlib.ExitStack() as stack:
-            run = stack.enter_context(self._open(folder, settings, overwrite)) if team.leads else None
+            run = stack.enter_context(self._open(folder, settings, overwrite)) if group.is_main else None
             if run is not None and not untrained:
                 check_student(run)
-            team.wait()
+            group.wait()
             if untrained:
-                self._fit(folder, maps, run, team, checkpoint_steps, progress)
+                self._fit(folder, maps, run, group, checkpoint_steps, progress)
             if run is None:
                 return TrainResult(folder, None)
             scores = None
             if test is not None:
-                scores = test.stored(folder) or test.run(folder, open_student(folder, team.device), test_maps, progress)
+                scores = test.stored(folder) or test.run(
+                    folder, open_student(folder, group.device), test_maps, progress
+                )
                 if rival is not None:
                     scores["baseline"] = {
                         "folder": str(baseline),
@@ -128,21 +130,27 @@ class Job:
         )
 
     def _fit(
-        self, folder: Path, maps: list[list[Tensor] | None], run: Run | None, team: Team, every: int, progress: bool
+        self,
+        folder: Path,
+        maps: list[list[Tensor] | None],
+        run: Run | None,
+        group: ProcessGroup,
+        every: int,
+        progress: bool,
     ) -> None:
         source, target = vocabularies = self._vocabularies()
         train, valid = (
-            self._lessons(*part, source, target) for part in zip((self.train, self.valid), maps, strict=True)
+            self._dataset(*part, source, target) for part in zip((self.train, self.valid), maps, strict=True)
         )
         cap = min(2 * max(length for length, _ in train.lengths), self.teacher.limit - 1)
         model = build(
             self.shape, source, target, self.teacher.limit, cap, self.guidance.injection(self.shape), self.seed
         )
         environment = {
-            "backend": resolve("auto", team.device, getattr(torch, team.precision)),
-            "device": team.device.type,
-            "precision": team.precision,
-            "ranks": team.size,
+            "backend": resolve("auto", group.device, getattr(torch, group.precision)),
+            "device": group.device.type,
+            "precision": group.precision,
+            "ranks": group.world_size,
             "threads": torch.get_num_threads(),
             "versions": versions(),
         }
@@ -157,33 +165,35 @@ class Job:
         with learning(model) as learner:
             epochs = fit(
                 learner, train, valid, self.recipe,
-                seed=self.seed, folder=folder, team=team, checkpoint_steps=every, progress=progress, on_start=start,
+                seed=self.seed, folder=folder, group=group, checkpoint_steps=every, progress=progress, on_start=start,
             )  # fmt: skip
         if run is not None:
             run.commit({}, {"epochs": epochs}, environment)
-            own = None if isinstance(source.teacher_ids, range) else vocabularies
-            save_student(folder, model, self.teacher.tokenizer, self.teacher.prefix, self._normalisation, own)
+            renumbered = None if isinstance(source.teacher_ids, range) else vocabularies
+            save_student(folder, model, self.teacher.tokenizer, self.teacher.prefix, self._normalisation, renumbered)
             run.seal(name for name in student_files(folder) if (folder / name).exists())
             (folder / CHECKPOINT).unlink()
 
-    def _vocabularies(self) -> tuple[Vocabulary, Vocabulary]:
+    def _vocabularies(self) -> tuple[StudentVocabulary, StudentVocabulary]:
         tokenizer, examples = self.teacher.tokenizer, self.train.split.examples
         other = target_tokenizer(tokenizer)
         if self.shape.trim_vocabulary:
             sources, targets = [x.source for x in examples], [x.target for x in examples]
-            return Vocabulary.of(sources, tokenizer), Vocabulary.of(targets, other)
+            return StudentVocabulary.of(sources, tokenizer), StudentVocabulary.of(targets, other)
         inputs = range(self.teacher.model.get_encoder().embed_tokens.num_embeddings)
         outputs = range(len(self.teacher.network.output_weight))
         if other is not tokenizer:  # a Marian has one padding id for both sides, so they are numbered anew
-            return Vocabulary.of([inputs], tokenizer), Vocabulary.of([outputs], other)
-        source = Vocabulary(inputs, tokenizer)
-        return source, Vocabulary(outputs, tokenizer) if getattr(tokenizer, "separate_vocabs", False) else source
+            return StudentVocabulary.of([inputs], tokenizer), StudentVocabulary.of([outputs], other)
+        source = StudentVocabulary(inputs, tokenizer)
+        return source, StudentVocabulary(outputs, tokenizer) if getattr(tokenizer, "separate_vocabs", False) else source
 
-    def _lessons(self, part: Guided, maps: list[Tensor] | None, source: Vocabulary, target: Vocabulary) -> Lessons:
+    def _dataset(
+        self, part: Guided, maps: list[Tensor] | None, source: StudentVocabulary, target: StudentVocabulary
+    ) -> StudentDataset:
         examples = part.split.examples
         for map_ in maps or ():  # in place, so that only one copy is held
             map_.copy_(normalise(map_, self.guidance.normalise))
-        return Lessons(
+        return StudentDataset(
             [torch.tensor(source.encode(example.source)) for example in examples],
             [torch.tensor(target.encode(example.target)) for example in examples],
             maps,

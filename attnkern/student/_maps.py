@@ -15,9 +15,10 @@ from torch import Tensor
 from attnkern._core.errors import InputError
 from attnkern._fitting import held_out
 from attnkern._studies.checksums import digest
-from attnkern._studies.controls import BASELINE, DRAWN, GENERATED, uses_reference
+from attnkern._studies.methods import BASELINE, DRAWN, GENERATED, uses_reference
 from attnkern._studies.runs import Json, extra_differences, read_manifest
-from attnkern.attribution._reader import Maps, open_maps, skipped_lines
+from attnkern._studies.stores import skipped_lines
+from attnkern.attribution import Maps, open_maps
 from attnkern.student._splits import Example, Split
 
 # A store's settings that may differ between the training, validation and test pairs of one student.
@@ -96,7 +97,7 @@ class Guided:
                     f"the maps in {store.folder} were made for another {side} ({settings['lines']:,} lines) than "
                     f"{split.names[side]} ({split.identity['lines']:,} lines). Run `attnkern attribute` on this text."
                 )
-        missing = skipped_lines(store)
+        missing = skipped_lines(store.folder, store.summary)
         kept = [example for example in split.examples if example.line not in missing]
         if not kept:
             raise InputError(
@@ -143,7 +144,7 @@ class Guided:
             if entry.source_ids != example.source or not (generated or entry.target_ids == example.target):
                 raise InputError(
                     f"the map for line {entry.line} in {self.store.folder} has other tokens than this teacher gives "
-                    "that line. Give the --prefix and the languages that the maps were made with."
+                    "that line. Give the `prefix` and the languages that the maps were made with."
                 )
             found.append(entry.map)
         if len(found) != len(wanted):

@@ -13,14 +13,20 @@ from transformers import GenerationConfig, MarianConfig, MarianMTModel
 from attnkern._fitting import Dropout, Prediction
 from attnkern._models import inject, patch
 from attnkern._studies.runs import Json
-from attnkern.student._options import Shape
-from attnkern.student._vocabulary import Vocabulary
+from attnkern.student._options import MarianShape
+from attnkern.student._vocabulary import StudentVocabulary
 
 _NO_LABEL = -1
 
 
 def build(
-    shape: Shape, source: Vocabulary, target: Vocabulary, positions: int, cap: int, injection: Json | None, seed: int
+    shape: MarianShape,
+    source: StudentVocabulary,
+    target: StudentVocabulary,
+    positions: int,
+    cap: int,
+    injection: Json | None,
+    seed: int,
 ) -> Any:
     """As in Opus-MT: swish, scaled embeddings, a tied output layer, and a decoder that starts from padding."""
     tokens = {"pad_token_id": target.pad, "eos_token_id": target.end, "decoder_start_token_id": target.pad}
@@ -62,7 +68,7 @@ def encoder_inputs(sources: Sequence[Tensor], maps: Sequence[Tensor] | None, pad
 
 
 @dataclass(frozen=True)
-class Lessons:
+class StudentDataset:
     """Pairs in the student's ids, with their normalised maps."""
 
     sources: list[Tensor]
@@ -78,7 +84,7 @@ class Lessons:
         return {**inputs, "labels": labels, "target_lengths": [len(self.targets[index]) for index in indices]}
 
 
-class _Learner(nn.Module):
+class _MarianForTraining(nn.Module):
     def __init__(self, marian: Any) -> None:
         super().__init__()
         self.marian, self.dropout = marian, Dropout(marian.config.dropout)
@@ -93,7 +99,7 @@ class _Learner(nn.Module):
 @contextlib.contextmanager
 def learning(marian: Any) -> Iterator[nn.Module]:
     """The model for `fit`. Marian's own dropout is turned off, and the loop's is hooked in at the same places."""
-    learner = _Learner(marian)
+    learner = _MarianForTraining(marian)
     with contextlib.ExitStack() as undo:
         for stack in (marian.model.encoder, marian.model.decoder):
             for module in (stack, *stack.layers):

@@ -9,14 +9,14 @@ from attnkern._core.call import OPS
 from attnkern._core.errors import InputError, check_choices
 from attnkern._core.selection import Selection, select_indices
 from attnkern._fitting import Recipe
-from attnkern._studies.controls import BASELINE
+from attnkern._studies.methods import BASELINE
 from attnkern._studies.runs import Json
 
 NORMALISATIONS = ("minmax", "sum", "none")
 
 
 @dataclass(frozen=True)
-class Shape:
+class MarianShape:
     layers: int  # in the encoder, and in the decoder
     width: int
     heads: int
@@ -39,15 +39,23 @@ class Shape:
 
 
 _SIZES = {
-    "tiny": (Shape(2, 128, 4, 512, 0.06, True), Recipe(epochs=6, batch_size=48, learning_rate=2.5e-3, warmup=0.15)),
-    "paper": (Shape(6, 512, 8, 2048, 0.02, False), Recipe(epochs=20, batch_size=128, learning_rate=5e-4, warmup=0.1)),
+    "tiny": (
+        MarianShape(2, 128, 4, 512, 0.06, True),
+        Recipe(epochs=6, batch_size=48, learning_rate=2.5e-3, warmup=0.15),
+    ),
+    "paper": (
+        MarianShape(6, 512, 8, 2048, 0.02, False),
+        Recipe(epochs=20, batch_size=128, learning_rate=5e-4, warmup=0.1),
+    ),
 }
 
 
-def choose_size(size: str = "tiny", shape: Mapping[str, Any] | None = None, **recipe: Any) -> tuple[Shape, Recipe]:
+def choose_size(
+    size: str = "tiny", shape: Mapping[str, Any] | None = None, **recipe: Any
+) -> tuple[MarianShape, Recipe]:
     """A named size with some of its values changed. A value of None changes nothing."""
     check_choices(size=(size, tuple(_SIZES)))
-    known = [field.name for field in dataclasses.fields(Shape)]
+    known = [field.name for field in dataclasses.fields(MarianShape)]
     if unknown := [name for name in shape or () if name not in known]:
         raise InputError(f"a shape has {', '.join(known)}, but no {unknown[0]!r}.")
     return dataclasses.replace(_SIZES[size][0], **shape or {}), _SIZES[size][1].but(**recipe)
@@ -75,7 +83,7 @@ class Guidance:
             normalise=(self.normalise, NORMALISATIONS),
         )
 
-    def injection(self, shape: Shape) -> Json | None:
+    def injection(self, shape: MarianShape) -> Json | None:
         """The arguments of `inject`. The baseline has none."""
         if self.method == BASELINE:
             return None

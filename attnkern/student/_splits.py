@@ -8,7 +8,7 @@ from typing import NamedTuple
 from attnkern._core.errors import InputError
 from attnkern._studies.checksums import digest
 from attnkern._studies.runs import Json
-from attnkern.attribution._teacher import Teacher
+from attnkern._studies.teacher import Teacher
 from attnkern.corpus.pairs import Filters, Pairs
 
 

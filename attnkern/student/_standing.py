@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from attnkern._core.errors import InputError
-from attnkern._studies.controls import BASELINE, DRAWN, uses_reference
+from attnkern._studies.methods import BASELINE, DRAWN, uses_reference
 from attnkern._studies.runs import (
     FORMAT_VERSION,
+    REPORT,
     SUMMARY,
     Json,
     Run,
@@ -17,10 +18,9 @@ from attnkern._studies.runs import (
     versions,
     write_json,
 )
-from attnkern.report import _student as report
-from attnkern.report._pages import REPORT
+from attnkern.report import for_sweep as report
 from attnkern.student._job import check_student
-from attnkern.student._study import Cell, Study, Task
+from attnkern.student._study import GridCell, Study, Task
 from attnkern.student._task import OpenTask
 from attnkern.student._testing import decoding_name
 
@@ -49,7 +49,7 @@ class SweepResult:
         return report.fragment(self.summary)
 
 
-def finished(task: OpenTask, cell: Cell) -> Json | None:
+def finished(task: OpenTask, cell: GridCell) -> Json | None:
     """The student's summary, if it has been scored as the study asks."""
     with contextlib.suppress(InputError):
         summary = read_summary(task.student(cell))

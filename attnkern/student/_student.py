@@ -23,7 +23,7 @@ from attnkern.corpus.text import clean
 from attnkern.hf import load
 from attnkern.student._maps import normalise
 from attnkern.student._marian import encoder_inputs
-from attnkern.student._vocabulary import Vocabulary
+from attnkern.student._vocabulary import StudentVocabulary
 
 RECORD = "student.json"  # written last, so it marks a whole model
 FORMAT = 1
@@ -44,7 +44,7 @@ class Student:
         self._speller = target_tokenizer(tokenizer)
         if targets[model.config.pad_token_id] != self._speller.pad_token_id:
             self._speller = tokenizer  # attnkern 0.1.0 gave the target the source's special tokens
-        self._source, self._target = Vocabulary(sources, tokenizer), Vocabulary(targets, self._speller)
+        self._source, self._target = StudentVocabulary(sources, tokenizer), StudentVocabulary(targets, self._speller)
 
     def translate(self, sentences: Sequence[str], maps: Sequence[Tensor] | None = None, *, beams: int = 1) -> list[str]:
         """`maps` has a `[target, source]` map for each sentence, as a store holds it: not normalised."""
@@ -113,17 +113,22 @@ def student_files(folder: Path) -> list[str]:
 
 
 def save_student(
-    folder: Path, model: Any, tokenizer: Any, prefix: str, how: str | None, own: Sequence[Vocabulary] | None
+    folder: Path,
+    model: Any,
+    tokenizer: Any,
+    prefix: str,
+    how: str | None,
+    renumbered: Sequence[StudentVocabulary] | None,
 ) -> None:
-    """`own` has the two vocabularies if their ids are not the teacher's."""
-    source, target = [list(side.teacher_ids) for side in own] if own else (None, None)
+    """`renumbered` has the two vocabularies if their ids are not the teacher's."""
+    source, target = [list(side.teacher_ids) for side in renumbered] if renumbered else (None, None)
     with without_bars():
         model.save_pretrained(folder)
     weights = {name: x.clone() for name, x in load_file(folder / WEIGHTS).items()}  # not views of the file
     with replacing(folder / WEIGHTS) as draft:
         save_file(weights, draft, with_checksum(weights, {"format": "pt"}))
     tokenizer.save_pretrained(folder / _TOKENIZER)
-    if not own:
+    if not renumbered:
         shutil.copytree(folder / _TOKENIZER, folder, dirs_exist_ok=True)
     record = {"format_version": FORMAT, "prefix": prefix, "normalise": how, "source_ids": source, "target_ids": target}
     write_text(folder / RECORD, json.dumps(record) + "\n")
@@ -141,11 +146,11 @@ def open_student(folder: str | os.PathLike[str], device: str | torch.device | No
         check_format(record["format_version"], FORMAT, folder)
         record = {name: record[name] for name in ("prefix", "normalise", "source_ids", "target_ids")}
     except (FileNotFoundError, NotADirectoryError):
-        raise InputError(f"{folder} holds no finished student. Give the --out folder of `attnkern train`.") from None
+        raise InputError(f"{folder} holds no finished student. Give the folder that `attnkern train` wrote.") from None
     except (json.JSONDecodeError, UnicodeError, LookupError, TypeError):
-        raise InputError(f"{folder / RECORD} is damaged. Train the student again with --overwrite.") from None
+        raise InputError(f"{folder / RECORD} is damaged. Train the student again with `overwrite`.") from None
     if (folder / WEIGHTS).exists():
-        check_tensors(folder / WEIGHTS, "Restore it, or train the student again with --overwrite.")
+        check_tensors(folder / WEIGHTS, "Restore it, or train the student again with `overwrite`.")
     tokenizer = load_tokenizer(os.fspath(folder / _TOKENIZER))
     with without_bars(), loading("student", os.fspath(folder)):
         model = load(folder)

@@ -11,12 +11,11 @@ from typing import Any
 
 from attnkern._core.errors import InputError, check_choices, check_counts
 from attnkern._fitting import Recipe, check_seed
-from attnkern._studies.controls import BASELINE, CONTROLS
+from attnkern._studies.methods import BASELINE, CONTROLS, METHODS, REDUCTIONS
 from attnkern._studies.runs import Json
-from attnkern.attribution._methods import METHODS, REDUCTIONS
 from attnkern.corpus.address import anchor
 from attnkern.corpus.pairs import Filters
-from attnkern.student._options import Guidance, Shape, choose_size
+from attnkern.student._options import Guidance, MarianShape, choose_size
 
 SPLITS = ("train", "valid", "test")
 BUNDLED = Path(__file__).with_name("studies")
@@ -61,7 +60,7 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Cell:
+class GridCell:
     guidance: Guidance
     seed: int
     labels: Json  # as the report shows them, with None for what does not apply
@@ -82,13 +81,13 @@ class Cell:
 class Study:
     title: str
     size: str
-    shape: Shape
+    shape: MarianShape
     recipe: Recipe
     beams: int
     attribution: Json
     filters: Filters
     tasks: list[Task]
-    cells: list[Cell]
+    cells: list[GridCell]
 
     @property
     def settings(self) -> Json:
@@ -155,7 +154,7 @@ def _task(table: Json, folder: Path) -> Task:
     return Task(name, teacher, table["source_lang"], table["target_lang"], table.get("prefix"), texts)
 
 
-def _cells(grid: Json, shape: Shape) -> Iterator[Cell]:
+def _cells(grid: Json, shape: MarianShape) -> Iterator[GridCell]:
     axes = {key: x if isinstance(x, list) else [x] for key, x in _check(grid, "[[grid]]", needs=("method",)).items()}
     for key, values in axes.items():
         if not values or (key != "seed" and not all(isinstance(value, str) for value in values)):
@@ -163,16 +162,16 @@ def _cells(grid: Json, shape: Shape) -> Iterator[Cell]:
     return (_cell(dict(zip(axes, values, strict=True)), shape) for values in itertools.product(*axes.values()))
 
 
-def _cell(options: Json, shape: Shape) -> Cell:
+def _cell(options: Json, shape: MarianShape) -> GridCell:
     check_seed(seed := options.pop("seed", 0))
     check_choices(method=(options["method"], (*METHODS, BASELINE, *CONTROLS)))
     guidance = Guidance(**options)
     labels = dataclasses.asdict(guidance)
     if (injection := guidance.injection(shape)) is None:
-        return Cell(guidance, seed, {**dict.fromkeys(labels), "method": BASELINE})
+        return GridCell(guidance, seed, {**dict.fromkeys(labels), "method": BASELINE})
     labels["heads"] = _label(injection["heads"] or range(shape.heads), shape.heads)
     labels["layers"] = _label(injection["layers"], shape.layers)
-    return Cell(guidance, seed, labels if guidance.site == "encoder" else {**labels, "rows": None})
+    return GridCell(guidance, seed, labels if guidance.site == "encoder" else {**labels, "rows": None})
 
 
 def _label(indices: Sequence[int], count: int) -> str:

@@ -14,15 +14,13 @@ import torch
 from tqdm import tqdm
 
 from attnkern._core.errors import InputError, is_disk_full, is_out_of_memory
-from attnkern._fitting import Team, join
-from attnkern._studies.ranks import rank_and_world, rank_device
-from attnkern._studies.runs import SUMMARY, Json, taking_turns, write_text
-from attnkern.report import _student as report
-from attnkern.report._pages import REPORT
-from attnkern.student._sharing import entering
+from attnkern._fitting import ProcessGroup, join
+from attnkern._studies.ranks import Worker, claiming, joining, rank_device
+from attnkern._studies.runs import REPORT, SUMMARY, Json, write_text
+from attnkern.report import for_sweep as report
 from attnkern.student._standing import FAILURE, SweepResult, finished, is_intact, record, record_failure
-from attnkern.student._study import Cell, Study, Task, read_study
-from attnkern.student._task import OpenTask, claiming, mark
+from attnkern.student._study import GridCell, Study, Task, read_study
+from attnkern.student._task import OpenTask, mark
 
 
 @torch.inference_mode(False)
@@ -58,30 +56,28 @@ def sweep(
     chosen = {task.name: cells for task in plan.tasks if (cells := _choose(task, plan.cells, only))}
     if not chosen:
         example = f"{plan.tasks[0].name}/{plan.cells[-1].name}"
-        raise InputError(f"--only matches no cell of this study. Its cells have names such as {example}.")
+        raise InputError(f"`only` matches no cell of this study. Its cells have names such as {example}.")
     if overwrite and sum(map(len, chosen.values())) < len(plan.tasks) * len(plan.cells):
-        raise InputError("--overwrite discards every student. To train only some again, delete their folders.")
-    rank, world = rank_and_world()
-    if overwrite and world > 1:
-        raise InputError("with --overwrite, one rank would discard another's work. Delete the students' folders first.")
+        raise InputError("`overwrite` discards every student. To train only some again, delete their folders.")
     device = rank_device(device)
+    with _alone():
+        group = join(device, precision)
 
-    with _alone(), contextlib.ExitStack() as stack:
-        worker = _Worker(plan, folder, join(device, precision), progress and rank == 0)
-        admit_others = stack.enter_context(entering(folder, overwrite))
+    with joining(folder, overwrite, claims_work=True) as worker, _alone():
+        trainer = _CellTrainer(plan, worker, group, progress and worker.rank == 0)
         mark(folder, plan.settings, inputs={}, outputs=[SUMMARY, REPORT, report.RESULTS], overwrite=overwrite)
         errors = []
         for task in (task for task in plan.tasks if task.name in chosen):
             try:
-                opened = OpenTask(plan, task, folder / task.name, worker.team.device, overwrite, worker.progress)
+                opened = OpenTask(plan, task, folder / task.name, trainer.group.device, overwrite, trainer.progress)
             except InputError as error:
                 errors.append(error)
                 summary = record_failure(folder, plan, task, str(error))
             else:
                 if task is plan.tasks[-1]:
-                    admit_others()
-                summary = worker.work(opened, chosen[task.name])
-            with taking_turns(folder):
+                    worker.admit_others()
+                summary = trainer.work(opened, chosen[task.name])
+            with worker.turn():
                 report.write(folder)
     if errors:
         raise InputError(" ".join(map(str, errors)))
@@ -89,25 +85,25 @@ def sweep(
 
 
 @dataclass(frozen=True)
-class _Worker:
+class _CellTrainer:
     study: Study
-    folder: Path
-    team: Team
+    worker: Worker
+    group: ProcessGroup
     progress: bool
 
-    def work(self, task: OpenTask, cells: Sequence[Cell]) -> Json:
-        """First what no other process is busy with. Then wait for the rest, since that process may be killed."""
-        busy = []
-        for cell in cells:
+    def work(self, task: OpenTask, cells: Sequence[GridCell]) -> Json:
+        """This rank's share, then any cell that no process is busy with. Then wait for the rest, which may fail."""
+        busy, share = [], self.worker.share(cells)
+        for cell in (*share, *(cell for cell in cells if cell not in share)):
             try:
                 self._train(task, cell, wait=False)
             except filelock.Timeout:
                 busy.append(cell)
         for cell in busy:
             self._train(task, cell, wait=True)
-        return record(self.folder, self.study, task, entropies=True)
+        return record(self.worker.folder, self.study, task, entropies=True)
 
-    def _train(self, task: OpenTask, cell: Cell, wait: bool) -> None:
+    def _train(self, task: OpenTask, cell: GridCell, wait: bool) -> None:
         folder = task.student(cell)
         with claiming(folder, wait):
             if finished(task, cell) and is_intact(folder):
@@ -115,7 +111,7 @@ class _Worker:
             (folder / FAILURE).unlink(missing_ok=True)
             self._say(f"{task.task.name}/{cell.name}")
             try:
-                task.job(cell, wait).run(folder, self.team, progress=self.progress)
+                task.job(cell, wait).run(folder, self.group, progress=self.progress)
             except filelock.Timeout:
                 raise
             except Exception as error:
@@ -124,7 +120,7 @@ class _Worker:
                 message = _explain(error)
                 write_text(folder / FAILURE, f"{' '.join(message.split())}\n\n{traceback.format_exc()}")
                 self._say(f"It failed, and the sweep goes on: {message}")
-        record(self.folder, self.study, task)
+        record(self.worker.folder, self.study, task)
 
     def _say(self, text: str) -> None:
         if self.progress:
@@ -137,7 +133,7 @@ def _explain(error: Exception) -> str:
     return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
 
 
-def _choose(task: Task, cells: Sequence[Cell], only: str | Sequence[str]) -> list[Cell]:
+def _choose(task: Task, cells: Sequence[GridCell], only: str | Sequence[str]) -> list[GridCell]:
     patterns = [only] if isinstance(only, str) else only
     return [cell for cell in cells if any(fnmatch.fnmatchcase(f"{task.name}/{cell.name}", x) for x in patterns)]
 

@@ -5,37 +5,27 @@ import dataclasses
 import itertools
 import shutil
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
 import torch
 
 from attnkern._core.errors import InputError
-from attnkern._studies.controls import BASELINE, CONTROLS, DRAWN, GENERATED
+from attnkern._studies.methods import BASELINE, CONTROLS, DRAWN, FORWARD_ONLY, GENERATED, ONE_PASS
+from attnkern._studies.ranks import claiming
 from attnkern._studies.runs import MANIFEST, SUMMARY, Json, open_run, read_summary, taking_turns
 from attnkern._studies.seq2seq.loading import resolve_model
-from attnkern.attribution import _gradients, _internals, attribute
-from attnkern.attribution._reader import Maps, open_maps
-from attnkern.attribution._teacher import Teacher
+from attnkern._studies.teacher import Teacher
+from attnkern.attribution import Maps, attribute, open_maps
 from attnkern.corpus.pairs import Filters, open_pairs
-from attnkern.student._job import Job
+from attnkern.student._job import StudentJob
 from attnkern.student._maps import Guided, entropy
 from attnkern.student._splits import read_split, tokens_digest
-from attnkern.student._study import SPLITS, Cell, Study, Task, Text
+from attnkern.student._study import SPLITS, GridCell, Study, Task, Text
 from attnkern.student._testing import Test
 
 _ENTROPY_PAIRS = 2000
 _GENERATED_BY = "attention"  # the method of the `generated` control's maps
-
-
-@contextlib.contextmanager
-def claiming(folder: Path, wait: bool) -> Iterator[None]:
-    """Keep other sweep processes out of `folder`. Raises `filelock.Timeout` if one is there and `wait` is false."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(folder / ".claim.lock", timeout=-1 if wait else 0):
-        yield
 
 
 def mark(folder: Path, settings: Json, **options: Any) -> None:
@@ -66,7 +56,7 @@ class OpenTask:
         self._stores: dict[Path, Exception | None] = {}  # those that were tried, and how that failed
         self._guard(overwrite)
 
-    def student(self, cell: Cell) -> Path:
+    def student(self, cell: GridCell) -> Path:
         return self.folder / "students" / cell.name
 
     @property
@@ -74,7 +64,7 @@ class OpenTask:
         """As the baseline takes it."""
         return Test(Guided(self.splits["test"], BASELINE, None), self.study.beams)
 
-    def job(self, cell: Cell, wait: bool) -> Job:
+    def job(self, cell: GridCell, wait: bool) -> StudentJob:
         """Makes the maps that are missing."""
         method, study = cell.guidance.method, self.study
         train, valid, test = (
@@ -82,7 +72,7 @@ class OpenTask:
             for split in SPLITS
         )
         scored = dataclasses.replace(self.test, pairs=test)
-        return Job(
+        return StudentJob(
             self.task.teacher, self._teacher, train, valid, scored, cell.guidance, study.shape, study.recipe, cell.seed
         )
 
@@ -146,7 +136,7 @@ class OpenTask:
         held = {name: folder for folder in sorted(root.glob("*")) for name in folder.name.split("+")}
         if method in held or method == GENERATED:
             return held.get(method, root / method)
-        family = next((group for group in (_gradients.ONE_PASS, _internals.METHODS) if method in group), [method])
+        family = next((group for group in (ONE_PASS, FORWARD_ONLY) if method in group), [method])
         return root / "+".join(sorted(name for name in family if name in self._methods and name not in held))
 
     def _store(self, split: str, method: str, wait: bool) -> Maps | None:
@@ -159,7 +149,7 @@ class OpenTask:
                     self._attribute(split, folder, generated)
                     self._stores[folder] = None
                 except InputError as error:  # the other cells that need it fail at once
-                    remedy = str(error).replace("Choose another --out, or pass --overwrite to discard it", "Delete it")
+                    remedy = str(error).replace("Choose another `out`, or pass `overwrite` to discard it", "Delete it")
                     self._stores[folder] = InputError(remedy)
         if failure := self._stores[folder]:
             raise failure

@@ -9,14 +9,14 @@ import torch
 
 from attnkern._core.errors import InputError, check_counts
 from attnkern._core.selection import Selection
-from attnkern._fitting import FLAGS, TrainResult, check_seed, check_split, join
-from attnkern._studies.controls import BASELINE, DRAWN
+from attnkern._fitting import KEYWORDS, TrainResult, check_seed, check_split, join
+from attnkern._studies.methods import BASELINE, DRAWN
 from attnkern._studies.runs import Json
 from attnkern._studies.seq2seq.loading import resolve_model
-from attnkern.attribution._teacher import Teacher
+from attnkern._studies.teacher import Teacher
 from attnkern.corpus.pairs import PAPER, Filters, open_pairs
 from attnkern.corpus.sentences import Source
-from attnkern.student._job import Job
+from attnkern.student._job import StudentJob
 from attnkern.student._maps import Guided, check_alike, open_store
 from attnkern.student._options import Guidance, choose_size
 from attnkern.student._splits import read_split
@@ -122,7 +122,7 @@ def train(
         check_alike(list(stores.values()))
     guidance = Guidance(method, op, site, rows, heads, layers, on, normalise)
     guidance.injection(chosen)
-    team = join(device, precision)
+    group = join(device, precision)
 
     recorded = stores["train"].summary["settings"] if "train" in stores else {}
     languages = source_lang or recorded.get("source_lang", "en"), target_lang or recorded.get("target_lang")
@@ -143,20 +143,20 @@ def train(
     if "valid" not in parts:
         parts["train"], parts["valid"] = parts["train"].hold_out()
     test = Test(parts["test"], beams) if "test" in parts else None
-    job = Job(name, loaded, parts["train"], parts["valid"], test, guidance, chosen, recipe, seed)
+    job = StudentJob(name, loaded, parts["train"], parts["valid"], test, guidance, chosen, recipe, seed)
     return job.run(
-        Path(out), team, baseline=None if baseline is None else Path(baseline), overwrite=overwrite,
+        Path(out), group, baseline=None if baseline is None else Path(baseline), overwrite=overwrite,
         checkpoint_steps=checkpoint_steps, progress=progress,
     )  # fmt: skip
 
 
 def _check_splits(given: Mapping[str, tuple[Any, Any, Any]], method: str, baseline: PathLike | None) -> None:
     for split, (source, target, maps) in given.items():
-        flag = FLAGS[split]
+        start = KEYWORDS[split]
         check_split(split, source, target=target, maps=maps)
         if source is not None and maps is None and method not in (BASELINE, *DRAWN):
             raise InputError(
-                f"method {method} needs {flag}maps: the store that `attnkern attribute` made for {flag}source."
+                f"method {method} needs `{start}maps`: the store that `attnkern attribute` made for `{start}source`."
             )
     if baseline is not None and given["test"][0] is None:
-        raise InputError("--baseline compares test translations, so it needs --test-source.")
+        raise InputError("`baseline` compares test translations, so it needs `test_source`.")

@@ -6,7 +6,7 @@ from typing import Any
 from attnkern._core.errors import InputError
 
 
-class Vocabulary:
+class StudentVocabulary:
     def __init__(self, teacher_ids: Sequence[int], tokenizer: Any) -> None:
         """`teacher_ids[i]` is the teacher's id for the student's token `i`."""
         self.teacher_ids = teacher_ids
@@ -14,7 +14,7 @@ class Vocabulary:
         self.pad, self.end, self.unknown = (self._index[token] for token in _specials(tokenizer))
 
     @classmethod
-    def of(cls, sentences: Iterable[Sequence[int]], tokenizer: Any) -> "Vocabulary":
+    def of(cls, sentences: Iterable[Sequence[int]], tokenizer: Any) -> "StudentVocabulary":
         """The special tokens come first, so that a source and a target vocabulary agree on them."""
         used = sorted({token for sentence in sentences for token in sentence})
         return cls(list(dict.fromkeys([*_specials(tokenizer), *used])), tokenizer)

@@ -3,11 +3,11 @@
 import pytest
 import transformers as tf
 
+from attnkern._studies.teacher import Teacher
 from attnkern.attribution import METHODS, open_maps
 from attnkern.attribution._gradients import draws
 from attnkern.attribution._guards import reduce
-from attnkern.attribution._native import Native
-from attnkern.attribution._teacher import Teacher
+from attnkern.attribution._native import NativeEngine
 from attnkern.corpus.pairs import Filters, TextPair
 from tests.attribution.teachers import corpus, need_inseq
 from tests.probing.translators import translator
@@ -20,7 +20,7 @@ def compare(teacher, tokenizer, method, sources, targets, steps=50, samples=5):
     """Ours as one padded batch, Inseq's one pair at a time."""
     texts = [TextPair(line, *text) for line, text in enumerate(zip(sources, targets, strict=True), 1)]
     pairs = [teacher.tokenise(text, Filters()) for text in texts]
-    engine = Native(teacher, [method], 32, steps=steps, samples=samples, threshold=0.0)
+    engine = NativeEngine(teacher, [method], 32, steps=steps, samples=samples, threshold=0.0)
     found = {scores.pair.line: scores for scores in engine.scores(pairs)}
     wrapped = oracle.load(teacher.model, tokenizer, method)
     options = {

@@ -10,11 +10,11 @@ import transformers as tf
 import attnkern
 from attnkern._core.errors import InputError
 from attnkern._studies.seq2seq.sides import Side
+from attnkern._studies.teacher import Teacher
+from attnkern._studies.tokens import Pair
 from attnkern.attribution import METHODS, open_maps
 from attnkern.attribution._guards import reduce
-from attnkern.attribution._methods import Scores
-from attnkern.attribution._teacher import Teacher
-from attnkern.attribution._tokens import Pair
+from attnkern.attribution._methods import MethodScores
 from attnkern.corpus.pairs import Filters, TextPair
 from tests.attribution.teachers import corpus, marian_tokenizer
 from tests.probing.translators import multilingual_tokenizer, translator
@@ -76,7 +76,7 @@ def test_the_prefix_is_read_but_has_no_columns(run):
 
 
 def test_a_prefix_that_merges_with_the_text_is_refused(run):
-    with pytest.raises(InputError, match=r"line 1.*End --prefix with a space"):
+    with pytest.raises(InputError, match=r"line 1.*End `prefix` with a space"):
         run(["er"], ["Wasser"], prefix="wat")
 
 
@@ -126,7 +126,7 @@ def test_language_tokens_are_kept_and_fed_as_in_training(name, family, codes, ru
 def test_marians_language_token_is_kept(run, tmp_path):
     tokenizer = marian_tokenizer(tmp_path, codes=[">>deu<<", ">>fra<<"])
     options = {"model": translator("marian", vocab_size=len(tokenizer)), "tokenizer": tokenizer}
-    with pytest.raises(InputError, match="--target-lang, or --prefix"):
+    with pytest.raises(InputError, match="`target_lang`, or `prefix`"):
         run(["the dog"], ["der Hund"], **options)
     found = open_maps(run(["the dog"], ["der Hund"], target_lang="de", **options).folder)[0]
     assert found.source_ids == tokenizer(">>deu<< the dog")["input_ids"]
@@ -172,7 +172,7 @@ def test_truncate_keeps_the_first_tokens_and_the_end_and_says_so(run):
     assert [one.flags for one in found] == [("truncated",), ("cut",), ()]
     assert found[0].source_ids == [*expected[0].source_ids[:6], 1]  # the prefix takes one place
     assert found[1].target_ids == [*expected[1].target_ids[:7], 1]
-    assert "in 1 maps, belong to sources that --truncate cut" in str(result)
+    assert "in 1 maps, belong to sources that were truncated" in str(result)
     assert "truncate" not in whole.summary["settings"]
     with pytest.raises(InputError, match="truncate"):
         run(sources, targets, prefix="the ", max_length=8)
@@ -225,7 +225,7 @@ def test_integrated_gradients_says_when_it_has_not_converged(run):
 
 
 def test_tiny_values_survive_both_reductions():
-    scores = Scores(Pair(1, [5, 1], [1], range(0)), "saliency", torch.tensor([[[3e-25, 4e-25], [6e-9, 8e-9]]]))
+    scores = MethodScores(Pair(1, [5, 1], [1], range(0)), "saliency", torch.tensor([[[3e-25, 4e-25], [6e-9, 8e-9]]]))
     torch.testing.assert_close(reduce(scores, "l2").map, torch.tensor([[5e-25, 1e-8]]), rtol=1e-6, atol=0)
     torch.testing.assert_close(reduce(scores, "mean").map, torch.tensor([[3.5e-25, 7e-9]]), rtol=1e-6, atol=0)
 
@@ -239,15 +239,15 @@ def test_a_tokenizer_of_another_model_is_refused(marian):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"method": "lime"}, "need --engine inseq"),
-        ({"method": []}, "at least one --method"),
-        ({"reduce": "max"}, "--reduce must be"),
-        ({"steps": 0}, "--steps must be"),
-        ({"inseq_options": {"a": 1}}, "needs --engine inseq"),
+        ({"method": "lime"}, "need `engine` inseq"),
+        ({"method": []}, "at least one `method`"),
+        ({"reduce": "max"}, "`reduce` must be"),
+        ({"steps": 0}, "`steps` must be"),
+        ({"inseq_options": {"a": 1}}, "needs `engine` inseq"),
         ({"engine": "inseq", "exact_softmax": True}, "needs the native engine"),
-        ({"targets": None}, "give --target, or --generate"),
-        ({"targets": None, "generate": True, "max_ratio": 2}, "Give --target"),
-        ({"max_length": 1000}, "--max-length is 1000"),
+        ({"targets": None}, "give `target`, or `generate`"),
+        ({"targets": None, "generate": True, "max_ratio": 2}, "Give `target`"),
+        ({"max_length": 1000}, "`max_length` is 1000"),
     ],
 )
 def test_bad_options_write_nothing(run, tmp_path, options, message):

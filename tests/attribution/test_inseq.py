@@ -167,7 +167,7 @@ def test_saved_files_that_would_mislead_are_refused(marian_folder, save, tmp_pat
         bring(save("scaled.json", "saliency", *corpus(1), mended=False, **checkable))
     with pytest.raises(InputError, match="took text for a special token"):
         bring(save("pad.json", "saliency", ["dog <pad> cat"], ["Hund Katze"], **checkable))
-    with pytest.raises(InputError, match="Give its --prefix"):
+    with pytest.raises(InputError, match="Give its `prefix`"):
         bring(sound, prefix="water water ")
     unchecked = save("attention.json", "attention", *corpus(1))
     with pytest.warns(UserWarning, match="scales this model's target embeddings twice"):

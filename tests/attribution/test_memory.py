@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from attnkern._studies.teacher import Teacher
+from attnkern._studies.tokens import Pair
 from attnkern.attribution import _gradients, _native
-from attnkern.attribution._native import Native
-from attnkern.attribution._teacher import Teacher
-from attnkern.attribution._tokens import Pair
+from attnkern.attribution._native import NativeEngine
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -60,7 +60,7 @@ def test_long_pairs_take_their_steps_one_at_a_time(marian, monkeypatch):
     """Which is why one step shows the peak of fifty."""
     sizes = []
     monkeypatch.setattr(_gradients, "along_path", lambda batch, *_: sizes.append(len(batch.pairs)) or ())
-    list(Native(Teacher(*marian), ["integrated_gradients"], 32).scores([Pair(1, [5] * 128, [5] * 128, range(0))]))
+    list(NativeEngine(Teacher(*marian), ["integrated_gradients"], 32).scores([Pair(1, [5] * 128, [5] * 128, range(0))]))
     assert sizes == [1] * 50
 
 
@@ -75,7 +75,7 @@ def test_the_points_of_many_steps_take_little_memory(marian, monkeypatch):
 
     monkeypatch.setattr(_gradients, "along_path", along_path)
     monkeypatch.setattr(_native, "Batch", lambda *_: None)
-    engine = Native(Teacher(*marian), ["integrated_gradients"], 32, steps=2000)
+    engine = NativeEngine(Teacher(*marian), ["integrated_gradients"], 32, steps=2000)
     pairs = [Pair(line, [5, 1], [5, 1], range(0)) for line in range(40)]
     _gradients.quadrature(pairs[0], 2)  # imports what it needs
     tracemalloc.start()

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from attnkern._studies.teacher import Teacher
+from attnkern._studies.tokens import Pair
 from attnkern.attribution import _backward, _native, _parts, _zeroing
-from attnkern.attribution._native import Native
-from attnkern.attribution._teacher import Teacher
-from attnkern.attribution._tokens import Pair
+from attnkern.attribution._native import NativeEngine
 from tests.models import SEQ2SEQ
 from tests.probing.translators import translator
 
@@ -29,7 +29,7 @@ def teacher(marian):
 
 
 def scores(teacher, batch_size=32, methods=METHODS, threshold=0.0):
-    engine = Native(teacher, methods, batch_size, threshold=threshold, exact_softmax=True, backend="reference")
+    engine = NativeEngine(teacher, methods, batch_size, threshold=threshold, exact_softmax=True, backend="reference")
     return {(one.pair.line, one.method): one.values.flatten(1) for one in engine.scores(PAIRS)}
 
 
@@ -90,7 +90,7 @@ def test_a_hooked_module_is_called_and_not_rearranged(name, marian, teacher):
     model.get_submodule(f"decoder.block.1.layer.{name}").register_forward_hook(lambda module, x, y: y.flip(-1))
     hooked = Teacher(model, marian[1])
     assert not _parts.is_plain(hooked.network)
-    Native(hooked, ["saliency"], 1, backend="reference").check(PAIRS[0])
+    NativeEngine(hooked, ["saliency"], 1, backend="reference").check(PAIRS[0])
     assert error(scores(hooked, methods=["saliency"]), scores(unhooked, methods=["saliency"])) > 0.1
 
 

@@ -73,7 +73,7 @@ def test_a_run_survives_each_mishap_and_ends_as_an_undisturbed_one_from_a_table(
 
     manifest = Path("out/run.json")
     sound = json.loads(manifest.read_text())
-    for content, message in [("{", "damaged.*--overwrite"), (json.dumps({**sound, "format_version": 99}), "Upgrade")]:
+    for content, message in [("{", "damaged.*--overwrite"), (json.dumps({**sound, "format_version": 99}), "upgrade")]:
         manifest.write_text(content)
         for reader in (command, "report") if command == "probe" else (command,):
             assert_fails(attnkern(reader), message)
@@ -108,7 +108,7 @@ def test_a_folder_that_cannot_be_written_and_text_that_cannot_be_read(command, a
 
 
 def test_a_report_of_nothing(attnkern):
-    assert_fails(attnkern("report", "missing"), "--out")
+    assert_fails(attnkern("report", "missing"), "Give the folder that a command wrote")
 
 
 def test_a_fault_of_our_own_keeps_its_traceback(attnkern, monkeypatch):

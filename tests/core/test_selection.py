@@ -24,7 +24,7 @@ def test_bad_selections(selection):
 
 @pytest.mark.parametrize("selection", [{1: [2, 3]}, [True, False], torch.tensor([True, False])])
 def test_selections_that_only_look_right(selection):
-    with pytest.raises(TypeError, match="must hold .*indices"):
+    with pytest.raises(TypeError, match=r"must hold .*indices"):
         select_indices("heads", selection, 6)
 
 

@@ -154,7 +154,7 @@ def test_a_plain_file_may_be_its_own_target_and_text_forces_plain():
 
 def test_without_a_target_language_the_order_must_agree():
     assert read("a.tsv", "en\tde\nOne.\tEins.\n", languages=("en", None)) == ONE
-    with pytest.raises(InputError, match="--target-lang"):
+    with pytest.raises(InputError, match="`target_lang`"):
         read("a.tsv", "de\ten\nEins.\tOne.\n", languages=("en", None))
 
 
@@ -180,7 +180,7 @@ def test_indonesian_is_not_the_row_number():
         ("a.csv", "en,en,de\na,b,c\n", "line 1: the source .* could be any"),
         ("a.jsonl", '{"source": "web", "text": "One.", "de": "Eins."}', "could be any of the columns 1 'source', 2"),
         ("a.csv", "foo,bar\nOne.,Eins.\n", "line 1: cannot find the source .* 1 'foo', 2 'bar'"),
-        ("a.tsv", "fr\tes\nUn.\tUno.\n", "cannot find the source .*--source-lang"),
+        ("a.tsv", "fr\tes\nUn.\tUno.\n", "cannot find the source .*`source_lang`"),
         ("a.csv", "Source (German),Target (English)\nEins.,One.\n", "cannot find the source"),
         ("a.tsv", "One.\tEins.\tUn.\n", "cannot find the source"),
         ("a.tsv", "1\tOne.\n2\tTwo.\n", "cannot find the source"),
@@ -194,7 +194,7 @@ def test_indonesian_is_not_the_row_number():
         ("a.csv#0,1", "en,de\na,b\n", "cannot find '0'"),
         ("a.csv#a,b,c", "", "must end in"),
         ("text:a.txt#1", "a", "no columns"),
-        ("a.txt", "One.\nTwo.\n", "Give --target"),
+        ("a.txt", "One.\nTwo.\n", "Give `target`"),
         ("a.csv", "en,de\na,b\nOne, two,Eins\n", "line 3 has 3 cells, but line 1 has 2.* in quotes"),
         ("a.tsv", "en\tde\na\tb\na\ttab\tb\n", "line 3 has 3 cells"),
         ("a.tsv", "en\tde\t\na\ttab\tb\n", "line 2 has 3 cells"),

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from attnkern.probing import probe
-from attnkern.probing._study import Study
+from attnkern.probing._prober import Prober
 from attnkern.report import report
 from tests.damage import as_released, edit_json, refused
 from tests.probing.test_job import LINES
@@ -23,11 +23,11 @@ def run():
 @pytest.fixture(scope="module")
 def stored(run, tmp_path_factory):
     """A finished run, and one that was stopped before its last window."""
-    root, original = tmp_path_factory.mktemp("stored"), Study.run
+    root, original = tmp_path_factory.mktemp("stored"), Prober.run
     run(root / "finished")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            Study, "run", lambda self, texts, *rest: original(self, texts, *rest) if len(texts) == 8 else 1 / 0
+            Prober, "run", lambda self, texts, *rest: original(self, texts, *rest) if len(texts) == 8 else 1 / 0
         )
         with pytest.raises(ZeroDivisionError):
             run(root / "unfinished")

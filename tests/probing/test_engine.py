@@ -4,12 +4,11 @@ import pytest
 import torch
 
 from attnkern._core.errors import InputError
-from attnkern._core.interventions import COUNTERFACTUALS
 from attnkern._studies.seq2seq import output, translate
 from attnkern._studies.seq2seq.network import take_apart
 from attnkern._studies.seq2seq.packing import batches
 from attnkern._studies.seq2seq.rules import read_rules, unused_penalties
-from attnkern.probing._engine import Experiment
+from attnkern.probing._engine import PAPER_KINDS, Experiment
 from attnkern.probing._transformer import TransformerEngine, check_against_model
 from tests.models import EOS, SEQ2SEQ, START, build
 from tests.probing.stepwise import step_by_step
@@ -51,7 +50,7 @@ def test_agrees_with_the_plain_loop(family):
     scaled = {} if "t5" in family else {"scale_embedding": True}
     outcomes = assert_agrees(ending_early(translator(family, **scaled)))
     assert len({len(outcome.tokens) for outcome in outcomes}) >= 3
-    for kind in COUNTERFACTUALS:
+    for kind in PAPER_KINDS:
         assert 0.05 < share_preserved(outcomes, kind) < 0.97, kind
 
 
@@ -85,7 +84,7 @@ def test_batch_size_order_and_backend_change_nothing(family, monkeypatch):
 def test_the_seed_moves_only_random_permute():
     model = translator("marian")
     first, second = run(model), run(model, dataclasses.replace(ALL, seed=1))
-    moved = {k for a, b in zip(first, second, strict=True) for k in COUNTERFACTUALS if a.winners[k] != b.winners[k]}
+    moved = {k for a, b in zip(first, second, strict=True) for k in PAPER_KINDS if a.winners[k] != b.winners[k]}
     assert moved == {"random_permute"}
 
 
@@ -197,7 +196,7 @@ def test_half_precision(family, dtype):
                 module.float()
     check_against_model(take_apart(model), model, SOURCES[0], START, "auto")
     pairs = zip(run(model, cap=2), expected, strict=True)
-    same = [a.winners[kind][0] == b.winners[kind][0] for a, b in pairs for kind in COUNTERFACTUALS]
+    same = [a.winners[kind][0] == b.winners[kind][0] for a, b in pairs for kind in PAPER_KINDS]
     assert sum(same) > 0.8 * len(same)
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from attnkern._core.errors import InputError
-from attnkern.probing import probe
-from attnkern.probing._study import Study
+from attnkern.probing import _options, probe
+from attnkern.probing._prober import Prober
 from tests.probing.translators import fixed_t5
 
 # 20 lines: three windows at a batch size of 1.
@@ -32,13 +32,13 @@ def run(tmp_path, monkeypatch):
 @pytest.fixture
 def windows(monkeypatch):
     """The first line of each window that is computed."""
-    original, seen = Study.run, []
+    original, seen = Prober.run, []
 
     def noted(self, window, *rest):
         seen.append(window[0].number)
         return original(self, window, *rest)
 
-    monkeypatch.setattr(Study, "run", noted)
+    monkeypatch.setattr(Prober, "run", noted)
     return seen
 
 
@@ -79,19 +79,20 @@ def test_overwriting_discards_parts_and_is_refused_under_torchrun(run):
 
 
 def test_a_folder_that_is_emptied_during_the_run_is_an_error(run, tmp_path, monkeypatch):
-    original = Study.run
+    original = Prober.run
 
     def emptying(self, window, *rest):
         for name in FILES if window[0].number > 9 else ():
             (tmp_path / "run" / name).unlink(missing_ok=True)
         return original(self, window, *rest)
 
-    monkeypatch.setattr(Study, "run", emptying)
+    monkeypatch.setattr(Prober, "run", emptying)
     with pytest.raises(InputError, match="lost results"):
         run("run", kinds="uniform")
 
 
-def test_a_run_that_version_0_1_0_left_unfinished_resumes(run, windows, tmp_path):
+def test_a_run_that_version_0_1_0_left_unfinished_resumes(run, windows, tmp_path, monkeypatch):
+    monkeypatch.setattr(_options, "COUNTERFACTUALS", (*_options.COUNTERFACTUALS, "a_later_kind"))
     folder = shutil.copytree(Path(__file__).with_name("unfinished_0.1.0"), tmp_path / "old")
     before = (folder / "tokens.jsonl").read_bytes()
     resumed = run("old")

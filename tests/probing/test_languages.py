@@ -36,7 +36,7 @@ def test_language_tokens(name, family, french, german, setting, tmp_path):
     assert (tokens[0] == german, sentence["forced"][0], result.summary["forced_tokens"]) == (forced, forced, forced)
     assert result.summary["tokens"]["counted"]["all"] == len(tokens) - forced
 
-    with pytest.raises(InputError, match=r"--source-lang xx does not name .* nearest"):
+    with pytest.raises(InputError, match=r"`source_lang` xx does not name .* nearest"):
         probe(model, ["Un chat."], target_lang="de", **{**options, "source_lang": "xx"})
 
 
@@ -44,7 +44,7 @@ def test_t5_supplies_its_own_prefix():
     config = tf.T5Config(task_specific_params={"translation_en_to_de": {"prefix": "into German: "}})
     assert choose_prefix(config, None, None, "en", "de") == "into German: "
     assert choose_prefix(config, None, "", "en", "de") == ""
-    with pytest.raises(InputError, match="--prefix"):
+    with pytest.raises(InputError, match="`prefix`"):
         choose_prefix(config, None, None, "en", "ar")
 
 

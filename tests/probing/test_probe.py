@@ -12,7 +12,7 @@ from attnkern._core.errors import InputError
 from attnkern._core.interventions import COUNTERFACTUALS
 from attnkern._studies.seq2seq.loading import load_model
 from attnkern.probing import probe
-from attnkern.probing._study import Study
+from attnkern.probing._prober import Prober
 from tests.models import SEQ2SEQ, build
 from tests.probing.translators import SENTENCES, save_marian
 
@@ -63,7 +63,7 @@ def test_some_kinds_give_their_own_rows_and_no_aggregate(run):
 def test_an_interrupted_run_resumes_to_the_same_files(run, tmp_path, monkeypatch, batch_size):
     lines = ["", *SENTENCES[:10], ""]
     expected = run(lines, "whole", batch_size=1)
-    original, seen = Study.run, []
+    original, seen = Prober.run, []
 
     def interrupted(self, window, *rest):
         seen.append(window[0].number)
@@ -71,7 +71,7 @@ def test_an_interrupted_run_resumes_to_the_same_files(run, tmp_path, monkeypatch
             raise KeyboardInterrupt
         return original(self, window, *rest)
 
-    monkeypatch.setattr(Study, "run", interrupted)
+    monkeypatch.setattr(Prober, "run", interrupted)
     with pytest.raises(KeyboardInterrupt):
         run(lines, batch_size=1)
     with (tmp_path / "run/tokens.jsonl").open("a") as file:
@@ -143,15 +143,15 @@ def test_memory_does_not_grow_with_the_corpus(run, folder):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"target_lang": None}, "--target-lang"),
+        ({"target_lang": None}, "`target_lang`"),
         ({"source": None, "source_lang": "de"}, "bundled sentences are English"),
-        ({"prefix": "\udce9"}, "--prefix"),
-        ({"batch_size": 0}, "--batch-size"),
-        ({"kinds": "aggregate"}, "--kinds"),
-        ({"permutations": 0}, "--permutations"),
+        ({"prefix": "\udce9"}, "`prefix`"),
+        ({"batch_size": 0}, "`batch_size`"),
+        ({"kinds": "aggregate"}, "`kinds`"),
+        ({"permutations": 0}, "`permutations`"),
         ({"permutations": 2, "kinds": "uniform"}, "needs random_permute"),
-        ({"sweep": "both"}, "--sweep"),
-        ({"source": None, "reference": ["A cat."]}, "--reference needs --source"),
+        ({"sweep": "both"}, "`sweep`"),
+        ({"source": None, "reference": ["A cat."]}, "`reference` needs `source`"),
         ({"reference": ["A cat."]}, "no partner"),
         ({"heads": "4"}, "heads 0 to 3"),
         ({"device": "abacus"}, "device 'abacus'"),

@@ -67,7 +67,7 @@ def test_a_cut_source_keeps_its_end_token(model):
         ({"encode": lambda source, padding: (None, None, None)}, {}, "encode must return its keys .* not NoneType"),
         ({"source_ids": lambda text: [99]}, {}, "source_ids gave token 99"),
         ({"end": 99}, {}, "start, end or banned"),
-        ({"target_lang": None}, {}, "--target-lang"),
+        ({"target_lang": None}, {}, "`target_lang`"),
         ({}, {"reference": ["a dog"]}, "must define target_ids"),
         ({}, {"device": "cpu"}, "used as it is"),
     ],

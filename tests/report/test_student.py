@@ -5,9 +5,9 @@ import pytest
 from attnkern.report import report
 from attnkern.report._cautions import cautions
 from attnkern.report._entropy import entropy, entropy_tests, holm
-from attnkern.report._student import describe, fragment
 from attnkern.report._student_tables import CAVEAT, REFERENCE, heads, paper, scores
 from attnkern.report._variants import variants
+from attnkern.report.for_sweep import describe, fragment
 from tests.report.stored import AWKWARD, Page, cell, read_csv, sweep_folder, sweep_summary, task
 
 CELLS = [

@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 
 from attnkern._fitting import Dropout
-from attnkern.student._marian import Lessons, build, learning
+from attnkern.student._marian import StudentDataset, build, learning
 from attnkern.student._options import Guidance, choose_size
-from attnkern.student._vocabulary import Vocabulary
+from attnkern.student._vocabulary import StudentVocabulary
 
 TOKENIZER = SimpleNamespace(pad_token_id=9, eos_token_id=0, unk_token_id=1)
 SOURCES, TARGETS = [[3, 4, 5, 6, 1], [5, 1]], [[4, 1], [3, 3, 4, 1]]
@@ -15,15 +15,15 @@ SOURCES, TARGETS = [[3, 4, 5, 6, 1], [5, 1]], [[4, 1], [3, 3, 4, 1]]
 
 def student(site="encoder"):
     shape = choose_size(shape={"width": 16, "feed_forward": 32, "init_std": 0.3})[0]
-    source, target = Vocabulary.of([range(2, 7)], TOKENIZER), Vocabulary.of([[4, 7]], TOKENIZER)
+    source, target = StudentVocabulary.of([range(2, 7)], TOKENIZER), StudentVocabulary.of([[4, 7]], TOKENIZER)
     model = build(shape, source, target, 16, 8, Guidance("attention", site=site).injection(shape), 0)
     maps = [torch.rand(len(target), len(source)) for source, target in zip(SOURCES, TARGETS, strict=True)]
     sources, targets = ([torch.tensor(ids) for ids in side] for side in (SOURCES, TARGETS))
-    return model, Lessons(sources, targets, maps, 0, [])
+    return model, StudentDataset(sources, targets, maps, 0, [])
 
 
 def test_a_trimmed_vocabulary_keeps_what_the_data_uses():
-    vocabulary = Vocabulary.of([[7, 0], [4, 7, 0]], TOKENIZER)
+    vocabulary = StudentVocabulary.of([[7, 0], [4, 7, 0]], TOKENIZER)
     assert (len(vocabulary), vocabulary.pad, vocabulary.end, vocabulary.unknown) == (5, 0, 1, 2)
     assert vocabulary.decode(vocabulary.encode([7, 5, 4, 0])) == [7, 1, 4, 0]
 

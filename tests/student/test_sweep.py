@@ -7,10 +7,11 @@ from unittest.mock import Mock
 
 import pytest
 
+from attnkern._studies.ranks import claiming
 from attnkern.attribution import METHODS
 from attnkern.cli import main
 from attnkern.corpus.pairs import open_pairs
-from attnkern.student import _job, _sweep, _task, sweep
+from attnkern.student import _job, _sweep, sweep
 from attnkern.student._study import read_study
 from tests.attribution.teachers import corpus
 
@@ -183,7 +184,7 @@ def test_a_student_is_tested_only_against_its_own_seed_and_lost_translations_ret
 def test_a_rank_passes_over_a_claimed_cell_and_comes_back_to_it(study, tmp_path, monkeypatch, trained):
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    other = _task.claiming(tmp_path / "out/en-de/students/none.seed-0", wait=False)
+    other = claiming(tmp_path / "out/en-de/students/none.seed-0", wait=False)
     other.__enter__()
     monkeypatch.setattr(_sweep, "record", lambda *args, record=_sweep.record, **options: (
         other.__exit__(None, None, None), record(*args, **options)

@@ -211,8 +211,8 @@ def test_maps_that_do_not_belong_are_refused_before_training(run, toy, tmp_path)
         ({"test_maps": store("l2", reduce="l2")}, "differ in reduce"),
         ({"test_maps": store("saliency", method="saliency")}, "differ in method"),
         ({"method": "saliency"}, "has no 'saliency' maps"),
-        ({"test_maps": None}, "needs --test-maps"),
-        ({"test_source": None}, "--test-target needs --test-source"),
+        ({"test_maps": None}, "needs `test_maps`"),
+        ({"test_source": None}, "`test_target` needs `test_source`"),
     ]:
         with pytest.raises(ValueError, match=cause):
             run(**options)
@@ -229,14 +229,14 @@ def test_a_map_with_other_tokens_is_refused_by_its_line(run, monkeypatch, tmp_pa
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"op": "divide"}, "--op must be one of"),
-        ({"size": "huge"}, "--size must be one of"),
-        ({"heads": "4"}, "--heads 4"),
+        ({"op": "divide"}, "`op` must be one of"),
+        ({"size": "huge"}, "`size` must be one of"),
+        ({"heads": "4"}, "`heads` 4"),
         ({"shape": {"depth": 2}}, "no 'depth'"),
         ({"shape": {"width": 30}}, "among 4 heads"),
-        ({"learning_rate": float("nan")}, "--learning-rate"),
+        ({"learning_rate": float("nan")}, "`learning_rate`"),
         ({"seed": -1}, "seed"),
-        ({"beams": 0}, "--beams"),
+        ({"beams": 0}, "`beams`"),
     ],
 )
 def test_bad_options_are_named(run, options, cause):

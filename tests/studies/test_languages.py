@@ -49,7 +49,7 @@ def test_any_standard_code_finds_the_models_own(tokenizers, name, tokens):
     ],
 )
 def test_another_script_or_variety_is_not_guessed(tokenizers, name, code, nearest):
-    with pytest.raises(InputError, match=f"--target-lang {code} does not name one .* nearest are {nearest}\\."):
+    with pytest.raises(InputError, match=f"`target_lang` {code} does not name one .* nearest are {nearest}\\."):
         target_token(tokenizers[name], code)
 
 
@@ -109,7 +109,7 @@ def test_a_legacy_nllb_tokenizer_starts_the_target_with_its_language(tmp_path):
     manifest = json.loads((path := tmp_path / "fra_Latn/run.json").read_text())
     del manifest["settings"]["target_language_first"]
     path.write_text(json.dumps(manifest))
-    with pytest.raises(InputError, match="--overwrite"):
+    with pytest.raises(InputError, match="`overwrite`"):
         attribute(model, ["ab"], ["cd"], method="attention", out=tmp_path / "fra_Latn", **options)
 
 
@@ -122,7 +122,7 @@ def test_prefixes_take_any_code(tmp_path):
     assert choose_prefix(config, marian_tokenizer(tmp_path, target_lang="no"), None, "en", "nb") == ""
     spanish = marian_tokenizer(tmp_path, target_lang="spa")
     assert choose_prefix(config, spanish, None, "en", "es") == ""
-    with pytest.raises(InputError, match="translates into 'spa', but --target-lang is 'de'"):
+    with pytest.raises(InputError, match="translates into 'spa', but `target_lang` is 'de'"):
         choose_prefix(config, spanish, None, "en", "de")
 
 

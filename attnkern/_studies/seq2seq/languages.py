@@ -19,21 +19,21 @@ _ADDED_LANGUAGE = re.compile(r"[a-z]{2,3}([_-][A-Za-z0-9]+)+|__\w+__")  # such a
 
 def choose_prefix(config: Any, tokenizer: Any, given: str | None, source: str, target: str) -> str:
     """What goes before each sentence: T5's instruction, or a multilingual Marian's `>>deu<<`."""
-    own = getattr(tokenizer, "target_lang", None) or ""
+    stated = getattr(tokenizer, "target_lang", None) or ""
     codes = [code[2:-2] for code in getattr(tokenizer, "supported_language_codes", ())]
     # A model with one target may share its vocabulary, codes and all, with the model for the other direction.
-    has_one_target = _is_one_language(own) and not any(_same_language(code, own) for code in codes)
-    if has_one_target and not _same_language(own, target):
+    has_one_target = _is_one_language(stated) and not any(_same_language(code, stated) for code in codes)
+    if has_one_target and not _same_language(stated, target):
         raise InputError(
-            f"this model translates into {own!r}, but --target-lang is {target!r}. "
+            f"this model translates into {stated!r}, but `target_lang` is {target!r}. "
             "If it was fine-tuned for that, correct target_lang in its tokenizer_config.json."
         )
     if given is not None:
         if not is_text(given):
-            raise InputError("--prefix is not valid text in this terminal's encoding.")
+            raise InputError("`prefix` is not valid text in this terminal's encoding.")
         return given
     if codes and not has_one_target:
-        return f">>{_match(target, codes, '--target-lang')}<< "
+        return f">>{_match(target, codes, '`target_lang`')}<< "
     tasks = getattr(config, "task_specific_params", None) or {}
     prefixes = {
         name.removeprefix("translation_"): task["prefix"]
@@ -45,7 +45,7 @@ def choose_prefix(config: Any, tokenizer: Any, given: str | None, source: str, t
     as_given = f"{first_subtag(source)}_to_{first_subtag(target)}"
     pair = as_given if as_given in prefixes else f"{language_of(source)}_to_{language_of(target)}"
     if pair not in prefixes:
-        raise InputError(f"this model has a prefix for {', '.join(prefixes)}, but not for {pair}. Give --prefix.")
+        raise InputError(f"this model has a prefix for {', '.join(prefixes)}, but not for {pair}. Give `prefix`.")
     return prefixes[pair]
 
 
@@ -54,7 +54,7 @@ def set_languages(config: Any, tokenizer: Any, rules: Rules, source: str, target
     if not hasattr(tokenizer, "src_lang"):
         return rules
     tokens = _language_tokens(tokenizer, (source, target))
-    codes = _match(source, tokens, "--source-lang"), _match(target, tokens, "--target-lang")
+    codes = _match(source, tokens, "`source_lang`"), _match(target, tokens, "`target_lang`")
     for code in codes:
         if tokens[code] >= config.vocab_size:
             raise InputError(f"the model has no embedding for {code}. Call resize_token_embeddings after adding it.")
@@ -76,7 +76,7 @@ def _language_tokens(tokenizer: Any, asked: Collection[str]) -> dict[str, int]:
         code = token.strip("_") if hasattr(tokenizer, "lang_code_to_token") else token
         if index in taken or not (code in asked or _ADDED_LANGUAGE.fullmatch(token)):
             continue
-        if code in asked or not any(_same_language(code, own) for own in built_in):  # `de` is not `de_formal`
+        if code in asked or not any(_same_language(code, stated) for stated in built_in):  # `de` is not `de_formal`
             added[code] = index
     return added | built_in
 

@@ -61,7 +61,7 @@ def source_limit(given: int | None, positions: int | None, tokenizer: Any) -> in
         stated = tokenizer.model_max_length  # an absurdly large number where there is none
         return positions or (stated if stated < 10**6 else _USUAL_SOURCE_LIMIT)
     if positions is not None and given > positions:
-        raise InputError(f"--max-source-tokens is {given}, but the model has only {positions} positions.")
+        raise InputError(f"`max_source_tokens` is {given}, but the model has only {positions} positions.")
     return given
 
 

@@ -58,7 +58,7 @@ class FeedForward:
 
 @dataclass(frozen=True)
 class Layer:
-    own: Attention
+    self_attn: Attention
     cross: Attention | None
     feed_forward: FeedForward
 

@@ -11,10 +11,17 @@ from attnkern._studies.seq2seq.network import Network
 from attnkern._studies.transfer import download, upload
 
 _MOST_LOGITS = 2**25
+_MOST_CPU_ROWS = 256  # enough for a product at full speed, and a small vocabulary's logits then stay in cache
 _CACHED_LOGITS = 2**18
 
 
-class Chooser(abc.ABC):
+def logit_rows(vocabulary: int, device: torch.device) -> int:
+    """How many rows of logits to compute at a time."""
+    rows = max(1, _MOST_LOGITS // vocabulary)
+    return min(rows, _MOST_CPU_ROWS) if device.type == "cpu" else rows
+
+
+class TokenChooser(abc.ABC):
     """Picks tokens from the logits that a subclass gives."""
 
     def __init__(self, vocabulary: int, never: Sequence[int], device: torch.device) -> None:
@@ -31,7 +38,7 @@ class Chooser(abc.ABC):
     ) -> tuple[list[int], list[float]]:
         """For each row, the best token that is not in its list of `banned`, the lowest on a tie; and the
         log-probability of its entry in `tokens`, or else of that winner, among the tokens that are not banned."""
-        size = max(1, _MOST_LOGITS // self._vocabulary)
+        size = logit_rows(self._vocabulary, self.device)
         results: list[Tensor] = []
         for start in range(0, len(states), size):
             part = slice(start, start + size)
@@ -48,12 +55,12 @@ class Chooser(abc.ABC):
         if not tops.isfinite().all():  # a NaN counts as the largest
             raise InputError(
                 f"the model gave no token a finite score in {str(tops.dtype).removeprefix('torch.')}. "
-                "Use --dtype float32; if this is float32, its weights or its bans are at fault."
+                "Use `dtype` float32; if this is float32, its weights or its bans are at fault."
             )
         return winners.tolist(), logprobs.tolist()
 
 
-class OutputLayer(Chooser):
+class OutputLayer(TokenChooser):
     def __init__(self, network: Network, never: Sequence[int]) -> None:
         self._final = network.decoder.final
         self._weight = network.output_weight
@@ -76,7 +83,7 @@ def _logprobs(logits: Tensor, top: Tensor, tokens: Tensor) -> Tensor:
     lead = logits.gather(1, tokens[:, None]).to(wide) - top
     size = max(1, _CACHED_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits)
     blocks = zip(logits.split(size), top.split(size), strict=True)
-    return lead[:, 0] - torch.cat([rows.to(wide).sub_(peak).exp_().sum(1) for rows, peak in blocks]).log()
+    return lead[:, 0] - torch.cat([rows.to(wide).sub_(row_max).exp_().sum(1) for rows, row_max in blocks]).log()
 
 
 def argmax(logits: Tensor) -> Tensor:

@@ -72,7 +72,7 @@ def read_rules(config: Any, max_new_tokens: int | None, positions: int | None) -
         max_new_tokens = config.max_new_tokens or stated
         max_new_tokens = min(max_new_tokens, positions or max_new_tokens)
     elif positions is not None and max_new_tokens > positions:
-        raise InputError(f"--max-new-tokens is {max_new_tokens}, but the model has only {positions} positions.")
+        raise InputError(f"`max_new_tokens` is {max_new_tokens}, but the model has only {positions} positions.")
     phrases = [tuple(phrase) for phrase in config.bad_words_ids or ()]
     words = [phrase[0] for phrase in phrases if len(phrase) == 1 and phrase[0] not in ends]
     least = config.min_new_tokens if config.min_new_tokens is not None else max((config.min_length or 0) - 1, 0)

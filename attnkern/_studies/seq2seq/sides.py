@@ -57,7 +57,7 @@ class Side:
         ids = self._ids(self._prefix + text)
         if ids[: len(self._lead)] != self._lead:
             raise InputError(
-                f"on line {line}, the prefix and the text merge into one token. End --prefix with a space."
+                f"on line {line}, the prefix and the text merge into one token. End `prefix` with a space."
             )
         ids = ids[len(self._lead) :]
         if self._special.isdisjoint(ids):

@@ -7,8 +7,9 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from attnkern._studies.seq2seq.blocks import encode
 from attnkern._studies.seq2seq.network import Attention, Network
-from attnkern._studies.seq2seq.output import Chooser
+from attnkern._studies.seq2seq.output import TokenChooser
 from attnkern._studies.seq2seq.packing import Packing, by_head
 from attnkern._studies.seq2seq.rules import Rules
 from attnkern._studies.transfer import upload
@@ -41,29 +42,12 @@ class Stepper(Protocol[States]):
         """What is kept of a finished sentence. The last unfinished one moves into its row."""
 
 
-class Cache(NamedTuple):
+class DecoderCache(NamedTuple):
     """Of T tokens from a source of S. It covers the first changed layer and those above."""
 
     entries: list[Tensor]  # for each layer, [T, width]: what enters its cross-attention block
-    own: Tensor  # [T, layers above the first changed, 2, inner]: self-attention's keys and values
+    self_attn: Tensor  # [T, layers above the first changed, 2, inner]: self-attention's keys and values
     cross: Tensor  # [S, layers, 2, inner]
-
-
-def encode(network: Network, sources: Sequence[Sequence[int]], backend: str) -> tuple[Tensor, Packing]:
-    """The encoder's packed output."""
-    stack = network.encoder
-    device = network.output_weight.device
-    packing = Packing.of_lengths([len(source) for source in sources], device)
-    ids = packing.pad(upload([token for source in sources for token in source], device)[:, None])[..., 0]
-    bias = stack.bias(0, ids.shape[1])
-    x = packing.pack(stack.embed(ids, 0))
-    for layer in stack.layers:
-        own = layer.own
-        normed = own.before(x)
-        q, k, v = (by_head(packing.pad(part(normed)), own.heads) for part in (own.query, own.key, own.value))
-        mixed = attention(q, k, v, packing.mask[:, None, None], scale=own.scale, bias=bias, backend=backend)
-        x = layer.feed_forward(own.finish(x, packing.pack(mixed)))
-    return stack.final(x), packing
 
 
 class Decoder:
@@ -76,7 +60,9 @@ class Decoder:
         self.live = len(sources)
         self.steps = 0
 
-        memory, packing = encode(network, sources, backend)
+        packing = Packing.of_lengths([len(source) for source in sources], network.output_weight.device)
+        ids, encoder = upload([token for source in sources for token in source], packing.mask.device), network.encoder
+        memory = encoder.final(encode(encoder, ids, encoder.words(ids), packing, backend).last)
         self._mask = packing.mask
         blocks = [layer.cross for layer in self._stack.layers if layer.cross is not None]
         inner = blocks[0].key(memory[:1]).shape[1]
@@ -84,7 +70,7 @@ class Decoder:
         for index, block in enumerate(blocks):
             packing.pad(block.key(memory), into=self._cross[:, index, 0])
             packing.pad(block.value(memory), into=self._cross[:, index, 1])
-        self._own = memory.new_empty(self.live, len(blocks), 2, _FIRST_CAPACITY, inner)
+        self._self_attn = memory.new_empty(self.live, len(blocks), 2, _FIRST_CAPACITY, inner)
         # At least float32, because T5 in float16 keeps its residual stream in that.
         wide = torch.promote_types(memory.dtype, torch.float32)
         kept = len(blocks) - first_changed
@@ -95,16 +81,16 @@ class Decoder:
         """The last layer's output `[live, width]`, given each sentence's latest token."""
         live, now = self.live, self.steps
         if now == self._entry.shape[2]:
-            self._own, self._entry = (torch.cat([x[:live], x[:live]], -2) for x in (self._own, self._entry))
+            self._self_attn, self._entry = (torch.cat([x[:live], x[:live]], -2) for x in (self._self_attn, self._entry))
         x = self._stack.embed(upload(tokens, self._mask.device)[:, None], now)[:, 0]
         bias = self._stack.bias(now, 1)
         for index, layer in enumerate(self._stack.layers):
             assert layer.cross is not None
-            cache = self._own[:live, index, :, : now + 1]
-            normed = layer.own.before(x)
-            cache[:, 0, now] = layer.own.key(normed)
-            cache[:, 1, now] = layer.own.value(normed)
-            x = layer.own.finish(x, self._attend(layer.own, normed, cache, None, bias))
+            cache = self._self_attn[:live, index, :, : now + 1]
+            normed = layer.self_attn.before(x)
+            cache[:, 0, now] = layer.self_attn.key(normed)
+            cache[:, 1, now] = layer.self_attn.value(normed)
+            x = layer.self_attn.finish(x, self._attend(layer.self_attn, normed, cache, None, bias))
             if (place := index - self._first_changed) >= 0:
                 self._entry[:live, place, now], self._entry_dtypes[place] = x, x.dtype
             mask = self._mask[:live, None, None]
@@ -113,16 +99,16 @@ class Decoder:
         self.steps += 1
         return x
 
-    def retire(self, row: int, source_length: int) -> Cache:
+    def retire(self, row: int, source_length: int) -> DecoderCache:
         first, entries = self._first_changed, self._entry[row, :, : self.steps]
-        states = Cache(
+        states = DecoderCache(
             [entry.to(dtype, copy=True) for entry, dtype in zip(entries, self._entry_dtypes, strict=True)],
-            self._own[row, first + 1 :, :, : self.steps].movedim(2, 0).clone(),
+            self._self_attn[row, first + 1 :, :, : self.steps].movedim(2, 0).clone(),
             self._cross[row, first:, :, :source_length].movedim(2, 0).clone(),
         )
         self.live -= 1
         if row != self.live:
-            for buffer in (self._entry, self._own, self._cross, self._mask):
+            for buffer in (self._entry, self._self_attn, self._cross, self._mask):
                 buffer[row] = buffer[self.live]
         return states
 
@@ -133,7 +119,7 @@ class Decoder:
 
 def translate(
     decoder: Stepper[States],
-    output: Chooser,
+    output: TokenChooser,
     rules: Rules,
     sources: Sequence[Sequence[int]],
     references: Sequence[Sequence[int]] | None = None,

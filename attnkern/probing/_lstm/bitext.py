@@ -54,7 +54,7 @@ def read_bitext(corpus: Pairs, tokenisers: Sequence[Moses], longest: int) -> tup
     return text, skipped
 
 
-class Numbered:
+class BitextDataset:
     """A bitext's ids, for the training loop."""
 
     def __init__(self, text: Bitext, source: Vocabulary, target: Vocabulary) -> None:

@@ -20,7 +20,7 @@ WEIGHTS = "model.safetensors"
 CURLY = "curly_apostrophes"  # whether those are tokenised as straight ones are. In attnkern 0.1.0 they were not.
 COMMAND = "train --arch lstm"
 _FORMAT = 1
-_AGAIN = "Copy it afresh, or train it again with --overwrite."
+_AGAIN = "Copy it afresh, or train it again with `overwrite`."
 
 
 def holds_lstm(folder: Path) -> bool:

@@ -3,11 +3,11 @@
 import json
 from pathlib import Path
 
-from attnkern._studies.controls import BASELINE
-from attnkern._studies.runs import SUMMARY, Json, write_text
+from attnkern._studies.methods import BASELINE
+from attnkern._studies.runs import REPORT, SUMMARY, Json, write_text
 from attnkern.report import _entropy, _student_tables
 from attnkern.report._cautions import cautions
-from attnkern.report._pages import REPORT, render
+from attnkern.report._pages import render
 from attnkern.report._student_tables import LEGEND, READING
 from attnkern.report._tables import Sheet, counted, to_csv, to_text, wrapped, write_sheets
 from attnkern.report._variants import variants

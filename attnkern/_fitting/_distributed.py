@@ -14,21 +14,21 @@ PRECISIONS = ("auto", "float32", "bfloat16")
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     device: torch.device
     precision: str  # of the products. The weights and the optimiser stay in float32.
     rank: int = 0
-    size: int = 1
+    world_size: int = 1
     accelerator: Any = None
 
     @property
-    def leads(self) -> bool:
-        """Only the leader writes files."""
+    def is_main(self) -> bool:
+        """Only the main process writes files."""
         return self.rank == 0
 
     def share(self, rows: int) -> slice:
         """This rank's rows of a batch."""
-        return slice(self.rank, rows, self.size)
+        return slice(self.rank, rows, self.world_size)
 
     def prepare(self, model: nn.Module) -> nn.Module:
         """A model whose backward pass averages the gradients over the ranks."""
@@ -45,19 +45,19 @@ class Team:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bfloat16")
 
 
-def join(device: str | torch.device | None = None, precision: str = "auto") -> Team:
+def join(device: str | torch.device | None = None, precision: str = "auto") -> ProcessGroup:
     check_choices(precision=(precision, PRECISIONS))
-    chosen, (rank, size), accelerator = pick_device(device), rank_and_world(), None
-    if size > 1:
+    chosen, (rank, world_size), accelerator = pick_device(device), rank_and_world(), None
+    if world_size > 1:
         from accelerate import Accelerator
 
         if chosen.index is not None:
-            raise InputError(f"under torchrun each rank takes its own device. Give --device {chosen.type}, or none.")
+            raise InputError(f"under torchrun each rank takes its own device. Give `device` {chosen.type}, or none.")
         accelerator = Accelerator(cpu=chosen.type == "cpu", mixed_precision="no", device_placement=False)
-        if accelerator.num_processes != size:
-            raise InputError(f"WORLD_SIZE is {size}, but no other rank was found. Start this with torchrun.")
+        if accelerator.num_processes != world_size:
+            raise InputError(f"WORLD_SIZE is {world_size}, but no other rank was found. Start this with torchrun.")
         chosen = chosen if chosen.type == "cpu" else accelerator.device
     if precision == "auto":
         mixed = chosen.type == "cuda" and torch.cuda.get_device_capability(chosen) >= (8, 0)
         precision = "bfloat16" if mixed else "float32"
-    return Team(chosen, precision, rank, size, accelerator)
+    return ProcessGroup(chosen, precision, rank, world_size, accelerator)

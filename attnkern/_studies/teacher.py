@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from attnkern._core.errors import InputError
 from attnkern._core.tf32 import allows_tf32
@@ -22,8 +22,9 @@ from attnkern._studies.seq2seq.packing import batches
 from attnkern._studies.seq2seq.rules import read_rules
 from attnkern._studies.seq2seq.sides import Side
 from attnkern._studies.seq2seq.translate import Decoder, translate
+from attnkern._studies.tokens import Pair, vocabulary_digest
 from attnkern._studies.transfer import Readback, upload
-from attnkern.attribution._tokens import Pair, vocabulary_digest
+from attnkern._studies.twins import twin
 from attnkern.corpus.pairs import Filters, TextPair
 
 _MOST_LOG_ERROR = 0.01  # float32 rounding gives about 1e-5
@@ -44,7 +45,7 @@ class Teacher:
         truncate: bool = False,
     ) -> None:
         self.model, self._truncate = model, truncate
-        self.frozen = self.twin(differentiable=False)
+        self.frozen = twin(model)
         self.network = take_apart(self.frozen)
         self.device, self.dtype = self.network.output_weight.device, self.network.output_weight.dtype
         if any(weight.dtype.itemsize < 4 for weight in model.parameters()):
@@ -54,7 +55,7 @@ class Teacher:
         self.tokenizer = tokenizer = copy.deepcopy(tokenizer)  # languages are set on it
         positions = self.network.positions
         if max_length is not None and positions is not None and max_length > positions:
-            raise InputError(f"--max-length is {max_length}, but the model has only {positions} positions.")
+            raise InputError(f"`max_length` is {max_length}, but the model has only {positions} positions.")
         self.limit = max_length or source_limit(None, positions, tokenizer)
         self.rules = read_rules(model.generation_config, max_new_tokens, positions)
         if target_lang is None:
@@ -90,12 +91,6 @@ class Teacher:
         shared_ids = min(self.model.get_encoder().embed_tokens.num_embeddings, len(self.network.output_weight))
         output = sample_output(lambda *ids: self.log_probabilities(*ids).tolist(), shared_ids, self.dtype)
         return {**config_settings(self.model.config), **output}
-
-    def twin(self, differentiable: bool) -> Any:
-        """The model in eval mode, with modules of its own and the same storage. Hooks on it never reach the user's."""
-        shared: dict[int, Any] = {id(x): nn.Parameter(x.detach(), differentiable) for x in self.model.parameters()}
-        shared |= {id(x): x for x in self.model.buffers()}
-        return copy.deepcopy(self.model, shared).eval()
 
     def tokenise(self, text: TextPair, filters: Filters) -> Pair | str:
         """The pair, or the reason to skip it. Its target is empty if the text has none."""
@@ -175,8 +170,8 @@ class Teacher:
 
 def _check_no_language_is_needed(config: Any, tokenizer: Any, prefix: str | None) -> None:
     if hasattr(tokenizer, "src_lang"):
-        raise InputError("this model is multilingual. Give --source-lang and --target-lang.")
+        raise InputError("this model is multilingual. Give `source_lang` and `target_lang`.")
     tasks = getattr(config, "task_specific_params", None) or {}
     prefixed = any(name.startswith("translation_") and task.get("prefix") for name, task in tasks.items())
     if prefix is None and (prefixed or getattr(tokenizer, "supported_language_codes", None)):
-        raise InputError("this model must be told what to translate into. Give --target-lang, or --prefix.")
+        raise InputError("this model must be told what to translate into. Give `target_lang`, or `prefix`.")

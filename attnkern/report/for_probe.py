@@ -9,11 +9,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from attnkern._core.errors import InputError
-from attnkern._studies.runs import FORMAT_VERSION, SKIPPED, SUMMARY, Json, check_records, read_log, write_text
+from attnkern._studies.runs import FORMAT_VERSION, REPORT, SKIPPED, SUMMARY, Json, check_records, read_log, write_text
 from attnkern.report import _probe_tables
 from attnkern.report._charts import Chart, bars
 from attnkern.report._kinds import AGGREGATED, MEANINGS, row_names
-from attnkern.report._pages import REPORT, render
+from attnkern.report._pages import render
+from attnkern.report._probe_text import describe as describe
 from attnkern.report._probe_text import facts, remarks
 from attnkern.report._summary import summarise
 from attnkern.report._tables import Sheet, file_names, write_sheets
@@ -45,7 +46,7 @@ def check_lines(folder: Path, manifest: Json, sizes: Mapping[str, int]) -> None:
     """Refuse logs that do not hold each line that is done once, in order. `sizes` limits the bytes that are read."""
 
     def damaged(fault: str) -> InputError:
-        return InputError(f"{folder} is damaged: {fault}. Restore its logs, or run the probe again with --overwrite.")
+        return InputError(f"{folder} is damaged: {fault}. Restore its logs, or run the probe again with `overwrite`.")
 
     def lines(name: str) -> Iterator[tuple[int, str]]:
         for record in read_log(folder / name, sizes.get(name)):

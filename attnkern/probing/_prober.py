@@ -16,7 +16,7 @@ from attnkern.corpus.pairs import TextPair
 from attnkern.corpus.sentences import Line
 from attnkern.probing._options import Options
 from attnkern.probing._records import describe
-from attnkern.probing._subjects import Own, Pretrained, Subject
+from attnkern.probing._subjects import Seq2SeqSubject, Subject, TranslatorSubject
 from attnkern.probing._translator import Translator
 from attnkern.probing._words import FunctionWords, Labeller
 
@@ -28,7 +28,7 @@ class _Sentence(NamedTuple):
     whole_length: int  # of the source, before any cut
 
 
-class Study:
+class Prober:
     def __init__(self, model: Any, tokenizer: Any, function_words: FunctionWords, options: Options) -> None:
         check_one_device(model)
         weight = next(model.parameters())
@@ -37,7 +37,9 @@ class Study:
         except RuntimeError as error:
             raise InputError(f"{error}.") from error
         subject: Subject = (
-            Own(model, options) if isinstance(model, Translator) else Pretrained(model, tokenizer, options)
+            TranslatorSubject(model, options)
+            if isinstance(model, Translator)
+            else Seq2SeqSubject(model, tokenizer, options)
         )
         self._subject, self._truncate = subject, options.truncate
         rules, experiment = subject.rules, subject.engine.experiment
