@@ -51,6 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _with_flags(message: str, command: argparse.ArgumentParser) -> str:
     """The library names a setting by its keyword, in backticks. Here the user knows it by its flag."""
     flags = {action.dest: action.option_strings[0] for action in command._actions if action.option_strings}
+    flags["overwrite"] = "--overwrite"  # `report` lacks it, but may refer to that of the run's own command
     return re.sub(r"`(\w+)`", lambda found: flags.get(found[1], found[0]), message)
 
 

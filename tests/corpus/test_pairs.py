@@ -43,5 +43,5 @@ def test_distance_is_edits_over_the_longer_text():
     [{"min_tokens": 0}, {"min_tokens": 5, "max_tokens": 4}, {"max_ratio": 0.5}, {"max_distance": float("nan")}],
 )
 def test_senseless_limits_are_refused(limits):
-    with pytest.raises(InputError, match=next(iter(limits)).replace("_", "-")):
+    with pytest.raises(InputError, match=next(iter(limits))):
         Filters(**limits)

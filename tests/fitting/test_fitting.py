@@ -39,7 +39,7 @@ class Shifts:
 
 def run(model, folder, recipe=RECIPE, valid=1):
     folder.mkdir(exist_ok=True)
-    options = {"seed": 0, "folder": folder, "team": join("cpu"), "checkpoint_steps": 2, "progress": False}
+    options = {"seed": 0, "folder": folder, "group": join("cpu"), "checkpoint_steps": 2, "progress": False}
     return fit(model, Shifts(), Shifts(valid), recipe, **options)
 
 

@@ -138,7 +138,7 @@ def test_the_command_line_takes_the_folder_and_its_languages(trained, tmp_path, 
         ({"target_lang": "fr"}, "target language is 'en'"),
         ({"source": None}, "bundled sentences are English"),
         ({"sweep": "heads"}, "nothing to `sweep`"),
-        ({"layers": "1"}, "layers 0 to 0"),
+        ({"layers": "1"}, "layers are 0 to 0"),
         ({"tokenizer": "t5"}, "no `tokenizer`"),
     ],
 )

@@ -153,7 +153,7 @@ def test_memory_does_not_grow_with_the_corpus(run, folder):
         ({"sweep": "both"}, "`sweep`"),
         ({"source": None, "reference": ["A cat."]}, "`reference` needs `source`"),
         ({"reference": ["A cat."]}, "no partner"),
-        ({"heads": "4"}, "heads 0 to 3"),
+        ({"heads": "4"}, "heads are 0 to 3"),
         ({"device": "abacus"}, "device 'abacus'"),
         ({"device": "cpu", "backend": "cuda"}, "cuda backend"),
         ({"max_source_tokens": 129}, "128 positions"),

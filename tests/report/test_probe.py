@@ -103,7 +103,7 @@ def test_users_text_stays_text(tmp_path):
 
 
 def test_memory_does_not_grow_with_the_corpus(tmp_path, monkeypatch):
-    monkeypatch.setattr("attnkern.report._probe._PACK", 5)
+    monkeypatch.setattr("attnkern.report.for_probe._PACK", 5)
     monkeypatch.setattr("attnkern.report._bootstrap._BLOCK", 10)
 
     def peak(count):

@@ -206,13 +206,13 @@ def test_a_task_that_cannot_be_opened_does_not_stop_the_next(study, tmp_path, ca
 @pytest.mark.parametrize(
     ("grid", "old", "new", "cause"),
     [
-        ({"method": "lime"}, "", "", "method must be one of"),
+        ({"method": "lime"}, "", "", "`method` must be one of"),
         ({"method": "attention", "operator": "add"}, "", "", r"\[\[grid\]\] has no key 'operator'"),
         ({"method": "attention", "heads": [0, 2]}, "", "", 'indices as text such as "0,2"'),
         ({"method": "attention", "op": []}, "", "", "at least one choice"),
         ({"op": "add"}, "", "", "needs method"),
         ({"method": "none"}, "epochs = 1", 'epochs = "1"', r"epochs in \[training\] must be int"),
-        ({"method": "none"}, "batch_size = 4", "batch_size = 0", "batch_size must be a whole number"),
+        ({"method": "none"}, "batch_size = 4", "batch_size = 0", "`batch_size` must be a whole number"),
         ({"method": "none"}, "[[task]]", '[[task]]\nname = "../up"', "cannot name a task's folder"),
         ({"method": "none"}, "[shape]", "[shape", "line 2"),
     ],

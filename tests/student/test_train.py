@@ -231,7 +231,7 @@ def test_a_map_with_other_tokens_is_refused_by_its_line(run, monkeypatch, tmp_pa
     [
         ({"op": "divide"}, "`op` must be one of"),
         ({"size": "huge"}, "`size` must be one of"),
-        ({"heads": "4"}, "`heads` 4"),
+        ({"heads": "4"}, "heads are 0 to 3"),
         ({"shape": {"depth": 2}}, "no 'depth'"),
         ({"shape": {"width": 30}}, "among 4 heads"),
         ({"learning_rate": float("nan")}, "`learning_rate`"),
