@@ -35,6 +35,13 @@ class Dropout(nn.Module):
         kept = levels.view(rows, *x.shape[1:])[local].float().ge_(self.dropped - _LEVELS // 2)
         return x * kept.mul_(_LEVELS / (_LEVELS - self.dropped))
 
+    def seeds(self, count: int, device: torch.device) -> Tensor:
+        """A new int64 for each of this rank's `count` pairs. Outside a training step they are all 0."""
+        if self.draws is None:
+            return torch.zeros(count, dtype=torch.int64, device=device)
+        generator, rows, local = self.draws
+        return torch.randint(2**62, (rows,), generator=generator, device=device)[local]
+
 
 def draws(seed: int, step: int, device: torch.device, rows: int, local: slice) -> Draws:
     state = np.random.SeedSequence(seed, spawn_key=[step]).generate_state(1, np.uint64)

@@ -18,6 +18,7 @@ class Prediction(NamedTuple):
     labels: Tensor  # [N]
     weight: Tensor  # [vocabulary, width]
     bias: Tensor | None = None
+    penalty: Tensor | None = None  # a scalar that is added to the summed loss
 
     def unpadded(self, lengths: Sequence[int]) -> "Prediction":
         """From states `[B, T, width]` and labels `[B, T]` that are padded on the right."""
@@ -27,7 +28,9 @@ class Prediction(NamedTuple):
 
 def summed_loss(prediction: Prediction, smoothing: float) -> Tensor:
     """`F.cross_entropy(F.linear(states, weight, bias), labels, reduction="sum", label_smoothing=smoothing)`."""
-    return _Loss.apply(*prediction, smoothing, torch.is_grad_enabled())
+    *operands, penalty = prediction
+    loss = _Loss.apply(*operands, smoothing, torch.is_grad_enabled())
+    return loss if penalty is None else loss + penalty
 
 
 class _Loss(torch.autograd.Function):

@@ -12,10 +12,10 @@ from torch import Tensor
 from attnkern._core.errors import InputError
 from attnkern._core.tf32 import allows_tf32
 from attnkern._studies.checksums import digest
+from attnkern._studies.loading import evaluating, fingerprint, source_limit
 from attnkern._studies.runs import Json
 from attnkern._studies.seq2seq.behaviour import SAMPLE_LINES, config_settings, sample_output
 from attnkern._studies.seq2seq.languages import choose_prefix, set_languages
-from attnkern._studies.seq2seq.loading import evaluating, fingerprint, source_limit
 from attnkern._studies.seq2seq.network import take_apart
 from attnkern._studies.seq2seq.output import OutputLayer
 from attnkern._studies.seq2seq.packing import batches

@@ -1,9 +1,16 @@
-"""A pair of sentences as the teacher's tokens."""
+"""Sentences as a model's tokens."""
 
 import dataclasses
 import hashlib
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Encoded(NamedTuple):
+    ids: list[int]  # all that the model reads before it starts to translate
+    sentence: range  # where the sentence lies among them, without a prefix, a template or special tokens
 
 
 @dataclass(frozen=True)
@@ -26,3 +33,9 @@ class Pair:
 def vocabulary_digest(tokenizer: Any) -> str:
     vocabularies = [tokenizer.get_vocab(), getattr(tokenizer, "target_encoder", {})]  # Marian may have two
     return hashlib.sha256(repr([sorted(one.items()) for one in vocabularies]).encode()).hexdigest()
+
+
+def common_start(*sequences: Sequence[int]) -> int:
+    """How many tokens all the sequences begin with."""
+    columns = zip(*sequences, strict=False)
+    return sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, columns))

@@ -11,10 +11,10 @@ import torch
 
 from attnkern._core.call import BACKENDS
 from attnkern._core.errors import InputError, check_choices, check_counts
+from attnkern._studies.loading import check_one_device, resolve_model
 from attnkern._studies.methods import METHODS, REDUCTIONS
 from attnkern._studies.ranks import rank_device
 from attnkern._studies.runs import Json
-from attnkern._studies.seq2seq.loading import check_one_device, resolve_model
 from attnkern._studies.teacher import Teacher
 from attnkern.attribution._inseq import Inseq
 from attnkern.attribution._job import AttributionJob

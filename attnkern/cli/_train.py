@@ -52,6 +52,12 @@ def add(commands: Any) -> None:
 
     option = parser.add_argument_group("the model and its training").add_argument
     option("--arch", choices=["marian", "lstm"], help="lstm takes no teacher and no maps (default: marian)")
+    option(
+        "--objective",
+        choices=["none", "faithful", "entropy"],
+        help="for an LSTM: also reward counterfactuals that change the token, or penalise attention's entropy",
+    )
+    option("--init", metavar="DIR", help="a trained LSTM, whose weights and words to start from")
     option("--size", metavar="NAME", help="paper, or the default: tiny for a Marian and small for an LSTM")
     option(
         "--shape",

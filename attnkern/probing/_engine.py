@@ -2,7 +2,8 @@
 
 import abc
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple
 
@@ -80,18 +81,26 @@ class WeightAverager:
         self, kinds: Sequence[Counterfactual], experiment: Experiment, backend: str, device: torch.device
     ) -> None:
         self._sums: dict[Counterfactual | None, Tensor | float] = dict.fromkeys([None, *kinds], 0.0)
+        self._counts = Counter[Counterfactual | None]()
         self._heads = slice(None) if experiment.heads is None else upload(experiment.heads, device)
-        self._layers, self._backend = len(experiment.layers), backend
+        self._backend = backend
+
+    def wants(self, kind: Counterfactual | None) -> bool:
+        return kind in self._sums
+
+    def add(self, kind: Counterfactual | None, weights: Tensor) -> None:
+        """One layer's weights, `[B, H, T, S]`."""
+        self._sums[kind] += weights[:, self._heads].mean(1, dtype=torch.float32)
+        self._counts[kind] += 1
 
     def see(self, kinds: Sequence[Counterfactual | None], q: Tensor, k: Tensor, mask: Tensor, scale: float) -> None:
-        for kind in kinds:
-            if kind in self._sums:
-                weights = attention_weights(q, k, mask, scale=scale, counterfactual=kind, backend=self._backend)
-                self._sums[kind] += weights[:, self._heads].mean(1, dtype=torch.float32)
+        """Compute the weights of one layer, and add them."""
+        for kind in filter(self.wants, kinds):
+            self.add(kind, attention_weights(q, k, mask, scale=scale, counterfactual=kind, backend=self._backend))
 
     def means(self) -> Tensor:
         """`[B, 1 + kinds, T, S]`."""
-        return torch.stack([torch.as_tensor(total) for total in self._sums.values()], 1) / self._layers
+        return torch.stack([torch.as_tensor(total) / self._counts[kind] for kind, total in self._sums.items()], 1)
 
 
 class Engine(abc.ABC, Generic[States]):
@@ -110,17 +119,21 @@ class Engine(abc.ABC, Generic[States]):
         kinds: Sequence[Counterfactual],
         layers: Sequence[int],
         averager: WeightAverager | None,
-    ) -> list[Tensor]:
+    ) -> Iterable[Tensor]:
         """For each kind, what the output layer takes, with a row for each `tested` step."""
 
     @torch.no_grad()
-    def run(self, sources: Ids, batch_size: int, references: Ids | None = None) -> Iterator[tuple[int, Outcome]]:
-        """Each source's index and outcome, in no particular order."""
+    def run(
+        self, sources: Ids, batch_size: int, references: Ids | None = None, spans: Sequence[range] | None = None
+    ) -> Iterator[tuple[int, Outcome]]:
+        """Each source's index and outcome, in no particular order. With `spans`, only those tokens' weights change."""
         for batch, traces in self.translations(sources, batch_size, references):
             # Grouped again, so that one runaway translation does not pad all the others.
             for group in batches([len(trace.tokens) for trace in traces], batch_size, batch_size * _USUAL_LENGTH // 2):
-                outcomes = _GroupTest(self, [traces[place] for place in group]).outcomes()
-                yield from zip([batch[place] for place in group], outcomes, strict=True)
+                indices = [batch[place] for place in group]
+                changed = None if spans is None else [spans[index] for index in indices]
+                outcomes = _GroupTest(self, [traces[place] for place in group], changed).outcomes()
+                yield from zip(indices, outcomes, strict=True)
             traces.clear()  # before the next batch's are made
 
     @torch.no_grad()
@@ -138,12 +151,14 @@ class Engine(abc.ABC, Generic[States]):
 class _GroupTest(Generic[States]):
     """All the tests of one group of translations."""
 
-    def __init__(self, engine: Engine[States], traces: Sequence[Trace[States]]) -> None:
+    def __init__(self, engine: Engine[States], traces: Sequence[Trace[States]], spans: Sequence[range] | None) -> None:
         self._engine, self._traces, self._device = engine, traces, engine.output.device
         lengths = [len(trace.tokens) for trace in traces]
         self._forced = [engine.rules.forced(step) is not None for step in range(max(lengths))]
         tested = length_mask(lengths) & ~torch.tensor(self._forced, device="cpu")
         self._tested, self._places = Packing(tested, self._device), tested.nonzero().tolist()
+        columns = range(max(len(trace.source) for trace in traces))
+        self._keys = None if spans is None else upload([[x in span for x in columns] for span in spans], self._device)
 
     def outcomes(self) -> list[Outcome]:
         experiment = self._engine.experiment
@@ -166,7 +181,7 @@ class _GroupTest(Generic[States]):
             Outcome(
                 tokens=trace.tokens,
                 forced=self._forced[: len(trace.tokens)],
-                cut=trace.tokens[-1] not in self._engine.rules.ends or self._forced[len(trace.tokens) - 1],
+                cut=not self._engine.rules.has_ended(trace.tokens) or self._forced[len(trace.tokens) - 1],
                 original=Effect(trace.chosen, trace.logprobs),
                 effects=dict(zip(names, effects[row][:count], strict=True)),
                 further=effects[row][count:],
@@ -179,7 +194,7 @@ class _GroupTest(Generic[States]):
     def _kinds(self, names: Sequence[str], heads: tuple[int, ...] | None, draw: int = 0) -> list[Counterfactual]:
         seed = self._engine.experiment.seed + draw
         seeds = upload([sentence_seed(seed, trace.source) for trace in self._traces], self._device)
-        return [Counterfactual(name, heads, seeds) for name in names]
+        return [Counterfactual(name, heads, seeds, keys=self._keys) for name in names]
 
     def _effects(
         self, kinds: Sequence[Counterfactual], layers: Sequence[int], averager: WeightAverager | None

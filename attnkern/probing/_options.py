@@ -7,6 +7,7 @@ from attnkern._core.call import BACKENDS
 from attnkern._core.errors import InputError, check_choices, check_counts
 from attnkern._core.interventions import COUNTERFACTUALS, check_name
 from attnkern._core.selection import Selection, select_indices
+from attnkern.corpus.text import is_text
 from attnkern.probing._engine import PAPER_KINDS, Experiment, SweepCell
 
 
@@ -16,7 +17,11 @@ class Options:
 
     prefix: str | None
     source_lang: str
-    target_lang: str
+    target_lang: str | None
+    template: str | None = None
+    chat: bool = False
+    stop: tuple[str, ...] = ()
+    keys: str | None = None
     layers: Selection
     heads: Selection
     kinds: tuple[str, ...]
@@ -34,10 +39,23 @@ class Options:
         check_counts(permutations=self.permutations)
         if not isinstance(self.seed, int):
             raise TypeError(f"seed must be an int, not {type(self.seed).__name__}")
+        if self.keys is not None:
+            check_choices(keys=(self.keys, ("sentence", "all")))
+        if not all(isinstance(text, str) and text and is_text(text) for text in self.stop):
+            raise InputError(f"each `stop` must be some text, not {list(self.stop)!r}.")
         if self.sweep is not None:
             check_choices(sweep=(self.sweep, ("layers", "heads")))
         if self.permutations > 1 and "random_permute" not in self.kinds:
             raise InputError("`permutations` needs random_permute among the `kinds`.")
+
+    def for_translation(self) -> tuple[str, str]:
+        """Check that they suit a model with an encoder, and return its two languages."""
+        given = {"template": self.template is not None, "chat": self.chat, "stop": self.stop}
+        if names := [name for name, is_given in given.items() if is_given]:
+            raise InputError(f"`{names[0]}` is for decoder-only models. This one has an encoder, and takes `prefix`.")
+        if self.target_lang is None:
+            raise InputError("give `target_lang`, the language that the model translates into, such as de.")
+        return self.source_lang, self.target_lang
 
     def experiment(self, layer_count: int, head_count: int) -> Experiment:
         layers = select_indices("layers", self.layers, layer_count)

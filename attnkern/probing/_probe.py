@@ -13,10 +13,10 @@ from attnkern._core.errors import InputError, check_counts
 from attnkern._core.interventions import check_name
 from attnkern._core.selection import Selection
 from attnkern._studies.checksums import digest
+from attnkern._studies.loading import DTYPES, evaluating, pick_device, resolve_model
 from attnkern._studies.ranks import rank_device
 from attnkern._studies.runs import Json
 from attnkern._studies.seq2seq.languages import language_of
-from attnkern._studies.seq2seq.loading import DTYPES, evaluating, pick_device, resolve_model
 from attnkern.corpus.pairs import Pairs, open_pairs
 from attnkern.corpus.sentences import SAMPLE, Source, open_corpus
 from attnkern.probing._job import ProbeJob
@@ -38,9 +38,13 @@ def probe(
     reference: Source | None = None,
     tokenizer: Any = None,
     prefix: str | None = None,
+    template: str | None = None,
+    chat: bool = False,
+    stop: str | Sequence[str] = (),
     source_lang: str | None = None,
     target_lang: str | None = None,
     function_words: str | os.PathLike[str] | None = None,
+    keys: str | None = None,
     layers: Selection = None,
     heads: Selection = None,
     kinds: str | Sequence[str] | None = None,
@@ -57,7 +61,7 @@ def probe(
     overwrite: bool = False,
     progress: bool = True,
 ) -> ProbeResult:
-    """Translate greedily, and test each generated token against each counterfactual of the cross-attention.
+    """Translate greedily, and test each generated token against each counterfactual of its attention to the source.
 
     Args:
         model: a name on the Hugging Face hub; the folder of such a model or of `train_lstm`; or a loaded Hugging Face
@@ -68,10 +72,16 @@ def probe(
         reference: translations to follow in place of the model's own. It may name the same table as `source`.
         tokenizer: a loaded tokenizer, or its name. By default the model's.
         prefix: put before each sentence as it stands. By default what the model states for the two languages.
+        template: for a decoder-only model, the prompt, with `{source}` where the sentence goes.
+        chat: make that prompt a user's message in the tokenizer's chat template.
+        stop: one or more texts that end such a model's answer, as its end token does.
         source_lang: `"en"`, or the model's own code, such as `"eng_Latn"`. By default a `Translator`'s, or `"en"`.
         target_lang: likewise. It also picks the list of function words. By default a `Translator`'s, or `"de"` for
             the default model.
-        function_words: a file of function words, in place of the bundled list.
+        function_words: a file of function words, in place of the bundled list. With no list, rates are not split.
+        keys: `"sentence"` changes only the weights on the sentence's own tokens, and keeps their total. `"all"` also
+            changes those on a prefix, a template and special tokens. By default `"sentence"` for a decoder-only model,
+            and `"all"` for any other.
         layers: the decoder layers to change: indices, a slice, or text such as `"last"` or `"0,2-4"`. By default all.
         heads: the heads to change in each of them, given in the same way.
         kinds: the counterfactuals. By default all seven.
@@ -109,12 +119,13 @@ def probe(
         prefix=prefix, source_lang=source_lang, target_lang=target_lang, layers=layers, heads=heads,
         kinds=select_kinds(kinds), seed=seed, permutations=permutations, sweep=sweep, max_new_tokens=max_new_tokens,
         max_source_tokens=max_source_tokens, truncate=bool(truncate), backend=backend,
+        template=template, chat=bool(chat), stop=(stop,) if isinstance(stop, str) else tuple(stop or ()), keys=keys,
     )  # fmt: skip
     words = FunctionWords(target_lang, function_words)
 
     with _open_text(source, reference, options) as corpus:
         if not isinstance(model, Translator):
-            name, model, tokenizer = resolve_model(model, tokenizer, device, dtype)
+            name, model, tokenizer = resolve_model(model, tokenizer, device, dtype, causal=True)
         elif tokenizer is not None:
             raise InputError("this model makes its own tokens, so it takes no `tokenizer`.")
         elif device is not None or dtype is not None:
@@ -137,15 +148,13 @@ def probe(
             )
 
 
-def _languages(model: object, source: str | None, target: str | None) -> tuple[str, str]:
+def _languages(model: object, source: str | None, target: str | None) -> tuple[str, str | None]:
     if isinstance(model, Translator):
         for side, given, stated in (("source", source, model.source_lang), ("target", target, model.target_lang)):
             if given and stated and language_of(given) != language_of(stated):
                 raise InputError(f"this model's {side} language is {stated!r}, but `{side}_lang` is {given!r}.")
         source, target = source or model.source_lang, target or model.target_lang
-    if target is None and model != DEFAULT_MODEL:
-        raise InputError("give `target_lang`, the language that the model translates into, such as de.")
-    return "en" if source is None else source, "de" if target is None else target
+    return "en" if source is None else source, "de" if target is None and model == DEFAULT_MODEL else target
 
 
 @contextlib.contextmanager

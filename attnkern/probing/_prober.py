@@ -1,21 +1,22 @@
 """A model made ready for one experiment: text goes in, and the stored records come out."""
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from attnkern._core.errors import InputError
 from attnkern._studies.checksums import digest
+from attnkern._studies.loading import check_one_device
 from attnkern._studies.runs import Json, versions
 from attnkern._studies.seq2seq.behaviour import SAMPLE_LINES, sample_output
-from attnkern._studies.seq2seq.loading import check_one_device
 from attnkern._studies.seq2seq.sides import target_tokenizer
+from attnkern._studies.tokens import Encoded
 from attnkern.backends.select import resolve
 from attnkern.corpus.pairs import TextPair
 from attnkern.corpus.sentences import Line
+from attnkern.probing._causal_subject import CausalSubject
 from attnkern.probing._options import Options
-from attnkern.probing._records import describe
+from attnkern.probing._records import describe, on_sentence
 from attnkern.probing._subjects import Seq2SeqSubject, Subject, TranslatorSubject
 from attnkern.probing._translator import Translator
 from attnkern.probing._words import FunctionWords, Labeller
@@ -23,7 +24,7 @@ from attnkern.probing._words import FunctionWords, Labeller
 
 class _Sentence(NamedTuple):
     text: TextPair
-    source: list[int]
+    source: Encoded
     reference: list[int]  # empty unless one is forced
     whole_length: int  # of the source, before any cut
 
@@ -36,13 +37,16 @@ class Prober:
             backend = resolve(options.backend, weight.device, weight.dtype)
         except RuntimeError as error:
             raise InputError(f"{error}.") from error
-        subject: Subject = (
-            TranslatorSubject(model, options)
-            if isinstance(model, Translator)
-            else Seq2SeqSubject(model, tokenizer, options)
-        )
-        self._subject, self._truncate = subject, options.truncate
-        rules, experiment = subject.rules, subject.engine.experiment
+        subject: Subject
+        if isinstance(model, Translator):
+            subject = TranslatorSubject(model, options)
+        elif model.config.is_encoder_decoder:
+            subject = Seq2SeqSubject(model, tokenizer, options)
+        else:
+            subject = CausalSubject(model, tokenizer, options)
+        self._subject, self._truncate, self._stop = subject, options.truncate, options.stop
+        self._keys = options.keys or subject.default_keys
+        rules, experiment = subject.rules, subject.experiment
         control = {rules.start, *rules.ends, *([] if rules.forced_first is None else [rules.forced_first])}
         self._labeller = Labeller(target_tokenizer(subject.tokenizer), function_words, control)
 
@@ -51,17 +55,19 @@ class Prober:
             "permutations": options.permutations > 1 and options.permutations,
             "sweep": options.sweep,
             "truncate": options.truncate,
+            "keys": (self._keys, subject.default_keys) != ("all", "all") and self._keys,
         }
         self.settings: Json = {
             "model": subject.digest,
             "dtype": str(subject.dtype).removeprefix("torch."),
             "prefix": subject.prefix,
+            **subject.settings,
             "source_lang": options.source_lang,
             "target_lang": options.target_lang,
             "function_words": function_words.digest,
             **{name: getattr(experiment, name) for name in ("layers", "heads", "kinds", "seed")},
             "max_source_tokens": subject.limit,
-            "decoding": dataclasses.asdict(rules),
+            "decoding": rules.settings,
             "unused_penalties": list(subject.unused_penalties),
             **{name: setting for name, setting in optional.items() if setting},
         }
@@ -69,7 +75,7 @@ class Prober:
 
     def extra_settings(self, texts: Iterable[TextPair]) -> Json:
         subject, sample = self._subject, list(itertools.islice(texts, SAMPLE_LINES))
-        sources = subject.sources([Line(text.number, text.source) for text in sample])
+        sources = [source.ids for source in subject.sources([Line(text.number, text.source) for text in sample])]
         references = [subject.reference(Line(text.number, text.target)) for text in sample if text.target]
 
         def log_probabilities(source: list[int], target: list[int]) -> list[float]:
@@ -91,29 +97,32 @@ class Prober:
         advance(len(skipped))
         references = [sentence.reference for sentence in kept] if referenced else None
         records: dict[int, Json] = {}
-        for index, outcome in subject.engine.run([sentence.source for sentence in kept], batch_size, references):
-            text, source, _, whole_length = kept[index]
+        spans = [sentence.source.sentence for sentence in kept] if self._keys == "sentence" else None
+        for index, outcome in subject.engine.run([x.source.ids for x in kept], batch_size, references, spans):
+            text, (source, span), _, whole_length = kept[index]
             records[index] = {
                 "line": text.number,
                 "source": text.source,
                 "source_ids": source,
                 "source_tokens": subject.source_names(source),
                 **({"source_cut": whole_length} if whole_length > subject.limit else {}),
-                **describe(outcome, subject.engine.experiment, self._labeller, referenced),
+                **describe(outcome, subject.experiment, self._labeller, referenced, self._stop),
+                **on_sentence(outcome, span),
             }
             advance(1)
         return [records[index] for index in range(len(kept))], skipped
 
-    def _read(self, text: TextPair, source: list[int]) -> _Sentence | Json:
+    def _read(self, text: TextPair, source: Encoded) -> _Sentence | Json:
         """The sentence, or why it is skipped."""
-        subject, length = self._subject, len(source)
+        subject, length = self._subject, len(source.ids)
         reference = subject.reference(Line(text.number, text.target)) if text.target else []
-        if not text.source or not source or (text.target is not None and not reference):
+        empty = not source.ids or (self._keys == "sentence" and not source.sentence)
+        if not text.source or empty or (text.target is not None and not reference):
             return {"line": text.number, "reason": "blank"}
         if length > subject.limit:
-            source = subject.shortened(Line(text.number, text.source)) if self._truncate else []
-            if not source:
+            if not (self._truncate and (shorter := subject.shortened(Line(text.number, text.source)))):
                 return {"line": text.number, "reason": "too_long", "tokens": length}
+            source = shorter
         if len(reference) > subject.rules.max_new_tokens and not self._truncate:  # or it is cut like a translation
             return {"line": text.number, "reason": "too_long", "tokens": len(reference), "side": "reference"}
         return _Sentence(text, source, reference, length)

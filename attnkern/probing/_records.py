@@ -3,7 +3,7 @@
 import base64
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -21,15 +21,19 @@ def pack_attention(weights: Tensor) -> str:
     return base64.b64encode(zlib.compress(levels.numpy().tobytes())).decode()
 
 
-def describe(outcome: Outcome, experiment: Experiment, labeller: Labeller, referenced: bool) -> Json:
+def describe(
+    outcome: Outcome, experiment: Experiment, labeller: Labeller, referenced: bool, stop: Sequence[str] = ()
+) -> Json:
     """The fields of a record that are about the translation."""
     original, labels = outcome.original, labeller.label(outcome.tokens)
 
     def others(winners: list[int], usual: list[int]) -> list[str | None]:
         return [None if new == old else labeller.name(new) for new, old in zip(winners, usual, strict=True)]
 
+    text = "".join(labels.pieces)
+    end = min((text.index(mark) for mark in stop if mark in text), default=len(text))
     record = {
-        "translation": " ".join("".join(labels.pieces).split()),
+        "translation": " ".join(text[:end].split()),
         "cut": outcome.cut,
         "token_ids": outcome.tokens,
         "tokens": [labeller.name(token) for token in outcome.tokens],
@@ -49,6 +53,12 @@ def describe(outcome: Outcome, experiment: Experiment, labeller: Labeller, refer
         cells = zip(experiment.cells, outcome.cells, strict=True)
         record["sweep"] = [{**cell._asdict(), **_against(original, effects)} for cell, effects in cells]
     return record
+
+
+def on_sentence(outcome: Outcome, span: range) -> Json:
+    """Where the sentence lies in the source, and how much of each step's original attention it had."""
+    weights = outcome.attention[0, :, span.start : span.stop].sum(1).tolist()
+    return {"sentence_span": [span.start, span.stop], "sentence_weight": [_rounded(weight) for weight in weights]}
 
 
 def _against(original: Effect, effects: Mapping[str, Effect]) -> Json:

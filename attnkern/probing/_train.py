@@ -13,6 +13,7 @@ from attnkern._core.errors import InputError, check_choices, check_counts
 from attnkern._core.tf32 import cudnn_as_matmul
 from attnkern._fitting import CHECKPOINT, Recipe, TrainResult, check_seed, check_split, fit, join
 from attnkern._studies.checksums import digest
+from attnkern._studies.loading import weights_digest
 from attnkern._studies.metrics import score
 from attnkern._studies.runs import (
     FORMAT_VERSION,
@@ -24,13 +25,23 @@ from attnkern._studies.runs import (
     write_json,
     write_text,
 )
+from attnkern.corpus.language_codes import language_of
 from attnkern.corpus.pairs import open_pairs
 from attnkern.corpus.sentences import Source
 from attnkern.probing._lstm.bitext import Bitext, BitextDataset, read_bitext
 from attnkern.probing._lstm.codes import moses_codes
-from attnkern.probing._lstm.model import LSTMTranslator, Shape
+from attnkern.probing._lstm.model import OBJECTIVES, LSTMTranslator, Shape
 from attnkern.probing._lstm.moses import END, Moses, Vocabulary
-from attnkern.probing._lstm.saved import COMMAND, CONFIG, CURLY, WEIGHTS, check_lstm, knows_curly_apostrophes, save_lstm
+from attnkern.probing._lstm.saved import (
+    COMMAND,
+    CONFIG,
+    CURLY,
+    WEIGHTS,
+    check_lstm,
+    knows_curly_apostrophes,
+    load_lstm,
+    save_lstm,
+)
 from attnkern.probing._recurrent import DEFAULT_SOURCE_LIMIT, RecurrentEngine, rules_of
 
 TRANSLATIONS = "translations.txt"
@@ -69,6 +80,8 @@ def train_lstm(
     test_source: Source | None = None,
     test_target: Source | None = None,
     size: str = "small",
+    objective: str = "none",
+    init: str | os.PathLike[str] | None = None,
     epochs: int | None = None,
     batch_size: int | None = None,
     learning_rate: float | None = None,
@@ -86,11 +99,14 @@ def train_lstm(
         source: the training sentences: an input as for `probe`, or the sentences themselves.
         target: their translations, unless `source` is a table of both.
         out: the model's folder. The same run is resumed there, and a different one is refused.
-        source_lang: with `target_lang`, picks the rules of Moses' tokeniser. Both are needed.
+        source_lang: with `target_lang`, picks the rules of Moses' tokeniser. Both are needed, unless `init` has them.
         valid_source: with `valid_target`, the pairs that decide when to stop. By default the last 5% of the training
             pairs are held out for that.
         test_source: with `test_target`, the pairs to score the model on.
         size: `"small"` or `"paper"`, which sets the shape, `epochs`, `batch_size`, `learning_rate` and `patience`.
+        objective: what to add to the cross-entropy: `"none"`, the term of `faithfulness_loss` (`"faithful"`), or 0.04
+            times the attention's entropy (`"entropy"`). The validation loss includes it.
+        init: the folder of a trained LSTM. Its shape, words and weights are the start, with a fresh optimiser.
         batch_size: pairs in a step, over all of torchrun's ranks.
         patience: stop after this many epochs without a lower validation loss.
         seed: for the weights, the batches and dropout.
@@ -103,9 +119,12 @@ def train_lstm(
     Raises:
         ValueError: for a file or setting that cannot be used, and for a loss that is not finite.
     """
-    check_choices(size=(size, tuple(SIZES)))
+    check_choices(size=(size, tuple(SIZES)), objective=(objective, OBJECTIVES))
     check_counts(checkpoint_steps=checkpoint_steps)
     check_seed(seed)
+    start = None if init is None else _starting_model(Path(init), Path(out), source_lang, target_lang)
+    if start is not None:
+        source_lang, target_lang = start.source_lang, start.target_lang
     if not source_lang or not target_lang:
         raise InputError("give `source_lang` and `target_lang`, such as de and en. Moses' tokens depend on them.")
     recipe = SIZES[size].recipe.but(
@@ -117,9 +136,21 @@ def train_lstm(
     languages = moses_codes(source_lang, target_lang, None if overwrite else Path(out))
     given = {"train": (source, target), "valid": (valid_source, valid_target), "test": (test_source, test_target)}
     curly = overwrite or knows_curly_apostrophes(Path(out))
+    if start is not None:  # the tokens must be those that it knows
+        chosen = dataclasses.replace(chosen, shape=start.shape)
+        languages, curly = (source_lang, target_lang), start.curly_apostrophes
     texts, inputs, digests, skipped = _read(given, languages, curly)
     settings = {**digests, "languages": languages, "size": size, **dataclasses.asdict(chosen), "seed": seed}
-    model, examples = _build(texts, chosen, languages, curly, seed)
+    model = _build(texts["train"], chosen, languages, curly, seed) if start is None else start
+    examples = {split: BitextDataset(text, *model.vocabularies) for split, text in texts.items()}
+    # Left out when not in use, so that a run which was started before they existed is still the same run.
+    if objective != "none":
+        settings["objective"] = model.objective = objective
+    if init is not None:
+        settings["init"], inputs["init"] = (
+            weights_digest(model, repr([model.source_vocabulary, model.target_vocabulary])),
+            os.fspath(init),
+        )
 
     folder, outputs = Path(out), [CHECKPOINT, CONFIG, WEIGHTS, TRANSLATIONS, SUMMARY]
     extra = {CURLY: curly, "token_ids": digest([texts["train"].sources, texts["train"].targets])}
@@ -177,18 +208,26 @@ def _read(
     return texts, names, digests, skipped
 
 
-def _build(
-    texts: Mapping[str, Bitext], size: LSTMSize, languages: tuple[str, str], curly: bool, seed: int
-) -> tuple[LSTMTranslator, dict[str, BitextDataset]]:
-    train = texts["train"]
+def _starting_model(init: Path, out: Path, source_lang: str | None, target_lang: str | None) -> LSTMTranslator:
+    if init.resolve() == out.resolve():
+        raise InputError("`init` and `out` are the same folder. Choose another `out`, so that the first model is kept.")
+    if not init.is_dir():
+        raise InputError(f"`init` must be the folder of a trained LSTM, and {init} is no folder.")
+    model = load_lstm(init)
+    for side, given, stated in (("source", source_lang, model.source_lang), ("target", target_lang, model.target_lang)):
+        if given and stated and language_of(given) != language_of(stated):
+            raise InputError(f"the {side} language of {init} is {stated!r}, but `{side}_lang` is {given!r}.")
+    return model
+
+
+def _build(train: Bitext, size: LSTMSize, languages: tuple[str, str], curly: bool, seed: int) -> LSTMTranslator:
     source, target = (Vocabulary.of(side, _MOST_WORDS, size.least_count) for side in (train.sources, train.targets))
-    examples = {split: BitextDataset(text, source, target) for split, text in texts.items()}
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         model = LSTMTranslator(size.shape, source, target, *languages, curly)
     # Otherwise the first steps saturate the tanh below the output layer to learn these shares.
-    model.output.bias.detach().copy_(examples["train"].log_shares(len(target.names)))
-    return model, examples
+    model.output.bias.detach().copy_(BitextDataset(train, source, target).log_shares(len(target.names)))
+    return model
 
 
 def _test(model: LSTMTranslator, text: Bitext, examples: BitextDataset, lines: int, folder: Path) -> Json:

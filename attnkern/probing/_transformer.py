@@ -53,10 +53,15 @@ def check_against_model(network: Network, model: Any, source: Sequence[int], sta
     ).logits[0]
     decoder = Decoder(network, [source], 0, backend)
     found = OutputLayer(network, ()).logits(torch.cat([decoder.step([token]) for token in target]))
-    exact = found.dtype.itemsize >= 4 and (found.is_cpu or not allows_tf32())
-    error = (found.float() - expected.float()).abs().max()
-    if error > (1e-3 if exact else 1e-1) * expected.abs().max():
+    if (error := logit_error(found, expected, found.dtype)) is not None:
         raise InputError(
             f"the probe's logits differ from this model's own by {error:.2g}, so it would study another model. "
             "Remove any hooks, adapters or interventions; if there are none, please report this."
         )
+
+
+def logit_error(found: Tensor, expected: Tensor, dtype: torch.dtype) -> float | None:
+    """The largest difference, if it is more than rounding in `dtype` explains."""
+    exact = dtype.itemsize >= 4 and (found.is_cpu or not allows_tf32())
+    error = (found.float() - expected.float()).abs().max()
+    return float(error) if error > (1e-3 if exact else 1e-1) * expected.abs().max() else None

@@ -27,16 +27,14 @@ def _key(word: str) -> str:
 
 
 class FunctionWords:
-    def __init__(self, language: str, path: str | os.PathLike[str] | None = None) -> None:
-        """The bundled list for `language`, or the words in `path`."""
+    def __init__(self, language: str | None, path: str | os.PathLike[str] | None = None) -> None:
+        """The words in `path`, or the bundled list for `language`. With neither, words are found and not classified."""
+        self._words: frozenset[str] = frozenset()
+        self.digest: str | None = None
         if path is None:
-            bundled = sorted(file.stem for file in _LISTS.glob("*.txt"))
-            if language_of(language) not in bundled:
-                raise InputError(
-                    f"there is no list of function words for {language!r}, only for {', '.join(bundled)}. "
-                    "Give `function_words`, a file with one word on each line."
-                )
-            path = _LISTS / f"{language_of(language)}.txt"
+            bundled = {file.stem: file for file in _LISTS.glob("*.txt")}
+            if (path := bundled.get(language_of(language)) if language else None) is None:
+                return
         lines = read_lines(Path(path))
         self._words = frozenset(_key(word) for line in lines if not line.startswith("#") for word in line.split())
         if not self._words:
@@ -98,7 +96,7 @@ class Labeller:
             labels.words.append(labels.words[-1] + 1 if labels.words else 0)
             labels.classes.append("function" if token in self._special else "content")
         self._add_text(run, labels)
-        return labels
+        return labels if self._function_words.digest else labels._replace(classes=["unclassified"] * len(tokens))
 
     def _lookup(self, token: int) -> str | None:
         """`None` for the spare rows that an output layer may have beyond the tokenizer's last token."""

@@ -20,6 +20,7 @@ class Bar(NamedTuple):
 
 class Chart(NamedTuple):
     title: str
+    labels: list[str]  # the classes that have bars
     marks: str  # what they stand for, if there are any
     ticks: list[tuple[str, float]]
     rows: dict[str, list[Bar]]
@@ -27,7 +28,8 @@ class Chart(NamedTuple):
 
 def bars(title: str, records: Sequence[Json], name: str, span: tuple[float, float] | None = None) -> Chart:
     """`record[name]` for function and content words by kind, with its interval and any figure of the paper's."""
-    records = [record for record in records if record["class"] != "all" and record[name] is not None]
+    labels = [label for label in ("function", "content") if any(x["class"] == label for x in records)] or ["all"]
+    records = [record for record in records if record["class"] in labels and record[name] is not None]
     values = [0, *(record[key] or 0 for record in records for key in (name, "low", "high"))]
     ticks = _ticks(*(span or (min(values), max(values))))
 
@@ -43,7 +45,7 @@ def bars(title: str, records: Sequence[Json], name: str, span: tuple[float, floa
         bar = Bar(record["class"], start, round(end - start, 2), interval, mark, hint)
         rows.setdefault(record["kind"], []).append(bar)
     marks = "the paper" if any(record.get("paper") is not None for record in records) else ""
-    return Chart(title, marks, [(figure(tick, ".4g"), place(tick)) for tick in ticks], rows)
+    return Chart(title, labels, marks, [(figure(tick, ".4g"), place(tick)) for tick in ticks], rows)
 
 
 def _ticks(low: float, high: float) -> list[float]:

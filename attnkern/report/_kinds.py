@@ -38,6 +38,15 @@ PAPER = {
 PAPER_SHARES = {"function": 68, "content": 32, "all": 100}
 
 
+def classes(summary: Json) -> Sequence[str]:
+    """The columns to show. A run without a list of function words has only the last."""
+    return CLASSES if is_classified(summary["settings"]) else CLASSES[2:]
+
+
+def is_classified(settings: Json) -> bool:
+    return settings.get("function_words", "") is not None
+
+
 def row_names(kinds: Sequence[str], permutations: int = 1) -> list[str]:
     rows = {*kinds, "aggregate"} if set(AGGREGATED) <= set(kinds) else {*kinds}
     if permutations > 1 and "random_permute" in rows:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from attnkern._studies.runs import Json
 from attnkern.report._bootstrap import RESAMPLES
-from attnkern.report._kinds import CLASSES, PAPER, PAPER_SHARES
+from attnkern.report._kinds import CLASSES, PAPER, PAPER_SHARES, classes, is_classified
 from attnkern.report._summary import RARE
 from attnkern.report._tables import Cell, Column, Sheet, Table, counted, figure
 
@@ -29,6 +29,8 @@ def _estimate(record: Json, name: str, form: str = ".1f") -> Cell:
 
 
 def shares(summary: Json) -> Sheet:
+    if not is_classified(summary["settings"]):
+        return Sheet([], [])
     records = [
         {
             "class": label,
@@ -53,7 +55,7 @@ def shares(summary: Json) -> Sheet:
 
 
 def preservation(summary: Json) -> Sheet:
-    records, tables = [], []
+    records, tables, compared = [], [], classes(summary)[:-1]
     for unit, name in UNITS.items():
         counts, rows = summary[unit], []
         for kind, preserved in counts["preserved"].items():
@@ -69,15 +71,16 @@ def preservation(summary: Json) -> Sheet:
                     **_bounds(counts["intervals"][kind][label] if "intervals" in counts else None),
                     "paper": published.get(label),
                 }
-                for label in CLASSES
+                for label in classes(summary)
             ]
             records += found
-            theirs = [Cell(str(published.get(label, ""))) for label in CLASSES[:2]]
+            theirs = [Cell(str(published.get(label, ""))) for label in compared]
             rows.append([Cell(kind), *(_estimate(record, "percent") for record in found), *theirs])
-        rows.append([Cell("out of"), *(Cell(f"{counts['counted'][label]:,}") for label in CLASSES), Cell(""), Cell("")])
-        columns = [Column("counterfactual", text=True), *(Column(label, "here") for label in CLASSES)]
-        columns += [Column(label, "the paper") for label in CLASSES[:2]]
-        notes = [_BRACKETS, _WHOLE, _PAPER]
+        totals = [Cell(f"{counts['counted'][label]:,}") for label in classes(summary)]
+        rows.append([Cell("out of"), *totals, *(Cell("") for _ in compared)])
+        columns = [Column("counterfactual", text=True), *(Column(label, "here") for label in classes(summary))]
+        columns += [Column(label, "the paper") for label in compared]
+        notes = [_BRACKETS, _WHOLE, _PAPER] if compared else [_BRACKETS]
         tables.append(Table(f"Per cent of {name} preserved", columns, rows, notes, choice={"Count": name}))
     return Sheet(records, tables)
 
@@ -92,10 +95,10 @@ def without_repeats(summary: Json) -> Sheet:
         | {"percent": percentage(preserved[label], counts["counted"][label])}
         for unit, counts in units.items()
         for kind, preserved in counts["preserved"].items()
-        for label in CLASSES
+        for label in classes(summary)
     ]
     percents = {(record["kind"], record["unit"], record["class"]): record["percent"] for record in records}
-    places = list(itertools.product(UNITS, CLASSES))
+    places = list(itertools.product(UNITS, classes(summary)))
     rows = [
         [Cell(kind), *(Cell(figure(percents.get((kind, *place)))) for place in places)]
         for kind in units["tokens"]["preserved"]
@@ -116,14 +119,14 @@ def logprob_change(summary: Json) -> Sheet:
         found = [
             {"kind": kind, "class": label, "counted": changes["counted"][kind][label], "mean": means[label]}
             | _bounds(changes["intervals"][kind][label])
-            for label in CLASSES
+            for label in classes(summary)
         ]
         records += found
         rows.append([Cell(kind), *(_estimate(record, "mean", "+.2f") for record in found)])
     notes = ["Counterfactual minus original, in nats: below 0, the token became less likely.", _BRACKETS]
     if (known := records[-1]["counted"]) < (total := summary["tokens"]["counted"]["all"]):
         notes.append(f"It was recorded for {known:,} of the {total:,} tokens.")
-    columns = [Column("counterfactual", text=True), *map(Column, CLASSES)]
+    columns = [Column("counterfactual", text=True), *map(Column, classes(summary))]
     return Sheet(records, [Table("Mean change in a token's log-probability", columns, rows, notes)])
 
 
@@ -177,7 +180,7 @@ def sweep(summary: Json) -> Sheet:
         }
         for cell in summary.get("sweep", ())
         for kind, preserved in cell["preserved"].items()
-        for label in CLASSES
+        for label in classes(summary)
     ]
     maps: dict[tuple[str | None, str], list[Json]] = {}
     for record in records:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from attnkern._studies.runs import Json
-from attnkern.report._kinds import CLASSES
+from attnkern.report._kinds import classes, is_classified
 from attnkern.report._probe_tables import percentage, sweep, without_repeats
 from attnkern.report._tables import counted, figure, to_text
 
@@ -24,17 +24,40 @@ def facts(summary: Json) -> dict[str, str]:
     settings, inputs = summary["settings"], summary["inputs"]
     used = dict.fromkeys(f"{entry['backend']} (device {entry['device']})" for entry in summary["environments"])
     prefix = f", with the prefix {settings['prefix']!r}" if settings["prefix"] else ""
-    changed = f"cross-attention in layers {spans(settings['layers'])}, heads {spans(settings['heads'])}"
+    task, site = f"{settings['source_lang']} to {settings['target_lang']}{prefix}", "cross-attention"
+    if "template" in settings:
+        task, site = (
+            f"the {'chat message' if settings['chat'] else 'prompt'} {settings['template']!r}",
+            "self-attention",
+        )
+        if stop := settings["decoding"]["stop"]:
+            task += f", answered up to {' or '.join(map(repr, stop))}"
+    changed = f"{site} in layers {spans(settings['layers'])}, heads {spans(settings['heads'])}"
     if "permutations" in settings:
         changed += f"; {settings['permutations']:,} permutations"
     return {
         "Model": f"{inputs['model']} in {settings['dtype']}",
-        "Task": f"{settings['source_lang']} to {settings['target_lang']}{prefix}",
+        "Task": task,
         "Source": f"{inputs['source']}; {counted(summary['sentences']['probed'], 'sentence')} probed",
         **({"Target": f"forced to the reference, {inputs['reference']}"} if "reference" in settings else {}),
         "Changed": changed,
+        "Keys": _keys(summary),
         "Backend": ", then ".join(used),
     }
+
+
+def _keys(summary: Json) -> str:
+    """Whose weights were changed. It can decide the finding."""
+    settings, outside = summary["settings"], summary.get("outside_sentence")
+    if settings.get("keys") == "sentence":
+        text = "the sentence alone"
+    else:
+        text = "all, that is the whole " + ("prompt" if "template" in settings else "input")
+    if outside is None:
+        return text
+    text += f"; {figure(100 * outside['weight'])}% of the weight lay outside the sentence"
+    partial = outside["counted"] < summary["tokens"]["counted"]["all"]
+    return f"{text}, in the {counted(outside['counted'], 'token')} that recorded it" if partial else text
 
 
 def remarks(summary: Json) -> list[str]:
@@ -61,6 +84,12 @@ def remarks(summary: Json) -> list[str]:
         found.append(f"{counted(summary['forced_tokens'], 'forced token')} not counted")
     if count := summary.get("mispredicted_tokens"):
         found.append(f"{counted(count, 'reference token')} not counted, because the model prefers another there")
+    if not is_classified(settings):
+        language = f" for {settings['target_lang']!r}" if settings["target_lang"] else ""
+        found.append(
+            f"Rates are not split into function and content words, as there is no list{language}. Give "
+            "--function-words FILE, with one word on each line, or --target-lang en, de, fr or ar"
+        )
     if settings["unused_penalties"]:
         found.append(f"Not applied from the model's generation config: {', '.join(settings['unused_penalties'])}")
     return found
@@ -72,7 +101,7 @@ def _lines(numbers: Sequence[int]) -> str:
 
 
 def describe(summary: Json) -> str:
-    units = summary["tokens"], summary["words"]
+    units, labels = (summary["tokens"], summary["words"]), classes(summary)
     width = max(16, *map(len, units[0]["preserved"]))
 
     def line(name: str, cells: Iterable[str]) -> str:
@@ -82,10 +111,13 @@ def describe(summary: Json) -> str:
         return percentage(unit["preserved"][row][label], unit["counted"][label]) if row in unit["preserved"] else None
 
     lines = [f"{name + ':':<9}{fact}" for name, fact in facts(summary).items()]
-    lines += ["", f"{'':<{width}}  {' tokens ':-^28}  {' whole words ':-^28}", line("% preserved", CLASSES * 2)]
+    if len(labels) > 1:
+        lines += ["", f"{'':<{width}}  {' tokens ':-^28}  {' whole words ':-^28}", line("% preserved", [*labels] * 2)]
+    else:
+        lines += ["", line("% preserved", ("tokens", "words"))]
     for row in units[0]["preserved"]:
-        lines.append(line(row, (figure(share(unit, row, label)) for unit in units for label in CLASSES)))
-    lines.append(line("out of", (f"{unit['counted'][label]:,}" for unit in units for label in CLASSES)))
+        lines.append(line(row, (figure(share(unit, row, label)) for unit in units for label in labels)))
+    lines.append(line("out of", (f"{unit['counted'][label]:,}" for unit in units for label in labels)))
     for table in (*without_repeats(summary).tables, *sweep(summary).tables[:1]):
         lines += ["", to_text(table, details=False)]
     if found := remarks(summary):

@@ -11,7 +11,7 @@ import numpy as np
 
 from attnkern._studies.runs import Json
 from attnkern.report._bootstrap import RESAMPLES, Ratios
-from attnkern.report._kinds import CLASSES, MEAN_RATE, preserved_by_row, row_names
+from attnkern.report._kinds import CLASSES, MEAN_RATE, is_classified, preserved_by_row, row_names
 from attnkern.report._repeats import repeats_itself
 
 TOP = 20
@@ -89,6 +89,8 @@ def _means(sums: np.ndarray) -> np.ndarray:
 class _Totals:
     def __init__(self, settings: Json, spool: IO[bytes]) -> None:
         self._kinds = list(settings["kinds"])
+        self._ranked = CLASSES[:2] if is_classified(settings) else CLASSES[2:]
+        self._on_sentence = np.zeros(2)  # the weight that the counted steps put on the sentence, and their number
         self._permutations = settings.get("permutations", 1)
         self._rows = row_names(self._kinds, self._permutations)
         self._whole = [index for index, row in enumerate(self._rows) if row != MEAN_RATE]
@@ -108,6 +110,9 @@ class _Totals:
         steps = [step for step in free if step not in wrong]
         words = [list(word) for _, word in itertools.groupby(free, sentence["words"].__getitem__)]
         words = [word for word in words if wrong.isdisjoint(word)]
+
+        if "sentence_weight" in sentence:
+            self._on_sentence += sum(sentence["sentence_weight"][step] for step in steps), len(steps)
 
         flags = preserved_by_row(sentence, self._rows, self._permutations)
         whole = flags[self._whole]
@@ -175,6 +180,11 @@ class _Totals:
                 "mean": _named(self._kinds, _means(sums[-1]), _number),
                 "intervals": _named(self._kinds, bounds[-1], _interval),
             }
+        if (tokens := int(self._on_sentence[1])) > 0:
+            found["outside_sentence"] = {
+                "counted": tokens,
+                "weight": _number(max(0, 1 - self._on_sentence[0] / tokens)),
+            }
         if self._sweep:
             split = len(self._sweep_rows)
             found["sweep"] = [
@@ -187,7 +197,7 @@ class _Totals:
                 for (layer, head), cell in self._sweep.items()
             ]
         found["top"] = {
-            unit: {row: {label: _top(seen, label, index) for label in CLASSES[:2]} for index, row in enumerate(whole)}
+            unit: {row: {label: _top(seen, label, index) for label in self._ranked} for index, row in enumerate(whole)}
             for unit, seen in self._vocabulary.items()
         }
         return found
@@ -209,7 +219,7 @@ def _top(seen: dict[tuple[str, str], np.ndarray], label: str, row: int) -> Json:
     entries: list[list[Any]] = [
         [text, int(counts[row]), int(counts[-1])]
         for (found, text), counts in seen.items()
-        if found == label and counts[row]
+        if label in (found, "all") and counts[row]
     ]
     common = [entry for entry in entries if entry[2] > RARE]
     return {

@@ -13,8 +13,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from attnkern._core.errors import InputError, check_counts, check_format
+from attnkern._studies.loading import load_tokenizer, loading, pick_device, without_bars
 from attnkern._studies.runs import Json, replacing, write_text
-from attnkern._studies.seq2seq.loading import load_tokenizer, loading, pick_device, without_bars
 from attnkern._studies.seq2seq.packing import batches
 from attnkern._studies.seq2seq.sides import Side, target_tokenizer
 from attnkern._studies.tensor_files import check_tensors, with_checksum

@@ -109,9 +109,7 @@ def read_study(path: Path) -> Study:
             f"cannot read {path}: {error.strerror}. Give a TOML file, or {' or '.join(bundled)}."
         ) from None
     except (InputError, tomllib.TOMLDecodeError, UnicodeError) as error:
-        # An option of the command line has the same name here, as a key.
-        message = re.sub(r"--([a-z-]+)", lambda flag: flag[1].replace("-", "_"), str(error))
-        raise InputError(f"in {path}: {message}") from None
+        raise InputError(f"in {path}: {error}") from None
 
 
 def _study(table: Json, path: Path) -> Study:

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from attnkern._core.errors import InputError
 from attnkern._core.interventions import COUNTERFACTUALS
-from attnkern._studies.seq2seq.loading import load_model
+from attnkern._studies.loading import load_model
 from attnkern.probing import probe
 from attnkern.probing._prober import Prober
 from tests.models import SEQ2SEQ, build

@@ -1,1 +1,1 @@
-"""Loading a Hugging Face translation model, and running its parts in the order that a study needs."""
+"""Running the parts of a Hugging Face encoder-decoder in the order that a study needs, and greedy decoding."""

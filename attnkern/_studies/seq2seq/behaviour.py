@@ -17,6 +17,15 @@ _CONFIG = (
     "pad_token_id", "num_heads", "d_kv", "dense_act_fn", "layer_norm_epsilon", "relative_attention_max_distance",
     "scale_decoder_outputs",
 )  # fmt: skip
+_CAUSAL_CONFIG = (
+    "model_type", "hidden_act", "hidden_activation", "activation_function", "num_attention_heads", "rope_parameters",
+    "sliding_window", "layer_types", "attention_chunk_size", "attn_logit_softcapping", "final_logit_softcapping",
+)  # fmt: skip
+
+
+def causal_config_settings(config: Any) -> Json:
+    """The usual fields. Families differ too much for a full list, so `sample_output` has to show the rest."""
+    return {f"config.{name}": getattr(config, name) for name in _CAUSAL_CONFIG if hasattr(config, name)}
 
 
 def config_settings(config: Any) -> Json:

@@ -5,7 +5,7 @@ while translating, and hold for every counterfactual too.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from attnkern._core.errors import InputError
@@ -36,14 +36,26 @@ class Rules:
     no_repeat: int = 0  # the size of n-gram that may not occur twice
     no_copy: int = 0  # the size of n-gram that may not be taken from the source
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """As a run stores them."""
+        return {field.name: getattr(self, field.name) for field in fields(self) if field.compare}
+
     def forced(self, step: int) -> int | None:
         if step == self.max_new_tokens - 1 and self.forced_last is not None:
             return self.forced_last
         return self.forced_first if step == 0 else None
 
+    def history(self, source: Sequence[int], generated: Sequence[int]) -> tuple[int, ...]:
+        """All that the decoder has read."""
+        return (self.start, *generated)
+
+    def has_ended(self, generated: Sequence[int]) -> bool:
+        return generated[-1] in self.ends
+
     def banned(self, source: Sequence[int], generated: Sequence[int]) -> list[int]:
         """What may not come next, beside `never`."""
-        history = (self.start, *generated)
+        history = self.history(source, generated)
         banned = [phrase[-1] for phrase in self.bad_phrases if history[1 - len(phrase) :] == phrase[:-1]]
         if len(generated) < self.min_new_tokens:
             banned += self.ends

@@ -2,10 +2,12 @@
 
 import json
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from attnkern._core.errors import InputError
+from attnkern._studies.tokens import common_start
 
 
 def target_tokenizer(tokenizer: Any) -> Any:
@@ -71,6 +73,11 @@ class Side:
         if self._vocabulary is not None and max(ids) >= self._vocabulary:
             raise InputError(f"the tokenizer gave token {max(ids)}, but the model has only {self._vocabulary}.")
         return ids
+
+    def locate(self, ids: Sequence[int]) -> range:
+        """Where the text lies in all that was made of it. A token that merges it with the prefix counts as text."""
+        start = common_start([*self._before, *self._lead], ids)
+        return range(start, max(start, len(ids) - len(self._after)))
 
     def _spell(self, token: int) -> list[int]:
         """A unigram model has the special tokens among its own pieces, so it finds them even when told not to."""

@@ -144,7 +144,7 @@ def translate(
             chosen[index].append(winners[row])
             logprobs[index].append(scores[row])
             bans[index].append(banned[row])
-            ended = winners[row] in rules.ends if references is None else step + 1 == len(references[index])
+            ended = rules.has_ended(tokens[index]) if references is None else step + 1 == len(references[index])
             if ended or step + 1 == rules.max_new_tokens:
                 kept = decoder.retire(row, len(sources[index]))
                 live[row] = live[-1]

@@ -7,11 +7,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
+from attnkern._core.interventions import Counterfactual
 from attnkern._fitting import Dropout, Prediction
+from attnkern._studies.seq2seq.output import argmax
+from attnkern._studies.seq2seq.packing import Packing
 from attnkern._studies.transfer import upload
+from attnkern.functional import counterfactuals
 from attnkern.nn import LuongAttention
+from attnkern.probing._faithful import WEIGHTS, faithfulness
 from attnkern.probing._lstm.moses import END, PAD, START, UNKNOWN, Moses, Vocabulary
 from attnkern.probing._translator import Translator
+
+OBJECTIVES = ("none", "faithful", "entropy")
+_ENTROPY_WEIGHT = 0.04  # as in the code of Moradi et al. (2021)
 
 State = list[tuple[Tensor, Tensor]]  # for each layer, the hidden and the cell state, [1, B, width]
 
@@ -27,6 +35,7 @@ class LSTMTranslator(Translator):
     """As in the paper's published training script, no context is fed back and the source has no end token."""
 
     start, end, unknown, banned = START, END, UNKNOWN, (PAD, START)
+    objective = "none"  # what training adds to the cross-entropy
 
     def __init__(
         self,
@@ -41,7 +50,7 @@ class LSTMTranslator(Translator):
         self.shape, self.curly_apostrophes = shape, curly_apostrophes
         self.source_lang, self.target_lang = source_lang, target_lang
         self.source_vocabulary, self.target_vocabulary = source.names, target.names
-        self._source, self._target = source, target
+        self.vocabularies = self._source, self._target = source, target
         self._source_moses, self._target_moses = (Moses(x, curly_apostrophes) for x in (source_lang, target_lang))
 
         width, layers = shape.width, range(shape.layers)
@@ -67,9 +76,23 @@ class LSTMTranslator(Translator):
         """All steps at once, for training. Both sides are `[B, length]`, padded on the right."""
         memory, state = self._encode(source, source_lengths)
         hidden, _ = self._decode(torch.cat([torch.full_like(target[:, :1], START), target[:, :-1]], 1), state)
-        context, _ = self.attention(hidden, memory, source == PAD)
-        states = self.dropout(self._attentional(hidden, context))
-        return Prediction(states, target, self.output.weight, self.output.bias).unpadded(target_lengths)
+        padding, real = source == PAD, Packing.of_lengths(target_lengths, source.device)
+        context, weights = self.attention(hidden, memory, padding, need_weights=self.objective == "entropy")
+        kept = real.pack(self.dropout(torch.ones_like(hidden)))  # the counterfactuals lose the same units
+
+        def states_of(context: Tensor) -> Tensor:
+            return self._attentional(real.pack(hidden), real.pack(context)) * kept
+
+        states, penalty = states_of(context), None
+        if self.objective == "faithful":
+            with torch.no_grad():
+                predicted = argmax(self.output(states))
+            contexts = zip(WEIGHTS, self._changed_contexts(hidden, memory, padding), strict=True)
+            penalty = -faithfulness(predicted, {kind: self.output(states_of(x)) for kind, x in contexts}).sum()
+        elif self.objective == "entropy":
+            p = real.pack(weights).float()
+            penalty = -_ENTROPY_WEIGHT * (p * p.clamp(min=torch.finfo(p.dtype).tiny).log()).sum()
+        return Prediction(states, target[real.rows, real.columns], self.output.weight, self.output.bias, penalty)
 
     def source_ids(self, text: str) -> list[int]:
         return self._source.ids(self._source_moses.split(text))
@@ -114,6 +137,14 @@ class LSTMTranslator(Translator):
                 x, final = layer(self.dropout(x) if index else x, before[index])
             after.append(final)
         return x, after
+
+    def _changed_contexts(self, hidden: Tensor, memory: Tensor, padding: Tensor) -> list[Tensor]:
+        """For each kind of the faithfulness loss. Their weights are constants."""
+        assert self.attention.weight is not None
+        seeds = self.dropout.seeds(len(hidden), hidden.device)
+        kinds = [Counterfactual(kind, seed=seeds) for kind in WEIGHTS]
+        q, h = (hidden @ self.attention.weight).detach()[:, None], memory[:, None]
+        return [x[:, 0] for x in counterfactuals(q, h.detach(), h, ~padding[:, None, None], kinds=kinds, scale=1.0)]
 
     def _attentional(self, hidden: Tensor, context: Tensor) -> Tensor:
         return self.combine(torch.cat([context, hidden], -1)).tanh()

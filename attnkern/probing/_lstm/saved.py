@@ -58,7 +58,7 @@ def save_lstm(model: LSTMTranslator, folder: Path) -> None:
 
 
 def load_lstm(path: str | os.PathLike[str]) -> LSTMTranslator:
-    """On the CPU, in eval mode."""
+    """The `Translator` that `train_lstm` left in a folder, on the CPU and in eval mode."""
     folder = Path(path)
     if not (folder / CONFIG).exists():
         raise InputError(f"{folder} holds no finished LSTM. Run its `attnkern train` command again to finish it.")

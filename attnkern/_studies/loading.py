@@ -1,4 +1,4 @@
-"""Loading a translation model, with a short message for each way in which that fails."""
+"""Loading a Hugging Face model, with a short message for each way in which that fails."""
 
 import contextlib
 import hashlib
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 from transformers.utils import logging
 
 from attnkern._core.errors import InputError, first_line, is_disk_full, is_out_of_memory
@@ -20,12 +20,12 @@ _USUAL_SOURCE_LIMIT = 512  # for a model with relative positions whose tokenizer
 
 
 def resolve_model(
-    model: Any, tokenizer: Any, device: str | torch.device | None, dtype: str | None
+    model: Any, tokenizer: Any, device: str | torch.device | None, dtype: str | None, causal: bool = False
 ) -> tuple[str, Any, Any]:
-    """The model's name, the model and the tokenizer."""
+    """The model's name, the model and the tokenizer. With `causal`, a decoder-only model is loaded too."""
     if isinstance(model, str | os.PathLike):
         name = os.fspath(model)
-        model = load_model(name, pick_device(device), dtype or "float32")
+        model = load_model(name, pick_device(device), dtype or "float32", causal)
     elif not hasattr(model, "config"):
         raise TypeError(f"model must be a name, a folder or a Hugging Face model, not {type(model).__name__}")
     elif device is not None or dtype is not None:
@@ -76,15 +76,11 @@ def pick_device(name: str | torch.device | None) -> torch.device:
     return device
 
 
-def load_model(name: str, device: torch.device, dtype: str) -> Any:
+def load_model(name: str, device: torch.device, dtype: str, causal: bool = False) -> Any:
     check_name("dtype", dtype, DTYPES)
     with loading("model", name):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        check_family(config)
-        for saved in config.architectures or ():
-            if saved.endswith(("Classification", "QuestionAnswering", "EncoderModel", "CausalLM")):
-                raise InputError(f"{name} is a {saved}. attnkern needs an encoder-decoder that generates text.")
-        model, report = AutoModelForSeq2SeqLM.from_pretrained(
+        model, report = _loader(config, name, causal).from_pretrained(
             name, dtype=getattr(torch, dtype), output_loading_info=True, trust_remote_code=False
         )
     if missing := sorted(report["missing_keys"]):
@@ -93,6 +89,18 @@ def load_model(name: str, device: torch.device, dtype: str) -> Any:
             "Give a whole model."
         )
     return model.to(device)
+
+
+def _loader(config: Any, name: str, causal: bool) -> Any:
+    if causal and not config.is_encoder_decoder:
+        loader, wanted, others = AutoModelForCausalLM, "a model", ("MaskedLM", "PreTraining")
+    else:
+        check_family(config)
+        loader, wanted, others = AutoModelForSeq2SeqLM, "an encoder-decoder", ("EncoderModel", "CausalLM")
+    for saved in config.architectures or ():
+        if saved.endswith(("Classification", "QuestionAnswering", *others)):
+            raise InputError(f"{name} is a {saved}. attnkern needs {wanted} that generates text.")
+    return loader
 
 
 def load_tokenizer(name: str) -> Any:
@@ -106,7 +114,11 @@ def load_tokenizer(name: str) -> Any:
 
 def fingerprint(model: Any, tokenizer: Any) -> str:
     """Tells a model from the one that had the same name before it was trained further."""
-    digest = hashlib.sha256(repr(sorted(tokenizer.get_vocab().items())).encode())
+    return weights_digest(model, repr(sorted(tokenizer.get_vocab().items())))
+
+
+def weights_digest(model: torch.nn.Module, vocabulary: str) -> str:
+    digest = hashlib.sha256(vocabulary.encode())
     for weight in (*model.parameters(), *model.buffers()):
         digest.update(weight.detach().flatten().view(torch.uint8).cpu().numpy())
     return digest.hexdigest()

@@ -1,0 +1,175 @@
+"""A decoder-only model made ready for the probe: its prompts, its rules, and the fastest engine that is exact for it."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnkern._core.errors import InputError, first_line, is_out_of_memory
+from attnkern._models import patch
+from attnkern._studies.causal.forward import PackedModel
+from attnkern._studies.causal.prompts import PLACEHOLDER, Template
+from attnkern._studies.causal.rules import read_causal_rules
+from attnkern._studies.loading import fingerprint, source_limit
+from attnkern._studies.routing import AttentionCall, decoder_depth, mixes_tokens_elsewhere
+from attnkern._studies.seq2seq.behaviour import causal_config_settings
+from attnkern._studies.seq2seq.rules import Rules, unused_penalties
+from attnkern._studies.tokens import Encoded
+from attnkern._studies.transfer import upload
+from attnkern._studies.twins import configs, twin
+from attnkern.corpus.sentences import Line
+from attnkern.probing._causal import CausalEngine
+from attnkern.probing._engine import Engine, Experiment
+from attnkern.probing._options import Options
+from attnkern.probing._stepwise import StepwiseEngine, WholeModel
+from attnkern.probing._subjects import Subject, check_ids
+from attnkern.probing._transformer import logit_error
+
+_USUAL_PROMPT_LIMIT = 2048  # however many positions the model has
+_SAMPLE_TOKENS, _SAMPLE_STEPS = 16, 3  # of the text on which an engine is compared with the model
+
+
+class CausalSubject(Subject):
+    default_keys = "sentence"
+
+    def __init__(self, model: Any, tokenizer: Any, options: Options) -> None:
+        if options.prefix is not None:
+            raise InputError(f"a decoder-only model takes no `prefix`. Put it in `template`, before {PLACEHOLDER}.")
+        if options.template is None and not options.chat:
+            raise InputError(
+                f"a decoder-only model must be told what to do. Give `template`, a prompt that holds {PLACEHOLDER}, "
+                "and `chat` if the model was tuned for that."
+            )
+        if not model.can_generate():
+            raise InputError(f"a {type(model).__name__} generates no text. Load the model with AutoModelForCausalLM.")
+        template = PLACEHOLDER if options.template is None else options.template
+        self._template, self._stop = Template(tokenizer, template, options.chat), options.stop
+        self.tokenizer, self.prefix, self.dtype = tokenizer, "", model.dtype
+        self.digest, self.settings = fingerprint(model, tokenizer), {"template": template, "chat": options.chat}
+        self.unused_penalties = unused_penalties(model.generation_config)
+        self.shared_ids = model.get_input_embeddings().weight.shape[0]
+
+        config = model.config.get_text_config(decoder=True)
+        positions = getattr(config, "max_position_embeddings", None)
+        self.extra_settings = causal_config_settings(config)
+        self.rules = read_causal_rules(
+            model.generation_config, tokenizer, options.stop, options.max_new_tokens, positions
+        )
+        # The last token that is generated is never read.
+        room = positions - self.rules.max_new_tokens + 1 if positions else None
+        self.limit = options.max_source_tokens or min(source_limit(None, room, tokenizer), _USUAL_PROMPT_LIMIT)
+        if room is not None and self.limit > room:
+            raise InputError(
+                f"`max_source_tokens` is {self.limit} and `max_new_tokens` is {self.rules.max_new_tokens}, but the "
+                f"model has only {positions} positions for both."
+            )
+        [sample] = self.sources([Line(0, "A test of the model.")])
+        self.experiment, self.engine = choose_engine(
+            model, sample.ids[-_SAMPLE_TOKENS:][:positions], self.rules, options
+        )
+
+    def sources(self, lines: Sequence[Line]) -> list[Encoded]:
+        found = [self._template.encode(line.text) for line in lines]
+        for prompt in found:
+            check_ids(prompt.ids, self.shared_ids, "the tokenizer")
+        return found
+
+    def shortened(self, line: Line) -> Encoded | None:
+        [(ids, sentence)] = self.sources([line])
+        end = sentence.stop - (len(ids) - self.limit)
+        return Encoded(ids[:end] + ids[sentence.stop :], range(sentence.start, end)) if end > sentence.start else None
+
+    def reference(self, line: Line) -> list[int]:
+        if self._stop:
+            ids = self._template.continuation(line.text, self._stop[0])
+        else:
+            ids = [*self._template.continuation(line.text), self.rules.ends[0]]
+        check_ids(ids, self.shared_ids, "the tokenizer")
+        return ids
+
+    def source_names(self, ids: Sequence[int]) -> list[str]:
+        return self.tokenizer.convert_ids_to_tokens(list(ids))
+
+
+@torch.no_grad()
+def choose_engine(model: Any, sample: Sequence[int], rules: Rules, options: Options) -> tuple[Experiment, Engine[Any]]:
+    """An engine whose logits on `sample` are the model's own."""
+    try:
+        patch(twin(model))
+    except NotImplementedError as error:
+        raise InputError(first_line(error)) from error
+    expected = _own_logits(model, sample)
+    vocabulary, copy = expected[0].shape[1], twin(model)
+    whole = WholeModel(copy, vocabulary, rules.never, options.backend)
+    call_layers, head_counts = _attention_calls(whole, sample)
+    depth = max(decoder_depth(model.config), max(call_layers) + 1)
+
+    experiment = options.experiment(depth, min(head_counts))
+    if not (layers := tuple(layer for layer in experiment.layers if layer in call_layers)):
+        raise InputError(f"none of those `layers` has attention. Layers {sorted(set(call_layers))} have.")
+    cells = tuple(cell for cell in experiment.cells if cell.layer in layers)
+    experiment = dataclasses.replace(experiment, layers=layers, cells=cells)
+    # Layers may differ in their number of heads.
+    applied = (
+        dataclasses.replace(experiment, heads=None) if len(experiment.heads or ()) == min(head_counts) else experiment
+    )
+
+    reason = "it has convolutions or recurrent layers"
+    if not mixes_tokens_elsewhere(copy.get_decoder(), len(call_layers), decoder_depth(model.config)):
+        try:
+            packed = PackedModel(copy, vocabulary, rules.never)
+            engine = CausalEngine(packed, call_layers, rules, applied, options.backend)
+            if _agrees(engine, sample, expected, model.dtype):
+                return experiment, engine
+            reason = "its logits would differ"
+        except Exception as error:  # the model's code may refuse a batch of single tokens in any way
+            if is_out_of_memory(error):
+                raise
+            reason = first_line(error).removesuffix(".")
+    stepwise = StepwiseEngine(whole, call_layers, rules, applied)
+    if not _agrees(stepwise, sample, expected, model.dtype):
+        raise InputError(
+            "the probe's logits differ from this model's own, so it would study another model. "
+            "Remove any hooks, adapters or interventions; if there are none, please report this."
+        )
+    message = "This model's steps cannot run side by side (%s). They will run one at a time, which is far slower."
+    logging.getLogger("attnkern.probing").warning(message, reason)
+    return experiment, stepwise
+
+
+def _own_logits(model: Any, sample: Sequence[int]) -> list[Tensor]:
+    """At the sample's last steps. With SDPA transformers ignores a cap on the scores, so eager attention counts too."""
+    models, ids = [model], upload([sample], model.device)
+    if model.config._attn_implementation == "sdpa":
+        models.append(twin(model))
+        for config in configs(models[1]):
+            config._attn_implementation = "eager"
+    outputs = (one(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False) for one in models)
+    return [output.logits[0, -_SAMPLE_STEPS:].float() for output in outputs]
+
+
+def _attention_calls(model: WholeModel, sample: Sequence[int]) -> tuple[list[int], list[int]]:
+    """The layer and the number of heads of each call in a forward pass."""
+    layers: list[int] = []
+    heads: list[int] = []
+
+    def note(call: AttentionCall) -> Tensor:
+        layer = getattr(call.module, "layer_idx", None)
+        layers.append(layer if isinstance(layer, int) and layer >= 0 else len(layers))
+        heads.append(call.query.shape[1])
+        return model.plain_attention(call)
+
+    model.next_logits(sample, attend=note)
+    if not layers:
+        raise InputError("this model has no attention that text reaches.")
+    return layers, heads
+
+
+def _agrees(engine: Engine[Any], sample: Sequence[int], candidates: Sequence[Tensor], dtype: torch.dtype) -> bool:
+    first = len(sample) - len(candidates[0])
+    decoder = engine.decoder([sample[: first + 1]])
+    found = torch.cat([engine.output.logits(decoder.step([token])).float() for token in sample[first:]])
+    return any(logit_error(found, x, dtype) is None for x in candidates)

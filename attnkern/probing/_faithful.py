@@ -1,0 +1,127 @@
+"""Training for faithful attention, after Moradi, Kambhatla and Sarkar (2021): a counterfactual should change the token."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from attnkern._core.interventions import Counterfactual
+from attnkern._core.selection import Selection, select_indices
+from attnkern._core.tf32 import cudnn_as_matmul
+from attnkern.functional import attention, counterfactuals
+from attnkern.probing._isolated import transformer_logits
+from attnkern.probing._translator import Translator
+
+WEIGHTS = {"zero_out_max": 0.568, "uniform": 0.285, "random_permute": 0.142}  # those of the paper's code
+CAP = 2.5  # nats
+NO_LABEL = -100
+
+
+def counterfactual_logits(
+    model: nn.Module,
+    input_ids: Tensor,
+    labels: Tensor,
+    attention_mask: Tensor | None = None,
+    *,
+    kinds: Sequence[str] = tuple(WEIGHTS),
+    keys: Tensor | None = None,
+    layers: Selection = None,
+    seed: int | Tensor | None = None,
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The teacher-forced logits `[B, T, vocabulary]`, and by kind the logits with each step's attention changed alone.
+
+    All are differentiable. A counterfactual's weights are constants: the gradient reaches the values, and not the scores.
+
+    Args:
+        model: a `Translator`, or a Hugging Face encoder-decoder or decoder-only model.
+        input_ids: `[B, S]`, the sources. For a decoder-only model, the prompts without the answers.
+        labels: `[B, T]`, the tokens to predict, padded on the right with -100.
+        attention_mask: `[B, S]`, 0 at the padding of `input_ids`.
+        kinds: the counterfactuals. By default the three that the paper trains against.
+        keys: bool `[B, S]`. Only these tokens' weights change, and they keep their total. By default all of `input_ids`.
+        layers: the decoder layers to change, as in `probe`. By default all.
+        seed: for `random_permute`: an int, or int64 `[B]`. By default each call draws anew from torch's generator.
+    """
+    real = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
+    if input_ids.dim() != 2 or labels.dim() != 2 or len(labels) != len(input_ids):
+        raise ValueError(f"input_ids must be [B, S] and labels [B, T], not {[*input_ids.shape]} and {[*labels.shape]}")
+    for name, flags in (("attention_mask", real), ("keys", keys)):
+        if flags is not None and (flags.shape != input_ids.shape or flags.dtype != torch.bool):
+            raise ValueError(f"{name} must be bool {[*input_ids.shape]}, not {flags.dtype} {[*flags.shape]}")
+    if isinstance(kinds, str) or not kinds:
+        raise ValueError(f"kinds must be a list of counterfactuals' names, not {kinds!r}")
+    if seed is None:
+        seed = torch.randint(2**62, (len(labels),), device=labels.device)
+    changes = [Counterfactual(kind, seed=seed, keys=keys) for kind in kinds]
+
+    if isinstance(model, Translator):
+        select_indices("layers", layers, 1)
+        original, *changed = _translator_logits(model, input_ids, labels, real, changes)
+    elif hasattr(model, "can_generate") and model.can_generate():  # type: ignore[operator]
+        original, *changed = transformer_logits(model, input_ids, labels, real, changes, layers)
+    else:
+        raise TypeError(
+            f"model must be a Translator or a Hugging Face model that generates, not {type(model).__name__}"
+        )
+    return original, dict(zip(kinds, changed, strict=True))
+
+
+def faithfulness_loss(
+    logits: Tensor,
+    changed: Mapping[str, Tensor],
+    labels: Tensor,
+    *,
+    weights: Mapping[str, float] | None = None,
+    cap: float = CAP,
+) -> Tensor:
+    """The mean over the labelled tokens of `NLL(label) − Σ_k weights[k] · min(−log P_k(ŷ), cap)`.
+
+    `ŷ` is the token that `logits` prefer, and `P_k` comes from `changed[k]`. Both are as `counterfactual_logits` gives
+    them. The default weights are the paper's: 0.568 for `zero_out_max`, 0.285 for `uniform`, 0.142 for `random_permute`.
+    """
+    weights = WEIGHTS if weights is None else weights
+    if set(weights) != set(changed):
+        raise ValueError(f"weights has {', '.join(weights)}, but there are logits for {', '.join(changed)}")
+    if wrong := [x for x in (logits, *changed.values()) if x.shape[:-1] != labels.shape]:
+        raise ValueError(f"logits {[*wrong[0].shape]} do not go with labels {[*labels.shape]}")
+    if not cap > 0:
+        raise ValueError(f"cap must be above 0, not {cap!r}")
+    labelled = labels != NO_LABEL
+    losses = _nll(logits, labels) - faithfulness(logits.argmax(-1), changed, weights, cap)
+    return losses.where(labelled, 0).sum() / labelled.sum().clamp(min=1)
+
+
+def faithfulness(
+    predicted: Tensor, changed: Mapping[str, Tensor], weights: Mapping[str, float] = WEIGHTS, cap: float = CAP
+) -> Tensor:
+    """For each token, how unlikely the counterfactuals make the model's own prediction."""
+    terms = [weights[kind] * _nll(logits, predicted).clamp(max=cap) for kind, logits in changed.items()]
+    return torch.stack(terms).sum(0)
+
+
+def _nll(logits: Tensor, tokens: Tensor) -> Tensor:
+    wide = logits.flatten(0, -2).to(torch.promote_types(logits.dtype, torch.float32))
+    return F.cross_entropy(wide, tokens.flatten(), reduction="none", ignore_index=NO_LABEL).view_as(tokens)
+
+
+@cudnn_as_matmul()
+def _translator_logits(
+    model: Translator, source: Tensor, labels: Tensor, real: Tensor, kinds: Sequence[Counterfactual]
+) -> list[Tensor]:
+    """Only the original context goes on to the next step, so each step is changed alone."""
+    if (real[:, 1:] & ~real[:, :-1]).any():
+        raise ValueError("a Translator's input_ids must be padded on the right")
+    keys, values, state = model.encode(source.where(real, 0), ~real)
+    k, v, mask = keys[:, None], values[:, None], real[:, None, None]
+    inputs = F.pad(labels.where(labels != NO_LABEL, model.end)[:, :-1], (1, 0), value=model.start)
+    context, steps = torch.zeros_like(values[:, 0]), list[tuple[Any, ...]]()
+    for tokens in inputs.unbind(1):
+        query, hidden, state = model.advance(tokens, context, state)
+        context = attention(query[:, None, None], k, v, mask, scale=1.0)[:, 0, 0]
+        steps.append((query.detach().clone(), hidden.clone(), context))  # the model may update its state in place
+    queries, hidden, original = (torch.stack(part, 1) for part in zip(*steps, strict=True))
+    changed = counterfactuals(queries[:, None], k.detach(), v, mask, kinds=kinds, scale=1.0)
+    contexts = [original, *(x[:, 0] for x in changed)]
+    return [model.predict(hidden.flatten(0, 1), x.flatten(0, 1)).unflatten(0, labels.shape) for x in contexts]
