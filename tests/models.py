@@ -1,6 +1,7 @@
 """Tiny random models of each supported family, and batches for them."""
 
 import contextlib
+from unittest import mock
 
 import torch
 import transformers as tf
@@ -9,12 +10,13 @@ import attnkern
 from attnkern.hf import _attention
 
 VOCAB, PAD, EOS, START = 48, 0, 1, 2
-WIDTH, HEADS, LAYERS = 32, 4, 2
+WIDTH, HEADS, LAYERS, WINDOW = 32, 4, 2, 4
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}  # float32 rounding through a whole model
 
 SEQ2SEQ = ("marian", "t5", "mt5", "bart", "mbart", "m2m_100")
 CAUSAL = ("gpt2", "llama")
 FAMILIES = (*SEQ2SEQ, *CAUSAL, "bert")
+DECODERS = ("llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "phi3", "olmo2", "gpt_neox", "gpt_oss")
 
 # Weights are larger than usual, so that attention is peaked and a wrong mask changes the tokens.
 _BART = {
@@ -36,7 +38,21 @@ _GPT2 = {
     "n_embd": WIDTH, "n_layer": LAYERS, "n_head": HEADS, "n_positions": 128, "initializer_range": 0.3,
     "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0, "bos_token_id": START,
 }  # fmt: skip
+# Today's families. Their windows are shorter than the sentences, and their caps low enough to matter.
+_DECODER = {**_BERT, "num_key_value_heads": 2, "head_dim": 8, "bos_token_id": START}
+_SLIDING = {**_DECODER, "sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+_CAPPED = {**_SLIDING, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 8}
 _RECIPES = {
+    "qwen2": ("Qwen2ForCausalLM", {**_SLIDING, "use_sliding_window": True}),
+    "qwen3": ("Qwen3ForCausalLM", {**_SLIDING, "use_sliding_window": True}),
+    "mistral": ("MistralForCausalLM", {**_DECODER, "sliding_window": WINDOW}),
+    "gemma2": ("Gemma2ForCausalLM", _CAPPED),
+    "gemma3_text": ("Gemma3ForCausalLM", {**_SLIDING, "query_pre_attn_scalar": 8}),
+    "phi3": ("Phi3ForCausalLM", {**_DECODER, "sliding_window": WINDOW}),
+    "olmo2": ("Olmo2ForCausalLM", _DECODER),
+    "gpt_neox": ("GPTNeoXForCausalLM", {**_BERT, "bos_token_id": START}),
+    "gpt_oss": ("GptOssForCausalLM", {**_SLIDING, "num_local_experts": 2, "num_experts_per_tok": 2}),
+    "t5gemma": ("T5GemmaForConditionalGeneration", _CAPPED),
     "marian": ("MarianMTModel", _UNFORCED),
     "t5": ("T5ForConditionalGeneration", _T5),
     "mt5": ("MT5ForConditionalGeneration", {**_T5, "initializer_factor": 1.0}),
@@ -54,6 +70,8 @@ def build(family, *, seed=0, attn_implementation="eager", **settings):
     name, recipe = _RECIPES[family]
     kind = getattr(tf, name)
     settings = {"vocab_size": VOCAB, "pad_token_id": PAD, "eos_token_id": EOS, **recipe, **settings}
+    if family == "t5gemma":
+        settings = {"encoder": settings, "decoder": dict(settings), "vocab_size": VOCAB, "initializer_range": 0.3}
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         return kind(kind.config_class(**settings, attn_implementation=attn_implementation)).eval()
@@ -72,14 +90,14 @@ def sentences(lengths, *, seed=0, left=False):
 
 def prompts(family, lengths=(7, 3, 5), *, seed=0):
     """Arguments for `generate`. Decoder-only models are padded on the left."""
-    ids, mask = sentences(lengths, seed=seed, left=family in CAUSAL)
+    ids, mask = sentences(lengths, seed=seed, left=family in CAUSAL + DECODERS)
     return {"input_ids": ids, "attention_mask": mask}
 
 
 def batch(family, lengths=(7, 3, 5), target_lengths=(4, 6, 2), *, seed=0):
     """Arguments for `forward`, padded on both sides of an encoder-decoder."""
     inputs = prompts(family, lengths, seed=seed)
-    if family in SEQ2SEQ:
+    if family in (*SEQ2SEQ, "t5gemma"):
         ids, mask = sentences(target_lengths, seed=seed + 1)
         inputs.update(decoder_input_ids=ids, decoder_attention_mask=mask)
     return inputs
@@ -97,3 +115,12 @@ def override(module, function):
         module.register_forward_hook(lambda *_: setattr(_attention, "attention", attnkern.attention), always_call=True),
     ):
         yield
+
+
+@contextlib.contextmanager
+def kernel_calls():
+    """The keywords of each call of `attnkern.attention` that a patched model makes."""
+    with mock.patch.object(_attention, "attention", wraps=attnkern.attention) as attention:
+        calls = []
+        yield calls
+    calls += [call.kwargs for call in attention.call_args_list]

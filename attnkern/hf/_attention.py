@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from attnkern._core.call import Packed
 from attnkern._core.interventions import Counterfactual
 from attnkern._patching import scopes
 from attnkern._patching.weight_gradients import on_the_path
@@ -18,7 +19,7 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None = None,
+    attention_mask: _masks.CompactMask | Tensor | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
@@ -28,22 +29,25 @@ def attend(
     """The entry in `AttentionInterface`: the output `[B, T, H, Dv]`, and the weights if they were asked for."""
     config = getattr(module, "config", None)
     _families.check_config(config)
-    _keywords.check(module, kwargs)
+    _keywords.check(module, kwargs, _families.served_keyword(config))
 
     if is_causal is None:
         is_causal = getattr(module, "is_causal", False)
-    mask, causal = _masks.read(attention_mask, bool(is_causal), query.shape[2])
+    mask = _masks.read(attention_mask, bool(is_causal), query.shape[2])
     if _keywords.says_packed(kwargs) and _keywords.reads_text(config):
         mask = _masks.keep_apart(mask, query, key, kwargs)
     if position_bias is not None and position_bias.dim() == 3:
         position_bias = position_bias.unsqueeze(0)
     counterfactual, query = scopes.counterfactual_of(module, query)
     options: dict[str, Any] = {
-        "attn_mask": mask,
-        "is_causal": causal,
+        "attn_mask": mask.attn_mask if mask.first_keys is None else Packed(mask.first_keys, mask.attn_mask),
+        "is_causal": mask.is_causal,
+        "window": mask.window,
+        "softcap": kwargs.get("softcap"),
+        "sinks": kwargs.get("s_aux"),
         "scale": scaling,
         "enable_gqa": True,
-        "causal_align": "bottom_right",
+        "causal_align": mask.causal_align,
         "bias": position_bias,
         "compose": _injection.composition(module, kwargs),
         "counterfactual": _for_beams(counterfactual, query.shape[0]),

@@ -14,7 +14,18 @@ from attnkern.hf import _source
 INTERFACE = "ALL_ATTENTION_FUNCTIONS"  # what transformers' modeling files call their `AttentionInterface`
 
 # Model types whose layers are tested to hand the mask to the attention function untouched.
-TESTED = frozenset({"bart", "bert", "gpt2", "llama", "m2m_100", "marian", "mbart", "mt5", "t5"})
+TESTED = frozenset({
+    "bart", "bert", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "gpt_oss", "llama", "m2m_100", "marian", "mbart",
+    "mistral", "mt5", "olmo2", "phi3", "qwen2", "qwen3", "t5", "t5_gemma_module", "t5gemma",
+})  # fmt: skip
+
+# Model types whose attention is SDPA's and one thing more, with the keyword by which they ask for it. In any other
+# model that keyword is refused, since nothing shows that its eager attention would do the same with it.
+BEYOND_SDPA = {
+    **dict.fromkeys(("gemma2", "t5_gemma_module", "t5gemma", "vaultgemma"), "softcap"),
+    **dict.fromkeys(("flint", "gpt_oss", "granite_swa", "granitemoe_swa", "mimo_v2_flash"), "s_aux"),
+    "openai_privacy_filter": "s_aux",
+}
 
 # Model types whose layers call their cross-attention without the keywords that they were given.
 CROSS_WITHOUT_KEYWORDS = frozenset({"gpt2"})
@@ -22,7 +33,7 @@ CROSS_WITHOUT_KEYWORDS = frozenset({"gpt2"})
 # Model types that, in some versions, build no mask unless they are given one, and so cannot find packed sequences.
 NO_MASK_BY_DEFAULT = frozenset({"kyutai_speech_to_text", "moshi"})
 
-# Keywords by which a model asks its attention function for something that the kernels do not compute.
+# Keywords by which a model asks its attention function for more than SDPA computes.
 UNSERVED = {
     "softcap": "soft-capped scores",
     "s_aux": "attention sinks",
@@ -39,9 +50,14 @@ def is_tested(config: Any) -> bool:
     return getattr(type(config), "model_type", None) in TESTED  # a config's own attributes take microseconds to read
 
 
+def served_keyword(config: Any) -> str | None:
+    """The one among `UNSERVED` that this model may pass all the same."""
+    return BEYOND_SDPA.get(getattr(type(config), "model_type", ""))
+
+
 def check_config(config: Any) -> None:
     """Raise unless the model that `config` describes has plain attention, reached through `AttentionInterface`."""
-    if config is None or is_tested(config):
+    if config is None or is_tested(config) or served_keyword(config):
         return
     reason = _refusal(type(config).__module__)
     if getattr(config, "attn_logit_softcapping", None) is not None:
@@ -52,8 +68,9 @@ def check_config(config: Any) -> None:
 
 def check_module(module: nn.Module, path: str) -> None:
     """Raise if an attention module is going to pass its attention function one of `UNSERVED`."""
+    served = served_keyword(getattr(module, "config", None))
     for keyword, source in _source.keywords(module, INTERFACE).items():
-        if keyword not in UNSERVED or source == "None" or source in _source.parameters(module):
+        if keyword not in UNSERVED or keyword == served or source == "None" or source in _source.parameters(module):
             continue  # what only a caller can ask for is refused at that call
         switch = source.removeprefix("self.") if source.startswith("self.") else _SWITCHES.get(keyword, keyword)
         value: object = module

@@ -18,9 +18,9 @@ _MISPLACED = {
 }
 
 
-def check(module: nn.Module, keywords: dict[str, Any]) -> None:
+def check(module: nn.Module, keywords: dict[str, Any], served: str | None = None) -> None:
     for name in keywords:
-        if name in _families.UNSERVED and keywords[name] is not None:
+        if name in _families.UNSERVED and name != served and keywords[name] is not None:
             need = _families.UNSERVED[name]
             raise NotImplementedError(f"attnkern cannot serve {type(module).__name__}: it needs {need} ({name}=)")
         if name in _MISPLACED and keywords[name] is not None:

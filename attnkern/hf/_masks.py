@@ -1,13 +1,13 @@
 """Masks, from transformers' description of them to the kernels' arguments.
 
-`build` runs once a stack and `read` once an attention. What travels between them says what it means:
+`build` runs once a stack and `read` once an attention. What travels between them is one of:
 
-    None                    no padding; causal if the module is
-    bool [B, 1, 1, 1, S]    padding, and the causal rule aligned bottom-right. No mask of a user's has five axes
-    4-D                     the whole truth, as for eager attention; a user's own 4-D mask is of this kind
+    CompactMask     padding, the causal rule, a window and packed sentences, with no `[T, S]` tensor
+    a 4-D tensor    the whole truth, as for eager attention; a user's own 4-D mask is of this kind
+    None            no padding; causal if the module is
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,62 +15,106 @@ from torch import Tensor
 from transformers import masking_utils
 
 from attnkern.hf import _families
+from attnkern.hf._mask_rules import MaskRule, recognise
 
 
-def build(**request: Any) -> Tensor | None:
+class CompactMask(NamedTuple):
+    """The fields are the kernels' arguments of these names."""
+
+    attn_mask: Tensor | None = None  # bool [B, 1, 1, S] for padding; `read` may put any mask here
+    is_causal: bool = False
+    causal_align: str = "bottom_right"
+    window: tuple[int | None, int | None] | None = None
+    first_keys: Tensor | None = None  # [B, T]: where each query's sentence starts
+
+    # `generate` builds the mask for a static cache, and the model then asks for it again. Transformers hands it on to
+    # `build` if it is neither 2-D nor a 4-D tensor, and reads its length on the way.
+    @property
+    def ndim(self) -> int:
+        return 4
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (1, 1, 1, 1) if self.attn_mask is None else self.attn_mask.shape
+
+
+def build(**request: Any) -> CompactMask | Tensor | None:
     """The entry in `AttentionMaskInterface`."""
-    config = request.get("config")
+    config, padding = request.get("config"), request.get("attention_mask")
     _families.check_config(config)
+    if isinstance(padding, CompactMask):
+        return padding
     if not _families.is_tested(config):
         # Such a model may slice its mask or add to it, so it gets the very mask of its eager attention.
         return masking_utils.eager_mask(**request)
-
-    padding = request.get("attention_mask")
-    if padding is not None and padding.dim() == 5 and padding.shape[1:4] == (1, 1, 1):
-        return padding  # `generate` builds the mask for a static cache, and the model then asks for it again
-
-    rule = request.get("mask_function", masking_utils.causal_mask_function)
-    rows, keys = request["q_length"], request["kv_length"]
-    first_row, first_key = request.get("q_offset", 0), request.get("kv_offset", 0)
-    causal = rule is masking_utils.causal_mask_function
-    if causal:
-        # A static cache has unwritten keys after the last query, and counts its tokens in a tensor.
-        compact = not isinstance(first_row, Tensor) and first_row + rows == first_key + keys
-    else:
-        compact = rule is masking_utils.bidirectional_mask_function  # packed sequences and windows are other rules
-    if not compact:
-        return masking_utils.sdpa_mask(
-            **{**request, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-        )
-
-    if padding is None:
-        return None
-    if padding.dim() != 2:
+    if padding is not None and padding.dim() != 2:
         raise ValueError(f"attention_mask must be [B, S] or 4-D, not {list(padding.shape)}")
-    if padding.shape[1] < first_key + keys:
-        padding = F.pad(padding, (0, first_key + keys - padding.shape[1]))
-    padding = padding[:, None, None, first_key : first_key + keys].bool()
-    return padding[:, None] if causal else padding
+
+    rule = recognise(request.get("mask_function", masking_utils.causal_mask_function))
+    seqlen_q, seqlen_k, first_key = request["q_length"], request["kv_length"], request.get("kv_offset", 0)
+    mask = None if rule is None else _place(rule, request.get("q_offset", 0) - first_key, seqlen_q, seqlen_k)
+    if mask is None:
+        never_skipped = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        return masking_utils.sdpa_mask(**{**request, **never_skipped})
+    if padding is None:
+        return mask
+    if padding.shape[1] < first_key + seqlen_k:
+        padding = F.pad(padding, (0, first_key + seqlen_k - padding.shape[1]))
+    return mask._replace(attn_mask=padding[:, None, None, first_key : first_key + seqlen_k].bool())
 
 
-def read(mask: Tensor | None, module_is_causal: bool, rows: int) -> tuple[Tensor | None, bool]:
-    """The kernels' `attn_mask` and `is_causal`."""
-    causal = module_is_causal if mask is None else mask.dim() == 5
-    if mask is not None and causal:
-        mask = mask[:, 0]
-    elif mask is not None and mask.dtype != torch.bool and not mask.is_floating_point():
+def _place(rule: MaskRule, shift: int | Tensor, seqlen_q: int, seqlen_k: int) -> CompactMask | None:
+    """`rule` for a call whose first query is its key number `shift`, or None if the kernels have no words for that."""
+    left, right, sentences = rule
+    if left is None and right is None and sentences is None:
+        return CompactMask()
+    if isinstance(shift, Tensor):  # a static cache counts its tokens on the device
+        if seqlen_q == 1 or torch.compiler.is_compiling():  # one row of a dense mask is cheaper than a wait
+            return None
+        shift = int(shift)
+    if sentences is not None and (right != 0 or shift != 0 or seqlen_q != seqlen_k):
+        return None
+    first_keys = None if sentences is None else _first_keys(sentences)
+    if shift + seqlen_q == seqlen_k:
+        if seqlen_q == 1 and (left is None or left >= shift):  # a lone query is the last one, and sees every key
+            return CompactMask()
+        window = None if left is None and right in (0, None) else (left, right)
+        return CompactMask(None, right == 0, "bottom_right", window, first_keys)
+    # A static cache has unwritten keys after the last query. Counted from the top left, the window moves by `shift`.
+    if seqlen_q == 1 or shift < 0 or (left is not None and left < shift):
+        return None
+    window = (None if left is None else left - shift, None if right is None else right + shift)
+    return CompactMask(None, False, "top_left", window, first_keys)
+
+
+def read(mask: CompactMask | Tensor | None, module_is_causal: bool, seqlen_q: int) -> CompactMask:
+    if isinstance(mask, CompactMask):
+        return mask
+    if mask is None:
+        return CompactMask(None, bool(module_is_causal and seqlen_q > 1))
+    if mask.dtype != torch.bool and not mask.is_floating_point():
         _require(((mask == 0) | (mask == 1)).all(), "an integer attention_mask must hold only 0 and 1")
         mask = mask.bool()
-    if causal and rows > 1:  # a lone query is the last one, and sees every key
-        return mask, True
-    return mask, False
+    return CompactMask(mask)
 
 
-def keep_apart(mask: Tensor | None, query: Tensor, key: Tensor, keywords: dict[str, Any]) -> Tensor | None:
+def keep_apart(mask: CompactMask, query: Tensor, key: Tensor, keywords: dict[str, Any]) -> CompactMask:
     """`mask`, with each of the sequences that `DataCollatorWithFlattening` has packed into a row kept to itself.
 
     Transformers finds them by `position_ids`, but only without a cache, and only in some families.
     """
+    sentences = _sentences(query, key, keywords)
+    if mask.is_causal:
+        first_keys = _first_keys(sentences)
+        return mask._replace(first_keys=first_keys if mask.first_keys is None else first_keys.maximum(mask.first_keys))
+    together, given = sentences[:, None, :, None] == sentences[:, None, None, :], mask.attn_mask
+    if given is not None:
+        together = given & together if given.dtype == torch.bool else torch.where(together, given, -torch.inf)
+    return mask._replace(attn_mask=together)
+
+
+def _sentences(query: Tensor, key: Tensor, keywords: dict[str, Any]) -> Tensor:
+    """`[B, T]`: the number of each token's sentence."""
     batch, rows = query.shape[0], query.shape[2]
     ends, numbers = keywords.get("cu_seq_lens_q"), keywords.get("seq_idx")
     if key.shape[2] != rows:
@@ -90,10 +134,13 @@ def keep_apart(mask: Tensor | None, query: Tensor, key: Tensor, keywords: dict[s
         numbers = torch.bucketize(tokens, ends.to(query.device, non_blocking=ends.is_cpu), right=True)
     if numbers is None or numbers.shape != (batch, rows):
         raise ValueError(f"seq_idx must number the sequence of each token, as [{batch}, {rows}]")
-    together = numbers[:, None, :, None] == numbers[:, None, None, :]
-    if mask is None:
-        return together
-    return mask & together if mask.dtype == torch.bool else torch.where(together, mask, -torch.inf)
+    return numbers
+
+
+def _first_keys(sentences: Tensor) -> Tensor:
+    """The column at which each token's sentence starts."""
+    columns = torch.arange(sentences.shape[1], device=sentences.device)
+    return (columns * (sentences != sentences.roll(1, 1))).cummax(1).values
 
 
 def _require(condition: Tensor, message: str) -> None:

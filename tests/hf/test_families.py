@@ -12,7 +12,7 @@ SAMPLE = {
     "deepseek_v3": ("matches", "decoder"),
     "deepseek_v32": ("refused", "it needs sparse attention"),
     "doge": ("matches", "decoder"),
-    "gemma2": ("refused", "it needs soft-capped scores"),
+    "gemma2": ("matches", "decoder"),
     "gemma3_text": ("matches", "decoder"),
     "jamba": ("matches", "decoder (some layers)"),
     "mpt": ("refused", "it computes attention itself, without transformers' AttentionInterface"),
@@ -41,7 +41,7 @@ def test_falcon_which_gathers_its_weights_itself():
         (_attention, "on_the_path", lambda output, weights, value: (output, weights)),
         (_attention._masks, "keep_apart", lambda mask, *others: mask),
         (_sites, "_site", lambda line: "encoder"),
-        (attnkern._patching.sites, "_indices", lambda *_: [0]),
+        (attnkern._patching.sites, "resolve_indices", lambda *_: [0]),
     ],
     ids=["scale", "gradient", "packing", "site", "layer"],
 )

@@ -224,15 +224,15 @@ def test_attention_dropout_acts_in_training_only():
 
 
 def test_another_family_with_a_sliding_window():
-    eager = tf.MistralForCausalLM(tf.MistralConfig(**GROUPED, sliding_window=3, attn_implementation="eager")).eval()
+    config = tf.Starcoder2Config(**GROUPED, sliding_window=3, attn_implementation="eager")
+    eager = tf.Starcoder2ForCausalLM(config).eval()
     options = {"max_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True, "pad_token_id": 0}
     expected, found = (x.generate(**prompts("llama"), **options) for x in (eager, attnkern.patch(copy.deepcopy(eager))))
     assert_close(found.logits, expected.logits, **CLOSE)
 
 
 UNSERVED = {
-    "soft-capped": lambda **how: tf.Gemma2Model(tf.Gemma2Config(**GROUPED, **how)),
-    "sinks|more than scaled": lambda **how: tf.GptOssModel(tf.GptOssConfig(**GROUPED, num_local_experts=4, **how)),
+    "more than scaled": lambda **how: tf.SplinterModel(tf.SplinterConfig(**SMALL, **how)),
     "without transformers' AttentionInterface": lambda **how: tf.BloomModel(
         tf.BloomConfig(vocab_size=48, hidden_size=32, n_layer=1, n_head=4, **how)
     ),
