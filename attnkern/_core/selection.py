@@ -20,8 +20,8 @@ def as_indices(what: str, selection: Iterable[int] | int) -> tuple[int, ...]:
             "layer, nest a block for each: intervene(model, Counterfactual(kind, heads=[6, 9]), site, layers=[9])"
         )
     if isinstance(selection, (str, bytes)) or getattr(selection, "ndim", None) == 0:
-        return (_as_index(what, selection),)
-    return tuple(_as_index(what, x) for x in (selection if isinstance(selection, Iterable) else [selection]))
+        return (as_index(what, selection),)
+    return tuple(as_index(what, x) for x in (selection if isinstance(selection, Iterable) else [selection]))
 
 
 def resolve_indices(what: str, selection: Indices, count: int) -> list[int]:
@@ -53,7 +53,7 @@ def select_indices(what: str, selection: Selection, count: int) -> tuple[int, ..
     return tuple(resolve_indices(what, selection, count))
 
 
-def _as_index(what: str, x: object) -> int:
+def as_index(what: str, x: object) -> int:
     flag = isinstance(x, bool) or (not isinstance(x, int) and getattr(x, "dtype", None) in (torch.bool, bool))
     if flag or not hasattr(x, "__index__"):
         raise TypeError(f"{what} must hold integer {what.removesuffix('s')} indices, not {x!r}")
