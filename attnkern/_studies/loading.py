@@ -120,7 +120,7 @@ def fingerprint(model: Any, tokenizer: Any) -> str:
 def weights_digest(model: torch.nn.Module, vocabulary: str) -> str:
     digest = hashlib.sha256(vocabulary.encode())
     for weight in (*model.parameters(), *model.buffers()):
-        digest.update(weight.detach().flatten().view(torch.uint8).cpu().numpy())
+        digest.update(weight.detach().flatten().view(torch.uint8).cpu().numpy().data)
     return digest.hexdigest()
 
 

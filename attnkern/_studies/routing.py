@@ -52,9 +52,9 @@ def mixes_tokens_elsewhere(decoder: nn.Module, attention_calls: int, layers: int
 
 
 def decoder_depth(config: Any) -> int:
-    config = config.get_text_config(decoder=True)
-    names = ("num_decoder_layers", "decoder_layers", "num_hidden_layers")
-    return next((depth for name in names if (depth := getattr(config, name, None))), 0)
+    if depth := getattr(config, "num_decoder_layers", None) or getattr(config, "decoder_layers", None):
+        return depth
+    return getattr(config.get_text_config(decoder=True), "num_hidden_layers", None) or 0
 
 
 def _attend(

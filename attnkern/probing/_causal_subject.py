@@ -1,4 +1,4 @@
-"""A decoder-only model made ready for the probe: its prompts, its rules, and the fastest engine that is exact for it."""
+"""A decoder-only model in the probe: its prompts, its rules, and the fastest engine that is exact for it."""
 
 import dataclasses
 import logging
@@ -112,10 +112,8 @@ def choose_engine(model: Any, sample: Sequence[int], rules: Rules, options: Opti
         raise InputError(f"none of those `layers` has attention. Layers {sorted(set(call_layers))} have.")
     cells = tuple(cell for cell in experiment.cells if cell.layer in layers)
     experiment = dataclasses.replace(experiment, layers=layers, cells=cells)
-    # Layers may differ in their number of heads.
-    applied = (
-        dataclasses.replace(experiment, heads=None) if len(experiment.heads or ()) == min(head_counts) else experiment
-    )
+    every_head = isinstance(options.heads, str | None) and options.heads in (None, "all")  # however many a layer has
+    applied = dataclasses.replace(experiment, heads=None) if every_head else experiment
 
     reason = "it has convolutions or recurrent layers"
     if not mixes_tokens_elsewhere(copy.get_decoder(), len(call_layers), decoder_depth(model.config)):

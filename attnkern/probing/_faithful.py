@@ -1,4 +1,4 @@
-"""Training for faithful attention, after Moradi, Kambhatla and Sarkar (2021): a counterfactual should change the token."""
+"""Training for faithful attention, after Moradi, Kambhatla and Sarkar (2021)."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -32,7 +32,7 @@ def counterfactual_logits(
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The teacher-forced logits `[B, T, vocabulary]`, and by kind the logits with each step's attention changed alone.
 
-    All are differentiable. A counterfactual's weights are constants: the gradient reaches the values, and not the scores.
+    All are differentiable. A counterfactual's weights are constants: gradients reach the values, not the scores.
 
     Args:
         model: a `Translator`, or a Hugging Face encoder-decoder or decoder-only model.
@@ -40,7 +40,7 @@ def counterfactual_logits(
         labels: `[B, T]`, the tokens to predict, padded on the right with -100.
         attention_mask: `[B, S]`, 0 at the padding of `input_ids`.
         kinds: the counterfactuals. By default the three that the paper trains against.
-        keys: bool `[B, S]`. Only these tokens' weights change, and they keep their total. By default all of `input_ids`.
+        keys: bool `[B, S]`. Only these tokens' weights change, and they keep their total. By default all of them.
         layers: the decoder layers to change, as in `probe`. By default all.
         seed: for `random_permute`: an int, or int64 `[B]`. By default each call draws anew from torch's generator.
     """
@@ -79,7 +79,7 @@ def faithfulness_loss(
     """The mean over the labelled tokens of `NLL(label) − Σ_k weights[k] · min(−log P_k(ŷ), cap)`.
 
     `ŷ` is the token that `logits` prefer, and `P_k` comes from `changed[k]`. Both are as `counterfactual_logits` gives
-    them. The default weights are the paper's: 0.568 for `zero_out_max`, 0.285 for `uniform`, 0.142 for `random_permute`.
+    them. By default `zero_out_max` weighs 0.568, `uniform` 0.285 and `random_permute` 0.142, as in the paper's code.
     """
     weights = WEIGHTS if weights is None else weights
     if set(weights) != set(changed):

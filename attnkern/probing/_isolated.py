@@ -5,13 +5,14 @@ position sees the original's keys and values at earlier positions, and its own a
 """
 
 import dataclasses
+import weakref
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 
 from attnkern._core.interventions import Counterfactual
@@ -21,18 +22,19 @@ from attnkern._studies.routing import AttentionCall, decoder_depth, mixes_tokens
 from attnkern._studies.twins import configs, twin
 from attnkern.functional import attention
 
-_served: set[type] = set()  # the classes that `patch` has accepted
+_served = weakref.WeakSet[nn.Module]()  # the models that `patch` has accepted
 
 
 def transformer_logits(
     model: Any, source: Tensor, labels: Tensor, real: Tensor, kinds: Sequence[Counterfactual], layers: Selection
 ) -> Sequence[Tensor]:
     """The original logits, then each kind's. `real` is false at the padding of `source`."""
-    if model.training and model.is_gradient_checkpointing:
+    switches = ("gradient_checkpointing", "activation_checkpointing")
+    if any(x.training and vars(x).get(name) for x in model.modules() for name in switches):
         raise ValueError("the backward pass would recompute other attention; call gradient_checkpointing_disable()")
-    if type(model) not in _served:
+    if model not in _served:
         patch(twin(model))  # it raises for attention that the kernels cannot compute
-        _served.add(type(model))
+        _served.add(model)
     depth, copies = decoder_depth(model.config), 1 + len(kinds)
     chosen = select_indices("layers", layers, depth)
 

@@ -94,7 +94,7 @@ def test_a_model_that_cannot_be_used(command, attnkern, monkeypatch):
         "nobody/nothing": "Check the name and the network",
         "./missing": "no such folder. Check the path",
         "text.en": "it is a file",
-        "gpt": "needs an encoder-decoder",
+        "gpt": "Give a whole folder" if command == "probe" else "needs an encoder-decoder",
         "cut": "Give a whole folder",
     }.items():
         assert_fails(attnkern(command, model=model), message)

@@ -37,11 +37,19 @@ def changed_weights(kind, scores, seed):
     }[kind]
 
 
+def changed_within(kind, scores, weights, columns, seed):
+    """`[H, S]`: the kind acts on `columns` as if they were the whole row, and they keep their total weight."""
+    changed, columns = weights.clone(), list(columns)
+    if columns:
+        changed[:, columns] = weights[:, columns].sum(1, keepdim=True) * changed_weights(kind, scores[:, columns], seed)
+    return changed
+
+
 def _attention(module, query, key, value, mask, *, scaling, position_bias=None, change=None, **_):
     scores = query @ key.mT * scaling
     for term in (position_bias, mask):
         scores = scores if term is None else scores + term
-    weights = scores.softmax(-1)
+    weights = scores.softmax(-1).clone()
     if change is not None:
         change(module, scores, weights)
     return (weights @ value).transpose(1, 2), weights
@@ -68,6 +76,15 @@ def judged(tokens, logits, attention):
     )
 
 
+def plain_seq2seq(model):
+    """A copy that takes `change=`, and its cross-attention modules."""
+    model = copy.deepcopy(model)
+    for part in model.modules():
+        if hasattr(part, "config"):
+            part.config._attn_implementation = "plain_loop"
+    return model, [m for name, m in model.named_modules() if name.endswith(("encoder_attn", "EncDecAttention"))]
+
+
 def step_by_step(model, source, experiment, max_new_tokens, **generation):
     """The tokens that `generate` gives, and for each kind the winner of each step."""
     steps = transformer_steps(model, source, experiment, max_new_tokens, **generation)
@@ -75,7 +92,7 @@ def step_by_step(model, source, experiment, max_new_tokens, **generation):
 
 
 @torch.no_grad()
-def transformer_steps(model, source, experiment, max_new_tokens, reference=None, **generation):
+def transformer_steps(model, source, experiment, max_new_tokens, reference=None, columns=None, **generation):
     """A step reruns the whole prefix with only its last position changed, so the earlier ones are the original ones.
 
     The batch holds the sentence, and a copy of it for each kind.
@@ -90,18 +107,15 @@ def transformer_steps(model, source, experiment, max_new_tokens, reference=None,
         input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_new_tokens, num_beams=1,
         do_sample=False, use_cache=False, logits_processor=[steer], **generation,
     )  # fmt: skip
-    model = copy.deepcopy(model)
-    for part in model.modules():
-        if hasattr(part, "config"):
-            part.config._attn_implementation = "plain_loop"
-    cross = [m for name, m in model.named_modules() if name.endswith(("encoder_attn", "EncDecAttention"))]
+    model, cross = plain_seq2seq(model)
     heads = slice(None) if experiment.heads is None else list(experiment.heads)
     seed, rows, applied = sentence_seed(experiment.seed, source), 1 + len(experiment.kinds), []
 
     def change(module, scores, weights):
         if any(module is cross[layer] for layer in experiment.layers):
             for row, kind in enumerate(experiment.kinds, 1):
-                weights[row, heads, -1] = changed_weights(kind, scores[row, heads, -1], seed)
+                before = scores[row, heads, -1], weights[row, heads, -1]
+                weights[row, heads, -1] = changed_within(kind, *before, columns or range(len(source)), seed)
             applied.append(weights[:, heads, -1])
 
     logits, attention = [], []

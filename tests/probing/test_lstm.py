@@ -102,7 +102,7 @@ def test_a_reference_and_several_permutations(trained, run):
 def test_training_computes_the_model_that_is_probed(trained):
     model, weights = load_lstm(trained.folder), load_file(trained.folder / "model.safetensors")
     source, target = torch.tensor([[5, 6, 7, 4], [8, 4, 0, 0]]), torch.tensor([[6, 4, END, 0], [5, 7, 4, END]])
-    states, labels, weight, bias = model(source, target, *((x != 0).sum(1).tolist() for x in (source, target)))
+    states, labels, weight, bias, _ = model(source, target, *((x != 0).sum(1).tolist() for x in (source, target)))
     logits = (states @ weight.T + bias).index_fill(1, torch.tensor(model.banned), -torch.inf)
     sides = [(s[s > 0].tolist(), t[t > 0].tolist()) for s, t in zip(source, target, strict=True)]
     expected = torch.cat([lstm_steps(weights, s, ONE, 9, t).logprobs[0] for s, t in sides])
@@ -313,3 +313,31 @@ def test_a_finished_lstm_must_have_its_weights(tmp_path):
     as_released(tmp_path)
     with refused(tmp_path, r"model\.safetensors is missing"):
         train(tmp_path, *TEST)
+
+
+def test_fine_tuning_for_faithfulness_preserves_less_and_resumes_exactly(trained, run, tmp_path, monkeypatch):
+    options = {"init": trained.folder, "source_lang": None, "epochs": 1, "learning_rate": 0.01, "checkpoint_steps": 4}
+    control, tuned = (train(tmp_path / name, objective=name, **options) for name in ("none", "faithful"))
+    assert control.summary["epochs"][0]["train_loss"] < trained.summary["epochs"][0]["train_loss"] / 4
+    counts = (run(TRAIN[0][:60], x.folder).summary["tokens"]["preserved"]["aggregate"]["all"] for x in (control, tuned))
+    assert next(counts) > next(counts)
+
+    step = _loop._Trainer.step
+    with monkeypatch.context() as patch:
+        patch.setattr(_loop._Trainer, "step", lambda self, *rest: step(self, *rest) if self.state.step < 6 else 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            train(tmp_path / "resumed", objective="faithful", **options)
+    with pytest.raises(InputError, match="differs in objective"):
+        train(tmp_path / "resumed", objective="entropy", **options)
+    resumed = train(tmp_path / "resumed", objective="faithful", **options)
+    weights = (load_file(x.folder / "model.safetensors") for x in (resumed, tuned))
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
+
+
+def test_a_start_that_does_not_fit(trained, tmp_path):
+    with pytest.raises(InputError, match="the same folder"):
+        train(trained.folder, init=trained.folder, overwrite=True)
+    with pytest.raises(InputError, match="is 'en', but `target_lang` is 'fr'"):
+        train(tmp_path / "out", init=trained.folder, target_lang="fr")
+    with pytest.raises(InputError, match="is no folder"):
+        train(tmp_path / "out", init=tmp_path / "missing")

@@ -147,6 +147,7 @@ def test_memory_does_not_grow_with_the_corpus(run, folder):
         ({"source": None, "source_lang": "de"}, "bundled sentences are English"),
         ({"prefix": "\udce9"}, "`prefix`"),
         ({"batch_size": 0}, "`batch_size`"),
+        ({"stop": "."}, "`stop` is for decoder-only models"),
         ({"kinds": "aggregate"}, "`kinds`"),
         ({"permutations": 0}, "`permutations`"),
         ({"permutations": 2, "kinds": "uniform"}, "needs random_permute"),

@@ -154,3 +154,34 @@ def test_source_tokens_are_named_by_the_source_vocabulary(run, tokenizer, tmp_pa
     [record] = run(translator("marian", vocab_size=120), TEXTS[:1], tokenizer=separate).sentences()
     assert record["source_tokens"] == [*tokenizer.tokenize(TEXTS[0]), "</s>"]
     assert [other[name] for name in record["tokens"]] == record["token_ids"]
+
+
+@pytest.mark.parametrize("family", ["t5", "marian"])
+def test_the_sentence_alone(run, tokenizer, family):
+    model, outside = translator(family, vocab_size=120), []
+    result = run(model, prefix="a cat ", keys="sentence", heads="1-3")
+    for record in result.sentences():
+        columns = range(len(tokenizer.tokenize("a cat")), len(record["source_ids"]) - 1)
+        assert record["sentence_span"] == [columns.start, columns.stop]
+        steps = transformer_steps(model, record["source_ids"], Experiment((0, 1, 2), (1, 2, 3)), CAP, columns=columns)
+        assert_record(record, steps, tokenizer.convert_ids_to_tokens)
+        outside += (1 - steps.attention[0, :, columns].sum(1)).tolist()
+    share = sum(outside) / len(outside)
+    assert result.summary["outside_sentence"] == {"counted": len(outside), "weight": pytest.approx(share, abs=2e-4)}
+    whole = run(model, prefix="a cat ", heads="1-3")
+    assert "keys" not in whole.summary["settings"]
+    assert f"the whole input; {100 * share:.1f}% of the weight lay outside the sentence" in str(whole)
+
+
+def test_a_language_without_a_word_list_gets_the_overall_rates(run):
+    model = translator("marian", vocab_size=120)
+    split, result = run(model).summary, run(model, target_lang="ro")
+    for unit in ("tokens", "words"):
+        assert result.summary[unit]["counted"]["function"] == result.summary[unit]["counted"]["content"] == 0
+    overall = ({kind: x["all"] for kind, x in one["tokens"]["preserved"].items()} for one in (split, result.summary))
+    assert next(overall) == next(overall)
+    assert result.summary["top"]["tokens"]["only_max"]["all"]["count"]
+    page = (result.folder / "report.html").read_text(encoding="utf-8")
+    assert all("--function-words FILE" in text for text in (str(result), page))
+    assert '<rect class="all"' in page
+    assert "function," not in (result.folder / "tables/preservation.csv").read_text(encoding="utf-8")

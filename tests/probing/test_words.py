@@ -49,8 +49,7 @@ def test_every_name_of_a_language_finds_its_list(code):
 
 @pytest.mark.parametrize("code", ["ro", "", "german", "../en"])
 def test_an_unknown_language_never_gets_another_list(code):
-    with pytest.raises(InputError, match="`function_words`"):
-        FunctionWords(code)
+    assert FunctionWords(code).digest is None
 
 
 def test_a_list_of_ones_own_replaces_the_bundled_one(tmp_path):

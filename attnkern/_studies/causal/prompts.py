@@ -1,5 +1,6 @@
 """A sentence inside a template, as a decoder-only model's tokens."""
 
+import re
 from typing import Any
 
 from attnkern._core.errors import InputError, first_line
@@ -23,8 +24,8 @@ class Template:
             )
         self._tokenizer, self._chat = tokenizer, chat
         self._before, self._after = (_as_chat(tokenizer, template) if chat else template).split(PLACEHOLDER)
-        added = (index for index, token in tokenizer.added_tokens_decoder.items() if token.special)
-        self._special = {*tokenizer.all_special_ids, *added}
+        added = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
+        self._special = re.compile("|".join(map(re.escape, {*tokenizer.all_special_tokens, *added})) or "(?!)")
 
     def encode(self, sentence: str) -> Encoded:
         """The sentence's tokens are those whose characters overlap it."""
@@ -36,7 +37,7 @@ class Template:
         if not inside:
             return Encoded(ids, range(0))
         start, stop = inside[0], inside[-1] + 1
-        if self._special.isdisjoint(ids[start:stop]):
+        if not self._special.search(sentence):
             return Encoded(ids, range(start, stop))
         # The sentence spells a special token, which must stay text.
         covered = text[found["offset_mapping"][start][0] : found["offset_mapping"][stop - 1][1]]
@@ -47,7 +48,7 @@ class Template:
         """The tokens of `answer` and then `stop`, as they would follow a prompt."""
         ending = f"a{self._after}"
         text = answer if self._chat or ending[-1].isspace() else f" {answer}"
-        if not self._special.isdisjoint(self._ids(text)):
+        if self._special.search(text):
             return [*self._plain(text), *self._ids(stop)]
         # In context, since some tokenizers put a space before any text that stands alone.
         context, whole = self._ids(ending), self._ids(ending + text + stop)

@@ -1,0 +1,159 @@
+"""The differentiable counterfactual logits, against loops that change one step at a time, and the loss on them."""
+
+import math
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from attnkern._fitting._loss import summed_loss
+from attnkern.probing import counterfactual_logits, faithfulness_loss
+from attnkern.probing._engine import PAPER_KINDS, Experiment
+from attnkern.probing._lstm.model import LSTMTranslator, Shape
+from attnkern.probing._lstm.moses import SPECIAL, Vocabulary
+from tests.models import START, build, sentences
+from tests.probing.language_models import language_model, last_logits, plain_copy
+from tests.probing.stepwise import changed_within, plain_seq2seq
+from tests.probing.translators import translator
+
+SEED, LENGTHS = 5, [9, 4]
+LABELS = torch.tensor([[7, 20, 9, 1], [11, 1, -100, -100]])
+
+
+def assert_same(model, plain, found, expected):
+    """The logits of the labelled steps, and every gradient of a random sum of them."""
+    found = torch.stack([found[0], *found[1].values()], 2)[LABELS >= 0]
+    expected = torch.stack(expected)
+    torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-4)
+    direction = torch.randn(found.shape, generator=torch.Generator().manual_seed(0))
+    for one, logits in ((model, found), (plain, expected)):
+        one.zero_grad()
+        logits.backward(direction)
+    for (name, weight), other in zip(model.named_parameters(), plain.parameters(), strict=True):
+        if other.grad is not None:
+            tolerance = 1e-4 * max(float(other.grad.abs().max()), 1)
+            torch.testing.assert_close(weight.grad, other.grad, atol=tolerance, rtol=0, msg=name)
+
+
+@pytest.mark.parametrize(
+    ("family", "layers", "first"), [("t5", (0, 1, 2), 0), ("marian", (0, 2), 2), ("bart", (1,), 1)]
+)
+def test_an_encoder_decoder(family, layers, first):
+    model, (ids, mask) = translator(family), sentences(LENGTHS)
+    keys = (torch.arange(9) >= first) & mask.bool() if first else None
+    found = counterfactual_logits(model, ids, LABELS, mask, kinds=PAPER_KINDS, keys=keys, layers=layers, seed=SEED)
+    assert model.config._attn_implementation == "eager"
+
+    (plain, cross), expected = plain_seq2seq(model), []
+
+    def change(module, scores, weights):
+        if any(module is cross[layer] for layer in layers):
+            for row, kind in enumerate(PAPER_KINDS, 1):
+                before = scores[row, :, -1].detach(), weights[row, :, -1].detach()
+                weights[row, :, -1] = changed_within(kind, *before, range(first, scores.shape[-1]), SEED)
+
+    for row, step in (LABELS >= 0).nonzero().tolist():
+        source, prefix = ids[row, : LENGTHS[row]].repeat(8, 1), torch.tensor([[START, *LABELS[row, :step]]] * 8)
+        expected.append(plain(source, decoder_input_ids=prefix, use_cache=False, change=change).logits[:, -1])
+    assert_same(model, plain, found, expected)
+
+
+@pytest.mark.parametrize(("family", "left", "first"), [("gpt2", False, 0), ("gemma2", True, 1), ("gpt_oss", False, 2)])
+def test_a_decoder_only_model(family, left, first):
+    model, (ids, mask) = language_model(family), sentences(LENGTHS, left=left)
+    keys = (mask.cumsum(1) > first) & mask.bool() if first else None
+    found = counterfactual_logits(model, ids, LABELS, mask, kinds=PAPER_KINDS, keys=keys, seed=SEED)
+    plain, expected = plain_copy(model), []
+    for row, step in (LABELS >= 0).nonzero().tolist():
+        text = [*ids[row][mask[row] == 1].tolist(), *LABELS[row, :step].tolist()]
+        expected.append(last_logits(plain, text, range(first, LENGTHS[row]), Experiment((0, 1)), SEED)[0])
+    assert_same(model, plain, found, expected)
+
+
+def lstm():
+    words = Vocabulary([*SPECIAL, *map(str, range(44))])
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model = LSTMTranslator(Shape(16, 2, 0.0), words, words, "de", "en")
+    for weight in (model.attention.weight, model.combine.weight, model.output.weight):
+        weight.detach().mul_(8)  # so that attention matters, and some terms of the loss reach their cap
+    return model
+
+
+def test_a_translator():
+    model, plain, (ids, mask), expected = lstm(), lstm(), sentences(LENGTHS), []
+    found = counterfactual_logits(model, ids, LABELS, mask, kinds=PAPER_KINDS, seed=SEED)
+    for row, length in enumerate(LENGTHS):
+        keys, values, state = plain.encode(ids[row, None, :length], torch.zeros(1, length, dtype=torch.bool))
+        for token in [plain.start, *LABELS[row][LABELS[row] >= 0][:-1]]:
+            query, hidden, state = plain.advance(torch.tensor([token]), None, state)
+            scores = query @ keys[0].T
+            before = scores.detach(), scores.detach().softmax(-1)
+            weights = [scores.softmax(-1), *(changed_within(x, *before, range(length), SEED) for x in PAPER_KINDS)]
+            expected.append(plain.predict(hidden.expand(8, -1), torch.cat(weights) @ values[0]))
+    assert_same(model, plain, found, expected)
+
+
+def test_the_loss_on_a_worked_example():
+    logits = torch.tensor([[[0.8, 0.2], [0.5, 0.5]]]).log()
+    changed = {"zero_out_max": [0.5, 0.5], "uniform": [0.01, 0.99], "random_permute": [0.25, 0.75]}
+    changed = {kind: torch.tensor([[p, p]]).log().requires_grad_() for kind, p in changed.items()}
+    loss = faithfulness_loss(logits, changed, torch.tensor([[1, -100]]))  # the model prefers token 0
+    assert loss.item() == pytest.approx(math.log(5) - 0.568 * math.log(2) - 0.285 * 2.5 - 0.142 * math.log(4))
+    loss.backward()
+    assert [bool(x.grad.any()) for x in changed.values()] == [True, False, True]
+
+
+@pytest.mark.parametrize("objective", ["faithful", "entropy"])
+def test_the_lstm_trains_on_the_stated_loss(objective):
+    model, plain, (ids, mask) = lstm(), lstm(), sentences(LENGTHS)
+    model.objective = objective
+    found = summed_loss(model(ids, LABELS.clamp(min=0), LENGTHS, [4, 2]), 0.0) / 6
+    logits, changed = counterfactual_logits(plain, ids, LABELS, mask, seed=0)
+    expected = faithfulness_loss(logits, changed, LABELS)
+    if objective == "entropy":
+        expected = torch.nn.functional.cross_entropy(logits.flatten(0, 1), LABELS.flatten())
+        for row, length in enumerate(LENGTHS):
+            keys, _, state = plain.encode(ids[row, None, :length], torch.zeros(1, length, dtype=torch.bool))
+            for token in [plain.start, *LABELS[row][LABELS[row] >= 0][:-1]]:
+                query, _, state = plain.advance(torch.tensor([token]), None, state)
+                expected = expected + 0.04 * torch.distributions.Categorical(logits=query[0] @ keys[0].T).entropy() / 6
+    torch.testing.assert_close(found, expected)
+    gradients = (torch.autograd.grad(loss, list(x.parameters())) for x, loss in ((model, found), (plain, expected)))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_each_call_draws_a_new_permutation():
+    model, (ids, mask) = lstm(), sentences(LENGTHS)
+    first, second = (counterfactual_logits(model, ids, LABELS, mask)[1] for _ in range(2))
+    assert [kind for kind in first if not torch.equal(first[kind], second[kind])] == ["random_permute"]
+
+
+def test_what_would_give_wrong_numbers_is_refused():
+    ids, mask = sentences(LENGTHS)
+    with pytest.raises(NotImplementedError, match="side by side"):
+        counterfactual_logits(language_model("lfm2"), ids, LABELS, mask)
+    model = build("t5").train()
+    with pytest.raises(ValueError, match=r"keys must be bool \[2, 9\]"):
+        counterfactual_logits(model, ids, LABELS, keys=mask)
+    with pytest.raises(ValueError, match="but there are logits for uniform"):
+        faithfulness_loss(*counterfactual_logits(model, ids, LABELS, kinds=["uniform"]), LABELS)
+    getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
+    with pytest.raises(ValueError, match="gradient_checkpointing_disable"):
+        counterfactual_logits(model, ids, LABELS, mask)
+    with pytest.raises(ValueError, match="padded on the right"):
+        counterfactual_logits(lstm(), ids, LABELS, mask.flip(1))
+
+
+@pytest.mark.pretrained
+def test_the_example_lowers_its_loss(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("en").write_text("The house is small.\n")
+    Path("de").write_text("Das Haus ist klein.\n")
+    monkeypatch.setattr(sys, "argv", ["example", "en", "de", "--steps", "3", "--out", "tuned"])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/train_faithful_t5.py"))
+    losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines() if line.startswith("step")]
+    assert losses[-1] < losses[0]
+    assert Path("tuned/model.safetensors").exists()
