@@ -2,20 +2,24 @@
 
 import abc
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple
 
 import torch
 from torch import Tensor
 
-from attnkern._core.interventions import COUNTERFACTUALS, Counterfactual
-from attnkern._studies.seq2seq.output import Chooser
+from attnkern._core.interventions import Counterfactual
+from attnkern._studies.seq2seq.output import TokenChooser
 from attnkern._studies.seq2seq.packing import Packing, batches, length_mask
 from attnkern._studies.seq2seq.rules import Rules
 from attnkern._studies.seq2seq.translate import States, Stepper, Trace, translate
 from attnkern._studies.transfer import upload
 from attnkern.functional import attention_weights
+
+# The default. A run stores its kinds, so a kind that is added to the kernels must not be added here.
+PAPER_KINDS = ("random_permute", "uniform", "zero_out_max", "zero_out", "last_state", "only_max", "keep_max_uniform")
 
 Ids = Sequence[Sequence[int]]
 
@@ -24,7 +28,7 @@ _USUAL_LENGTH = 64
 _MOST_KINDS = 16  # in one pass, likewise
 
 
-class Cell(NamedTuple):
+class SweepCell(NamedTuple):
     """What one test of a sweep changes."""
 
     layer: int
@@ -35,10 +39,10 @@ class Cell(NamedTuple):
 class Experiment:
     layers: tuple[int, ...]
     heads: tuple[int, ...] | None = None
-    kinds: tuple[str, ...] = COUNTERFACTUALS
+    kinds: tuple[str, ...] = PAPER_KINDS
     seed: int = 0
     permutations: int = 1  # number i is the one that `seed + i` draws
-    cells: tuple[Cell, ...] = ()
+    cells: tuple[SweepCell, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -70,29 +74,37 @@ def sentence_seed(seed: int, source: Sequence[int]) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little", signed=True)
 
 
-class Watcher:
+class WeightAverager:
     """Averages the weights that are applied over the changed layers and heads, for the original and for `kinds`."""
 
     def __init__(
         self, kinds: Sequence[Counterfactual], experiment: Experiment, backend: str, device: torch.device
     ) -> None:
         self._sums: dict[Counterfactual | None, Tensor | float] = dict.fromkeys([None, *kinds], 0.0)
+        self._counts = Counter[Counterfactual | None]()
         self._heads = slice(None) if experiment.heads is None else upload(experiment.heads, device)
-        self._layers, self._backend = len(experiment.layers), backend
+        self._backend = backend
+
+    def wants(self, kind: Counterfactual | None) -> bool:
+        return kind in self._sums
+
+    def add(self, kind: Counterfactual | None, weights: Tensor) -> None:
+        """One layer's weights, `[B, H, T, S]`."""
+        self._sums[kind] += weights[:, self._heads].mean(1, dtype=torch.float32)
+        self._counts[kind] += 1
 
     def see(self, kinds: Sequence[Counterfactual | None], q: Tensor, k: Tensor, mask: Tensor, scale: float) -> None:
-        for kind in kinds:
-            if kind in self._sums:
-                weights = attention_weights(q, k, mask, scale=scale, counterfactual=kind, backend=self._backend)
-                self._sums[kind] += weights[:, self._heads].mean(1, dtype=torch.float32)
+        """Compute the weights of one layer, and add them."""
+        for kind in filter(self.wants, kinds):
+            self.add(kind, attention_weights(q, k, mask, scale=scale, counterfactual=kind, backend=self._backend))
 
     def means(self) -> Tensor:
         """`[B, 1 + kinds, T, S]`."""
-        return torch.stack([torch.as_tensor(total) for total in self._sums.values()], 1) / self._layers
+        return torch.stack([torch.as_tensor(total) / self._counts[kind] for kind, total in self._sums.items()], 1)
 
 
 class Engine(abc.ABC, Generic[States]):
-    def __init__(self, output: Chooser, rules: Rules, experiment: Experiment, backend: str) -> None:
+    def __init__(self, output: TokenChooser, rules: Rules, experiment: Experiment, backend: str) -> None:
         self.output, self.rules, self.experiment, self.backend = output, rules, experiment, backend
 
     @abc.abstractmethod
@@ -106,18 +118,22 @@ class Engine(abc.ABC, Generic[States]):
         tested: Packing,
         kinds: Sequence[Counterfactual],
         layers: Sequence[int],
-        watcher: Watcher | None,
-    ) -> list[Tensor]:
+        averager: WeightAverager | None,
+    ) -> Iterable[Tensor]:
         """For each kind, what the output layer takes, with a row for each `tested` step."""
 
     @torch.no_grad()
-    def run(self, sources: Ids, batch_size: int, references: Ids | None = None) -> Iterator[tuple[int, Outcome]]:
-        """Each source's index and outcome, in no particular order."""
+    def run(
+        self, sources: Ids, batch_size: int, references: Ids | None = None, spans: Sequence[range] | None = None
+    ) -> Iterator[tuple[int, Outcome]]:
+        """Each source's index and outcome, in no particular order. With `spans`, only those tokens' weights change."""
         for batch, traces in self.translations(sources, batch_size, references):
             # Grouped again, so that one runaway translation does not pad all the others.
             for group in batches([len(trace.tokens) for trace in traces], batch_size, batch_size * _USUAL_LENGTH // 2):
-                outcomes = _Trial(self, [traces[place] for place in group]).outcomes()
-                yield from zip([batch[place] for place in group], outcomes, strict=True)
+                indices = [batch[place] for place in group]
+                changed = None if spans is None else [spans[index] for index in indices]
+                outcomes = _GroupTest(self, [traces[place] for place in group], changed).outcomes()
+                yield from zip(indices, outcomes, strict=True)
             traces.clear()  # before the next batch's are made
 
     @torch.no_grad()
@@ -132,30 +148,32 @@ class Engine(abc.ABC, Generic[States]):
             yield batch, [finished.pop(row) for row in range(len(ids))]
 
 
-class _Trial(Generic[States]):
+class _GroupTest(Generic[States]):
     """All the tests of one group of translations."""
 
-    def __init__(self, engine: Engine[States], traces: Sequence[Trace[States]]) -> None:
+    def __init__(self, engine: Engine[States], traces: Sequence[Trace[States]], spans: Sequence[range] | None) -> None:
         self._engine, self._traces, self._device = engine, traces, engine.output.device
         lengths = [len(trace.tokens) for trace in traces]
         self._forced = [engine.rules.forced(step) is not None for step in range(max(lengths))]
         tested = length_mask(lengths) & ~torch.tensor(self._forced, device="cpu")
         self._tested, self._places = Packing(tested, self._device), tested.nonzero().tolist()
+        columns = range(max(len(trace.source) for trace in traces))
+        self._keys = None if spans is None else upload([[x in span for x in columns] for span in spans], self._device)
 
     def outcomes(self) -> list[Outcome]:
         experiment = self._engine.experiment
         names, count = experiment.kinds, len(experiment.kinds)
         kinds = self._kinds(names, experiment.heads)
-        watcher = Watcher(kinds, experiment, self._engine.backend, self._device)
+        averager = WeightAverager(kinds, experiment, self._engine.backend, self._device)
         for draw in range(1, experiment.permutations):
             kinds += self._kinds(["random_permute"], experiment.heads, draw)
-        effects = self._effects(kinds, experiment.layers, watcher)
+        effects = self._effects(kinds, experiment.layers, averager)
         cells = [
             self._effects(self._kinds(names, experiment.heads if head is None else (head,)), [layer], None)
             for layer, head in experiment.cells
         ]
         if self._places:
-            attention = (watcher.means() * self._tested.mask[:, None, :, None]).cpu()
+            attention = (averager.means() * self._tested.mask[:, None, :, None]).cpu()
         else:
             widest = max(len(trace.source) for trace in self._traces)
             attention = torch.zeros(len(self._traces), 1 + count, len(self._forced), widest)
@@ -163,7 +181,7 @@ class _Trial(Generic[States]):
             Outcome(
                 tokens=trace.tokens,
                 forced=self._forced[: len(trace.tokens)],
-                cut=trace.tokens[-1] not in self._engine.rules.ends or self._forced[len(trace.tokens) - 1],
+                cut=not self._engine.rules.has_ended(trace.tokens) or self._forced[len(trace.tokens) - 1],
                 original=Effect(trace.chosen, trace.logprobs),
                 effects=dict(zip(names, effects[row][:count], strict=True)),
                 further=effects[row][count:],
@@ -176,10 +194,10 @@ class _Trial(Generic[States]):
     def _kinds(self, names: Sequence[str], heads: tuple[int, ...] | None, draw: int = 0) -> list[Counterfactual]:
         seed = self._engine.experiment.seed + draw
         seeds = upload([sentence_seed(seed, trace.source) for trace in self._traces], self._device)
-        return [Counterfactual(name, heads, seeds) for name in names]
+        return [Counterfactual(name, heads, seeds, keys=self._keys) for name in names]
 
     def _effects(
-        self, kinds: Sequence[Counterfactual], layers: Sequence[int], watcher: Watcher | None
+        self, kinds: Sequence[Counterfactual], layers: Sequence[int], averager: WeightAverager | None
     ) -> list[list[Effect]]:
         """By translation, then by kind. A forced step keeps its original result."""
         engine, traces, places = self._engine, self._traces, self._places
@@ -188,7 +206,7 @@ class _Trial(Generic[States]):
         tokens = [traces[row].tokens[step] for row, step in places]
         for first in range(0, len(kinds) if places else 0, _MOST_KINDS):
             part = kinds[first : first + _MOST_KINDS]
-            states = engine.changed(traces, self._tested, part, layers, None if first else watcher)
+            states = engine.changed(traces, self._tested, part, layers, None if first else averager)
             for slot, state in enumerate(states, first):
                 for (row, step), winner, logprob in zip(
                     places, *engine.output.choose(state, banned, tokens), strict=True

@@ -13,17 +13,17 @@ from attnkern._core.errors import InputError, check_counts
 from attnkern._core.interventions import check_name
 from attnkern._core.selection import Selection
 from attnkern._studies.checksums import digest
+from attnkern._studies.loading import DTYPES, evaluating, pick_device, resolve_model
 from attnkern._studies.ranks import rank_device
 from attnkern._studies.runs import Json
 from attnkern._studies.seq2seq.languages import language_of
-from attnkern._studies.seq2seq.loading import DTYPES, evaluating, pick_device, resolve_model
 from attnkern.corpus.pairs import Pairs, open_pairs
 from attnkern.corpus.sentences import SAMPLE, Source, open_corpus
-from attnkern.probing._job import Job
+from attnkern.probing._job import ProbeJob
 from attnkern.probing._lstm.saved import holds_lstm, load_lstm
 from attnkern.probing._options import Options, select_kinds
+from attnkern.probing._prober import Prober
 from attnkern.probing._result import ProbeResult
-from attnkern.probing._study import Study
 from attnkern.probing._translator import Translator
 from attnkern.probing._words import FunctionWords
 
@@ -38,9 +38,13 @@ def probe(
     reference: Source | None = None,
     tokenizer: Any = None,
     prefix: str | None = None,
+    template: str | None = None,
+    chat: bool = False,
+    stop: str | Sequence[str] = (),
     source_lang: str | None = None,
     target_lang: str | None = None,
     function_words: str | os.PathLike[str] | None = None,
+    keys: str | None = None,
     layers: Selection = None,
     heads: Selection = None,
     kinds: str | Sequence[str] | None = None,
@@ -57,7 +61,7 @@ def probe(
     overwrite: bool = False,
     progress: bool = True,
 ) -> ProbeResult:
-    """Translate greedily, and test each generated token against each counterfactual of the cross-attention.
+    """Translate greedily, and test each generated token against each counterfactual of its attention to the source.
 
     Args:
         model: a name on the Hugging Face hub; the folder of such a model or of `train_lstm`; or a loaded Hugging Face
@@ -68,10 +72,16 @@ def probe(
         reference: translations to follow in place of the model's own. It may name the same table as `source`.
         tokenizer: a loaded tokenizer, or its name. By default the model's.
         prefix: put before each sentence as it stands. By default what the model states for the two languages.
+        template: for a decoder-only model, the prompt, with `{source}` where the sentence goes.
+        chat: make that prompt a user's message in the tokenizer's chat template.
+        stop: one or more texts that end such a model's answer, as its end token does.
         source_lang: `"en"`, or the model's own code, such as `"eng_Latn"`. By default a `Translator`'s, or `"en"`.
         target_lang: likewise. It also picks the list of function words. By default a `Translator`'s, or `"de"` for
             the default model.
-        function_words: a file of function words, in place of the bundled list.
+        function_words: a file of function words, in place of the bundled list. With no list, rates are not split.
+        keys: `"sentence"` changes only the weights on the sentence's own tokens, and keeps their total. `"all"` also
+            changes those on a prefix, a template and special tokens. By default `"sentence"` for a decoder-only model,
+            and `"all"` for any other.
         layers: the decoder layers to change: indices, a slice, or text such as `"last"` or `"0,2-4"`. By default all.
         heads: the heads to change in each of them, given in the same way.
         kinds: the counterfactuals. By default all seven.
@@ -104,25 +114,26 @@ def probe(
             device = dtype = None
     source_lang, target_lang = _languages(model, source_lang, target_lang)
     if source is None and language_of(source_lang) != "en":
-        raise InputError(f"the bundled sentences are English. Give --source with sentences in {source_lang!r}.")
+        raise InputError(f"the bundled sentences are English. Give `source` with sentences in {source_lang!r}.")
     options = Options(
         prefix=prefix, source_lang=source_lang, target_lang=target_lang, layers=layers, heads=heads,
         kinds=select_kinds(kinds), seed=seed, permutations=permutations, sweep=sweep, max_new_tokens=max_new_tokens,
         max_source_tokens=max_source_tokens, truncate=bool(truncate), backend=backend,
+        template=template, chat=bool(chat), stop=(stop,) if isinstance(stop, str) else tuple(stop or ()), keys=keys,
     )  # fmt: skip
     words = FunctionWords(target_lang, function_words)
 
     with _open_text(source, reference, options) as corpus:
         if not isinstance(model, Translator):
-            name, model, tokenizer = resolve_model(model, tokenizer, device, dtype)
+            name, model, tokenizer = resolve_model(model, tokenizer, device, dtype, causal=True)
         elif tokenizer is not None:
-            raise InputError("this model makes its own tokens, so it takes no --tokenizer.")
+            raise InputError("this model makes its own tokens, so it takes no `tokenizer`.")
         elif device is not None or dtype is not None:
             raise InputError("a loaded model is used as it is. Call model.to() in place of giving device or dtype.")
         assert isinstance(model, torch.nn.Module)
         with evaluating(model):
-            study = Study(model, tokenizer, words, options)
-            settings = {"source": corpus.source.digest, **study.settings}
+            prober = Prober(model, tokenizer, words, options)
+            settings = {"source": corpus.source.digest, **prober.settings}
             inputs: Json = {
                 "model": name or type(model).__name__,
                 "source": "the bundled, model-written sample" if source is None else corpus.source.name,
@@ -131,21 +142,19 @@ def probe(
             if corpus.target is not None:
                 settings["reference"], inputs["reference"] = corpus.target.digest, corpus.target.name
             folder = _default_folder(inputs["model"], settings) if out is None else Path(out)
-            size = batch_size or (64 if study.environment["device"] == "cpu" else 256)
-            return Job(corpus, study, folder, settings, study.extra_settings(corpus), inputs, size).run(
+            size = batch_size or (64 if prober.environment["device"] == "cpu" else 256)
+            return ProbeJob(corpus, prober, folder, settings, prober.extra_settings(corpus), inputs, size).run(
                 overwrite, progress
             )
 
 
-def _languages(model: object, source: str | None, target: str | None) -> tuple[str, str]:
+def _languages(model: object, source: str | None, target: str | None) -> tuple[str, str | None]:
     if isinstance(model, Translator):
-        for side, given, own in (("source", source, model.source_lang), ("target", target, model.target_lang)):
-            if given and own and language_of(given) != language_of(own):
-                raise InputError(f"this model's {side} language is {own!r}, but --{side}-lang is {given!r}.")
+        for side, given, stated in (("source", source, model.source_lang), ("target", target, model.target_lang)):
+            if given and stated and language_of(given) != language_of(stated):
+                raise InputError(f"this model's {side} language is {stated!r}, but `{side}_lang` is {given!r}.")
         source, target = source or model.source_lang, target or model.target_lang
-    if target is None and model != DEFAULT_MODEL:
-        raise InputError("give --target-lang, the language that the model translates into, such as de.")
-    return "en" if source is None else source, "de" if target is None else target
+    return "en" if source is None else source, "de" if target is None and model == DEFAULT_MODEL else target
 
 
 @contextlib.contextmanager
@@ -155,7 +164,7 @@ def _open_text(source: Source | None, reference: Source | None, options: Options
         with open_corpus(SAMPLE if source is None else source, language=languages[0], into=languages[1]) as corpus:
             yield Pairs(corpus, None)
     elif source is None:
-        raise InputError("--reference needs --source, the sentences that it translates.")
+        raise InputError("`reference` needs `source`, the sentences that it translates.")
     else:
         with open_pairs(source, reference, languages=languages) as pairs:
             yield pairs

@@ -13,12 +13,12 @@ from attnkern._studies.seq2seq.network import Network
 from attnkern._studies.seq2seq.output import OutputLayer
 from attnkern._studies.seq2seq.packing import Packing
 from attnkern._studies.seq2seq.rules import Rules
-from attnkern._studies.seq2seq.translate import Cache, Decoder, Trace
-from attnkern.probing._engine import Engine, Experiment, Watcher
-from attnkern.probing._parallel import Pass
+from attnkern._studies.seq2seq.translate import Decoder, DecoderCache, Trace
+from attnkern.probing._engine import Engine, Experiment, WeightAverager
+from attnkern.probing._parallel import ParallelPass
 
 
-class TransformerEngine(Engine[Cache]):
+class TransformerEngine(Engine[DecoderCache]):
     def __init__(self, network: Network, rules: Rules, experiment: Experiment, backend: str = "auto") -> None:
         super().__init__(OutputLayer(network, rules.never), rules, experiment, backend)
         self._network = network
@@ -28,14 +28,14 @@ class TransformerEngine(Engine[Cache]):
 
     def changed(
         self,
-        traces: Sequence[Trace[Cache]],
+        traces: Sequence[Trace[DecoderCache]],
         tested: Packing,
         kinds: Sequence[Counterfactual],
         layers: Sequence[int],
-        watcher: Watcher | None,
+        averager: WeightAverager | None,
     ) -> list[Tensor]:
         caches = [trace.states for trace in traces]
-        return Pass(self._network.decoder, caches, tested, self.backend).run(kinds, layers, watcher)
+        return ParallelPass(self._network.decoder, caches, tested, self.backend).run(kinds, layers, averager)
 
 
 @torch.no_grad()
@@ -53,10 +53,15 @@ def check_against_model(network: Network, model: Any, source: Sequence[int], sta
     ).logits[0]
     decoder = Decoder(network, [source], 0, backend)
     found = OutputLayer(network, ()).logits(torch.cat([decoder.step([token]) for token in target]))
-    exact = found.dtype.itemsize >= 4 and (found.is_cpu or not allows_tf32())
-    error = (found.float() - expected.float()).abs().max()
-    if error > (1e-3 if exact else 1e-1) * expected.abs().max():
+    if (error := logit_error(found, expected, found.dtype)) is not None:
         raise InputError(
             f"the probe's logits differ from this model's own by {error:.2g}, so it would study another model. "
             "Remove any hooks, adapters or interventions; if there are none, please report this."
         )
+
+
+def logit_error(found: Tensor, expected: Tensor, dtype: torch.dtype) -> float | None:
+    """The largest difference, if it is more than rounding in `dtype` explains."""
+    exact = dtype.itemsize >= 4 and (found.is_cpu or not allows_tf32())
+    error = (found.float() - expected.float()).abs().max()
+    return float(error) if error > (1e-3 if exact else 1e-1) * expected.abs().max() else None

@@ -1,6 +1,5 @@
 """Where the bars of a chart lie. The template draws them, so that they take a page's or a notebook's colours."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -21,6 +20,7 @@ class Bar(NamedTuple):
 
 class Chart(NamedTuple):
     title: str
+    labels: list[str]  # the classes that have bars
     marks: str  # what they stand for, if there are any
     ticks: list[tuple[str, float]]
     rows: dict[str, list[Bar]]
@@ -28,7 +28,8 @@ class Chart(NamedTuple):
 
 def bars(title: str, records: Sequence[Json], name: str, span: tuple[float, float] | None = None) -> Chart:
     """`record[name]` for function and content words by kind, with its interval and any figure of the paper's."""
-    records = [record for record in records if record["class"] != "all" and record[name] is not None]
+    labels = [label for label in ("function", "content") if any(x["class"] == label for x in records)] or ["all"]
+    records = [record for record in records if record["class"] in labels and record[name] is not None]
     values = [0, *(record[key] or 0 for record in records for key in (name, "low", "high"))]
     ticks = _ticks(*(span or (min(values), max(values))))
 
@@ -44,12 +45,11 @@ def bars(title: str, records: Sequence[Json], name: str, span: tuple[float, floa
         bar = Bar(record["class"], start, round(end - start, 2), interval, mark, hint)
         rows.setdefault(record["kind"], []).append(bar)
     marks = "the paper" if any(record.get("paper") is not None for record in records) else ""
-    return Chart(title, marks, [(figure(tick, ".4g"), place(tick)) for tick in ticks], rows)
+    return Chart(title, labels, marks, [(figure(tick, ".4g"), place(tick)) for tick in ticks], rows)
 
 
 def _ticks(low: float, high: float) -> list[float]:
     """Round numbers that cover the range in about six steps."""
-    high = high if high > low else low + 1
-    power = 10 ** math.floor(math.log10((high - low) / 6))
-    step = next(power * size for size in (1, 2, 5, 10) if 6 * power * size >= high - low or size == 10)
-    return [index * step for index in range(math.floor(low / step), math.ceil(high / step) + 1)]
+    from matplotlib.ticker import MaxNLocator  # it takes a moment to load
+
+    return [float(x) for x in MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(low, high if high > low else low + 1)]

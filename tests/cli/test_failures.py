@@ -73,7 +73,7 @@ def test_a_run_survives_each_mishap_and_ends_as_an_undisturbed_one_from_a_table(
 
     manifest = Path("out/run.json")
     sound = json.loads(manifest.read_text())
-    for content, message in [("{", "damaged.*--overwrite"), (json.dumps({**sound, "format_version": 99}), "Upgrade")]:
+    for content, message in [("{", "damaged.*--overwrite"), (json.dumps({**sound, "format_version": 99}), "upgrade")]:
         manifest.write_text(content)
         for reader in (command, "report") if command == "probe" else (command,):
             assert_fails(attnkern(reader), message)
@@ -94,7 +94,7 @@ def test_a_model_that_cannot_be_used(command, attnkern, monkeypatch):
         "nobody/nothing": "Check the name and the network",
         "./missing": "no such folder. Check the path",
         "text.en": "it is a file",
-        "gpt": "needs an encoder-decoder",
+        "gpt": "Give a whole folder" if command == "probe" else "needs an encoder-decoder",
         "cut": "Give a whole folder",
     }.items():
         assert_fails(attnkern(command, model=model), message)
@@ -108,7 +108,7 @@ def test_a_folder_that_cannot_be_written_and_text_that_cannot_be_read(command, a
 
 
 def test_a_report_of_nothing(attnkern):
-    assert_fails(attnkern("report", "missing"), "--out")
+    assert_fails(attnkern("report", "missing"), "Give the folder that `attnkern probe`")
 
 
 def test_a_fault_of_our_own_keeps_its_traceback(attnkern, monkeypatch):

@@ -7,10 +7,11 @@ from unittest.mock import Mock
 
 import pytest
 
+from attnkern._studies.ranks import claiming
 from attnkern.attribution import METHODS
 from attnkern.cli import main
 from attnkern.corpus.pairs import open_pairs
-from attnkern.student import _job, _sweep, _task, sweep
+from attnkern.student import _job, _sweep, sweep
 from attnkern.student._study import read_study
 from tests.attribution.teachers import corpus
 
@@ -183,7 +184,7 @@ def test_a_student_is_tested_only_against_its_own_seed_and_lost_translations_ret
 def test_a_rank_passes_over_a_claimed_cell_and_comes_back_to_it(study, tmp_path, monkeypatch, trained):
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    other = _task.claiming(tmp_path / "out/en-de/students/none.seed-0", wait=False)
+    other = claiming(tmp_path / "out/en-de/students/none.seed-0", wait=False)
     other.__enter__()
     monkeypatch.setattr(_sweep, "record", lambda *args, record=_sweep.record, **options: (
         other.__exit__(None, None, None), record(*args, **options)
@@ -205,13 +206,13 @@ def test_a_task_that_cannot_be_opened_does_not_stop_the_next(study, tmp_path, ca
 @pytest.mark.parametrize(
     ("grid", "old", "new", "cause"),
     [
-        ({"method": "lime"}, "", "", "method must be one of"),
+        ({"method": "lime"}, "", "", "`method` must be one of"),
         ({"method": "attention", "operator": "add"}, "", "", r"\[\[grid\]\] has no key 'operator'"),
         ({"method": "attention", "heads": [0, 2]}, "", "", 'indices as text such as "0,2"'),
         ({"method": "attention", "op": []}, "", "", "at least one choice"),
         ({"op": "add"}, "", "", "needs method"),
         ({"method": "none"}, "epochs = 1", 'epochs = "1"', r"epochs in \[training\] must be int"),
-        ({"method": "none"}, "batch_size = 4", "batch_size = 0", "batch_size must be a whole number"),
+        ({"method": "none"}, "batch_size = 4", "batch_size = 0", "`batch_size` must be a whole number"),
         ({"method": "none"}, "[[task]]", '[[task]]\nname = "../up"', "cannot name a task's folder"),
         ({"method": "none"}, "[shape]", "[shape", "line 2"),
     ],

@@ -9,7 +9,7 @@ import safetensors
 import safetensors.torch
 import torch
 
-from attnkern._core.errors import InputError
+from attnkern._core.errors import InputError, check_format
 from attnkern._studies.runs import MANIFEST, Run, read_manifest, write_bytes, write_json
 from attnkern._studies.tensor_files import check_tensors, with_checksum
 from attnkern.probing._lstm.model import LSTMTranslator, Shape
@@ -20,7 +20,7 @@ WEIGHTS = "model.safetensors"
 CURLY = "curly_apostrophes"  # whether those are tokenised as straight ones are. In attnkern 0.1.0 they were not.
 COMMAND = "train --arch lstm"
 _FORMAT = 1
-_AGAIN = "Copy it afresh, or train it again with --overwrite."
+_AGAIN = "Copy it afresh, or train it again with `overwrite`."
 
 
 def holds_lstm(folder: Path) -> bool:
@@ -58,14 +58,13 @@ def save_lstm(model: LSTMTranslator, folder: Path) -> None:
 
 
 def load_lstm(path: str | os.PathLike[str]) -> LSTMTranslator:
-    """On the CPU, in eval mode."""
+    """The `Translator` that `train_lstm` left in a folder, on the CPU and in eval mode."""
     folder = Path(path)
     if not (folder / CONFIG).exists():
         raise InputError(f"{folder} holds no finished LSTM. Run its `attnkern train` command again to finish it.")
     try:
         config = json.loads((folder / CONFIG).read_bytes())
-        if config["format_version"] > _FORMAT:
-            raise InputError(f"{folder} was written by a newer attnkern. Upgrade to read it.")
+        check_format(config["format_version"], _FORMAT, folder)
         source, target = (Vocabulary(config[f"{side}_vocabulary"]) for side in ("source", "target"))
         if any(tuple(side.names[: len(SPECIAL)]) != SPECIAL for side in (source, target)):
             raise ValueError("a vocabulary does not start with the special tokens")
