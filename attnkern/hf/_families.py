@@ -23,8 +23,7 @@ TESTED = frozenset({
 # model that keyword is refused, since nothing shows that its eager attention would do the same with it.
 BEYOND_SDPA = {
     **dict.fromkeys(("gemma2", "t5_gemma_module", "t5gemma", "vaultgemma"), "softcap"),
-    **dict.fromkeys(("flint", "gpt_oss", "granite_swa", "granitemoe_swa", "mimo_v2_flash"), "s_aux"),
-    "openai_privacy_filter": "s_aux",
+    **dict.fromkeys(("flint", "gpt_oss", "mimo_v2_flash", "openai_privacy_filter"), "s_aux"),
 }
 
 # Model types whose layers call their cross-attention without the keywords that they were given.
