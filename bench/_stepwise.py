@@ -29,15 +29,15 @@ class _Change(NamedTuple):
     order: Tensor  # [B, 1, 1, S]: the derangement
 
 
-def _weights(kind: str | None, scores: Tensor, change: _Change) -> Tensor:
-    allowed = change.allowed
+def changed_weights(kind: str | None, scores: Tensor, allowed: Tensor, order: Tensor) -> Tensor:
+    """A kind's weights on the `allowed` keys. `order` is their derangement."""
     n = allowed.sum(-1, keepdim=True)
     scores = scores.masked_fill(~allowed, -torch.inf)
     match kind:
         case None:
             return scores.softmax(-1)
         case "random_permute":
-            return scores.softmax(-1).gather(-1, change.order.expand_as(scores))
+            return scores.softmax(-1).gather(-1, order.expand_as(scores))
         case "uniform":
             return (allowed / n).expand_as(scores)
         case "zero_out_max":
@@ -45,7 +45,7 @@ def _weights(kind: str | None, scores: Tensor, change: _Change) -> Tensor:
         case "zero_out":
             return torch.zeros_like(scores)
         case "last_state":
-            return torch.zeros_like(allowed, dtype=scores.dtype).scatter(-1, n - 1, 1.0).expand_as(scores)
+            return (allowed & (allowed.cumsum(-1) == n)).to(scores.dtype).expand_as(scores)
         case "only_max":
             return torch.zeros_like(scores).scatter(-1, scores.argmax(-1, keepdim=True), 1.0)
         case "keep_max_uniform":
@@ -62,7 +62,8 @@ def _attend(
         bias = position_bias if mask is None else position_bias + mask
         return scaled_dot_product_attention(query, key, value, bias, scale=1.0).transpose(1, 2), None
     parts = zip(change.kinds, (query @ key.mT).chunk(len(change.kinds)), strict=True)
-    return (torch.cat([_weights(kind, scores, change) for kind, scores in parts]) @ value).transpose(1, 2), None
+    weights = torch.cat([changed_weights(kind, scores, change.allowed, change.order) for kind, scores in parts])
+    return (weights @ value).transpose(1, 2), None
 
 
 AttentionInterface.register("stepwise", _attend)
