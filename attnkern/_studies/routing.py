@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, masking_utils
 
 _IMPLEMENTATION = "attnkern_study"
 
@@ -44,6 +44,12 @@ def routed(
         _route.reset(token)
         for config, implementation in zip(configs, before, strict=True):
             config._attn_implementation = implementation
+
+
+def decoder_of(model: Any) -> Any:
+    """The part that holds the decoder's layers. Llama 4's `get_decoder` gives the whole model, and others' a head."""
+    parts = (model.get_decoder(), getattr(model, "model", None))
+    return next((part for part in parts if isinstance(part, PreTrainedModel) and part is not model), model)
 
 
 def mixes_tokens_elsewhere(decoder: nn.Module, attention_calls: int, layers: int) -> bool:

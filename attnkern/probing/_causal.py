@@ -84,7 +84,9 @@ class _ChangedPass:
     def run(self, model: PackedModel, kinds: Sequence[Counterfactual], with_original: bool) -> Sequence[Tensor]:
         """For each kind, the last layer's output at the tested steps."""
         packing, mask_of = self._packing, functools.cache(self._mask)
-        flagged = [dataclasses.replace(kind, keys=self._flags(kind.keys)) for kind in kinds]
+        flags = self._flags(kinds[0].keys)  # which all kinds share
+        flagged = [dataclasses.replace(kind, keys=flags) for kind in kinds]
+        columns = flags.any(0).nonzero()[:, 0]
 
         def attend(number: int, call: AttentionCall) -> Tensor:
             heads, changes = call.query.shape[1], number in self._changed_calls
@@ -98,10 +100,11 @@ class _ChangedPass:
                 k[:, :, self._originals :][packing.rows, :, packing.columns] = key
                 v[:, :, self._originals :][packing.rows, :, packing.columns] = value
                 q = by_head(packing.pad(query.flatten(1)), heads)
-                options["counterfactual"] = counterfactual if changes else None
-                outputs.append(packing.pack(attention(q, k, v, mask, **options)))
+                mixed = attention(q, k, v, mask, counterfactual=counterfactual if changes else None, **options)
+                outputs.append(packing.pack(mixed))
                 if changes and self._averager and self._averager.wants(kind):
-                    self._averager.add(kind, self._on_prompt(attention_weights(q, k, mask, **options)))
+                    weights = _applied_weights(q, k, mask, counterfactual, columns, options)
+                    self._averager.add(kind, self._on_prompt(weights))
             return torch.cat(outputs).unflatten(1, (heads, -1))
 
         ids, positions = (x[packing.rows, packing.columns].repeat(len(kinds)) for x in (self._ids, self._positions))
@@ -141,6 +144,23 @@ class _ChangedPass:
         allowed = mask[..., : self._originals] | itself
         weights = attention_weights(q, k[:, :, : self._originals], allowed, **options)
         self._averager.add(None, weights[..., : self._prompts.shape[1]])
+
+
+def _applied_weights(
+    q: Tensor, k: Tensor, mask: Tensor, kind: Counterfactual, columns: Tensor, options: dict[str, Any]
+) -> Tensor:
+    """What `attention_weights` gives for `kind`, at less cost where the `columns` that hold its keys are few.
+
+    The other columns keep their weights, so the kind is worked out on these alone and scaled to their total.
+    """
+    assert kind.keys is not None
+    if 2 * len(columns) > k.shape[2]:
+        return attention_weights(q, k, mask, counterfactual=kind, **options)
+    weights = attention_weights(q, k, mask, **options)
+    narrow = {**options, "sinks": None, "counterfactual": dataclasses.replace(kind, keys=kind.keys[:, columns])}
+    total = weights[..., columns].sum(-1, keepdim=True)
+    weights[..., columns] = total * attention_weights(q, k[:, :, columns], mask[..., columns], **narrow)
+    return weights
 
 
 def _padded(parts: Sequence[Tensor], columns: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from attnkern._studies.causal.forward import PackedModel
 from attnkern._studies.causal.prompts import PLACEHOLDER, Template
 from attnkern._studies.causal.rules import read_causal_rules
 from attnkern._studies.loading import fingerprint, source_limit
-from attnkern._studies.routing import AttentionCall, decoder_depth, mixes_tokens_elsewhere
+from attnkern._studies.routing import AttentionCall, decoder_depth, decoder_of, mixes_tokens_elsewhere
 from attnkern._studies.seq2seq.behaviour import causal_config_settings
 from attnkern._studies.seq2seq.rules import Rules, unused_penalties
 from attnkern._studies.tokens import Encoded
@@ -67,8 +68,9 @@ class CausalSubject(Subject):
                 f"model has only {positions} positions for both."
             )
         [sample] = self.sources([Line(0, "A test of the model.")])
+        longest = self.limit + self.rules.max_new_tokens - 1
         self.experiment, self.engine = choose_engine(
-            model, sample.ids[-_SAMPLE_TOKENS:][:positions], self.rules, options
+            model, sample.ids[-_SAMPLE_TOKENS:][:positions], longest, self.rules, options
         )
 
     def sources(self, lines: Sequence[Line]) -> list[Encoded]:
@@ -95,8 +97,10 @@ class CausalSubject(Subject):
 
 
 @torch.no_grad()
-def choose_engine(model: Any, sample: Sequence[int], rules: Rules, options: Options) -> tuple[Experiment, Engine[Any]]:
-    """An engine whose logits on `sample` are the model's own."""
+def choose_engine(
+    model: Any, sample: Sequence[int], longest: int, rules: Rules, options: Options
+) -> tuple[Experiment, Engine[Any]]:
+    """An engine whose logits on `sample` are the model's own. `longest` counts a prompt and its answer together."""
     try:
         patch(twin(model))
     except NotImplementedError as error:
@@ -115,8 +119,11 @@ def choose_engine(model: Any, sample: Sequence[int], rules: Rules, options: Opti
     every_head = isinstance(options.heads, str | None) and options.heads in (None, "all")  # however many a layer has
     applied = dataclasses.replace(experiment, heads=None) if every_head else experiment
 
-    reason = "it has convolutions or recurrent layers"
-    if not mixes_tokens_elsewhere(copy.get_decoder(), len(call_layers), decoder_depth(model.config)):
+    if mixes_tokens_elsewhere(decoder_of(copy), len(call_layers), decoder_depth(model.config)):
+        reason = "it has convolutions or recurrent layers"
+    elif longest > (safe := _length_that_changes_attention(model.config.get_text_config(decoder=True))):
+        reason = f"its attention changes in a text of over {safe:,} tokens, which `max_source_tokens` allows"
+    else:
         try:
             packed = PackedModel(copy, vocabulary, rules.never)
             engine = CausalEngine(packed, call_layers, rules, applied, options.backend)
@@ -138,6 +145,14 @@ def choose_engine(model: Any, sample: Sequence[int], rules: Rules, options: Opti
     return experiment, stepwise
 
 
+def _length_that_changes_attention(config: Any) -> float:
+    """Past this, some families read a text's length and not only its tokens' positions. No short sample shows that."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":  # Phi-3
+        return rope["original_max_position_embeddings"]
+    return config.floor_scale - 1 if getattr(config, "attn_temperature_tuning", False) else math.inf  # Llama 4
+
+
 def _own_logits(model: Any, sample: Sequence[int]) -> list[Tensor]:
     """At the sample's last steps. With SDPA transformers ignores a cap on the scores, so eager attention counts too."""
     models, ids = [model], upload([sample], model.device)
@@ -155,6 +170,8 @@ def _attention_calls(model: WholeModel, sample: Sequence[int]) -> tuple[list[int
     heads: list[int] = []
 
     def note(call: AttentionCall) -> Tensor:
+        if call.query.shape[2] != len(sample) or call.key.shape[2] != len(sample):
+            raise InputError("this model attends to more than its tokens, so the sentence's keys cannot be told apart.")
         layer = getattr(call.module, "layer_idx", None)
         layers.append(layer if isinstance(layer, int) and layer >= 0 else len(layers))
         heads.append(call.query.shape[1])

@@ -50,6 +50,13 @@ def counterfactual_logits(
     for name, flags in (("attention_mask", real), ("keys", keys)):
         if flags is not None and (flags.shape != input_ids.shape or flags.dtype != torch.bool):
             raise ValueError(f"{name} must be bool {[*input_ids.shape]}, not {flags.dtype} {[*flags.shape]}")
+    if ((labels[:, :-1] == NO_LABEL) & (labels[:, 1:] != NO_LABEL)).any():
+        raise ValueError(
+            "labels must hold only the tokens to predict, with -100 after them. "
+            "A decoder-only model's prompts go in input_ids, and have no place in labels"
+        )
+    if not real.any(1).all():
+        raise ValueError("attention_mask leaves a row of input_ids with no token")
     if isinstance(kinds, str) or not kinds:
         raise ValueError(f"kinds must be a list of counterfactuals' names, not {kinds!r}")
     if seed is None:

@@ -25,6 +25,10 @@ _RECIPES = {
     "gpt_oss": {"sliding_window": 9, "num_local_experts": 2, "num_experts_per_tok": 1,
                 "rope_parameters": {"rope_type": "default", "rope_theta": 100.0}},  # sinks
     "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},  # a hybrid
+    "phi3": {"original_max_position_embeddings": 40,
+             "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}},
+    "llama4_text": {"floor_scale": 41, "no_rope_layers": [1, 0], "moe_layers": [], "intermediate_size_mlp": 48},
+    "doge": {},  # its mask is computed from the values
 }  # fmt: skip
 
 
@@ -38,6 +42,8 @@ def language_model(family):
         for name, weight in model.named_parameters():
             if name.endswith("sinks"):
                 weight.detach().normal_(3, 1)
+            elif name.endswith("self_attn.A"):  # at zero, Doge's mask would be the same for every token
+                weight.detach().normal_()
     return model
 
 

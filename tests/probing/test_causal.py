@@ -53,8 +53,9 @@ def assert_agrees(result, model, tokenizer, experiment=BOTH, keys="sentence"):
 @pytest.mark.parametrize("keys", ["sentence", "all"])
 @pytest.mark.parametrize("family", ["gpt2", "llama", "mistral", "gemma2", "gpt_oss"])
 def test_agrees_with_the_plain_loop(run, tokenizer, family, keys, caplog):
+    """The sentence is under half of this prompt, so its stored weights are worked out on its own columns."""
     model = language_model(family)
-    assert_agrees(run(model, keys=keys), model, tokenizer, keys=keys)
+    assert_agrees(run(model, keys=keys, template=f"Repeat it as it is. {TEMPLATE}"), model, tokenizer, keys=keys)
     assert "one at a time" not in caplog.text
     assert model.config._attn_implementation == "eager"
 
@@ -75,6 +76,15 @@ def test_a_model_that_ignores_positions_runs_one_step_at_a_time(run, tokenizer, 
     monkeypatch.setattr(type(model.model), "forward", lambda self, position_ids=None, **rest: forward(self, **rest))
     assert_agrees(run(model, TEXTS[:1]), model, tokenizer)
     assert "its logits would differ" in caplog.text
+
+
+@pytest.mark.parametrize("family", ["phi3", "llama4_text"])
+def test_attention_that_changes_in_a_long_text_runs_one_step_at_a_time(run, caplog, family):
+    """These two change from the 41st token on, far past the sample on which an engine is compared with the model."""
+    for limit in (36, 37):
+        run(language_model(family), TEXTS[:1], str(limit), max_source_tokens=limit, kinds="uniform")
+        assert ("one at a time" in caplog.text) == (limit + CAP - 1 > 40)
+    assert "a text of over 40 tokens" in caplog.text
 
 
 def test_sentences_that_end_early_and_end_their_prompt(run, tokenizer, monkeypatch):
@@ -167,20 +177,8 @@ def test_the_command_resumes_across_ranks_and_reports(tokenizer, tmp_path, monke
     for part in (language_model("llama"), tokenizer):
         part.save_pretrained("model")
     (tmp_path / "text").write_text("\n".join(TEXTS * 3))
-    command = [
-        r"probe",
-        r"--model",
-        r"model",
-        r"--source",
-        r"text",
-        r"--template",
-        r"Say:\n{source}",
-        r"--stop",
-        r"\n",
-        r"--max-new-tokens",
-        r"2",
-    ]
-    command += ["--batch-size", "1", "--kinds", "uniform", "--no-progress", "--out"]
+    command = ["probe", "--model", "model", "--source", "text", "--template", r"Say:\n{source}", "--stop", r"\n"]
+    command += ["--max-new-tokens", "2", "--batch-size", "1", "--kinds", "uniform", "--no-progress", "--out"]
     assert main([*command, "one"]) == 0
     printed = capsys.readouterr().out
     assert r"the prompt 'Say:\n{source}', answered up to '\n'" in printed
@@ -217,6 +215,20 @@ def test_a_model_that_is_no_plain_language_model_is_refused(run, monkeypatch):
         run(model.model)
     with attnkern.intervene(model, "uniform", "decoder"), pytest.raises(InputError, match="Remove any hooks"):
         run(model)
+
+
+def test_a_model_with_keys_of_its_own_is_refused(run):
+    model = language_model("llama")
+    model.model.layers[0].self_attn.register_forward_pre_hook(_twice_as_long, with_kwargs=True)
+    model.model.layers[0].self_attn.register_forward_hook(lambda _, __, output: (output[0].chunk(2, 1)[0], None))
+    with pytest.raises(InputError, match="more than its tokens"):
+        run(model)
+
+
+def _twice_as_long(_, arguments, keywords):
+    states, rotations = keywords["hidden_states"], keywords["position_embeddings"]
+    doubled = {"hidden_states": states.repeat(1, 2, 1), "position_embeddings": [x.repeat(1, 2, 1) for x in rotations]}
+    return arguments, {**keywords, **doubled, "attention_mask": None}
 
 
 def test_bfloat16(run, caplog):

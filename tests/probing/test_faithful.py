@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import attnkern
 from attnkern._fitting._loss import summed_loss
 from attnkern.probing import counterfactual_logits, faithfulness_loss
 from attnkern.probing._engine import PAPER_KINDS, Experiment
@@ -38,7 +39,7 @@ def assert_same(model, plain, found, expected):
 
 
 @pytest.mark.parametrize(
-    ("family", "layers", "first"), [("t5", (0, 1, 2), 0), ("marian", (0, 2), 2), ("bart", (1,), 1)]
+    ("family", "layers", "first"), [("t5", (0, 1, 2), 0), ("marian", (0, 2), 2), ("m2m_100", (1,), 1)]
 )
 def test_an_encoder_decoder(family, layers, first):
     model, (ids, mask) = translator(family), sentences(LENGTHS)
@@ -70,6 +71,19 @@ def test_a_decoder_only_model(family, left, first):
         text = [*ids[row][mask[row] == 1].tolist(), *LABELS[row, :step].tolist()]
         expected.append(last_logits(plain, text, range(first, LENGTHS[row]), Experiment((0, 1)), SEED)[0])
     assert_same(model, plain, found, expected)
+
+
+@torch.no_grad()
+def test_a_mask_that_depends_on_the_tokens_is_each_kinds_own():
+    model, (ids, _) = language_model("doge"), sentences([9])
+    _, changed = counterfactual_logits(model, ids, LABELS[:1], kinds=["uniform"], layers=0)
+    text = torch.cat([ids, LABELS[:1, :-1]], 1)
+    columns = torch.arange(text.shape[1])[None]
+    with attnkern.intervene(
+        model, attnkern.Counterfactual("uniform", queries=columns == 11, keys=columns < 9), "decoder", layers=[0]
+    ):
+        expected = model(text, use_cache=False).logits[:, -1]
+    torch.testing.assert_close(changed["uniform"][:, -1], expected, atol=2e-4, rtol=1e-4)
 
 
 def lstm():
@@ -135,6 +149,16 @@ def test_what_would_give_wrong_numbers_is_refused():
     ids, mask = sentences(LENGTHS)
     with pytest.raises(NotImplementedError, match="side by side"):
         counterfactual_logits(language_model("lfm2"), ids, LABELS, mask)
+    model = language_model("gpt2")
+    with pytest.raises(ValueError, match="prompts go in input_ids"):
+        counterfactual_logits(model, ids, LABELS.flip(1), mask)
+    with pytest.raises(ValueError, match="with no token"):
+        counterfactual_logits(model, ids, LABELS, 1 - mask)
+    model.transformer.register_forward_pre_hook(
+        lambda _, x, rest: (x, {**rest, "position_ids": None}), with_kwargs=True
+    )
+    with pytest.raises(NotImplementedError, match="its logits would differ"):
+        counterfactual_logits(model, ids, LABELS, mask)
     model = build("t5").train()
     with pytest.raises(ValueError, match=r"keys must be bool \[2, 9\]"):
         counterfactual_logits(model, ids, LABELS, keys=mask)
