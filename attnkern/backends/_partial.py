@@ -85,7 +85,9 @@ def _from_parts(call: Call, partial: Partial, backend: str, run: Run) -> list[Te
 def _part(call: Call, queries: Sequence[Tensor | None], backend: str, run: Run) -> tuple[Sequence[Tensor], Tensor]:
     """The outputs as if the allowed keys were the whole row, and their log-sum-exp, float64 `[B, H, T, 1]`."""
     output, readings = _reading.read(_readable(call), Read(), backend)
-    return _on_queries(call, queries, run) if output is None else [output], _lse(readings.rows[..., :1], readings.rows[..., 1:2])
+    return _on_queries(call, queries, run) if output is None else [output], _lse(
+        readings.rows[..., :1], readings.rows[..., 1:2]
+    )
 
 
 def _lse(row_max: Tensor, row_sum: Tensor) -> Tensor:

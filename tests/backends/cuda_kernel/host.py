@@ -34,7 +34,13 @@ def compile_for_host(*arguments):
 
 def built_once(name, build):
     """`build(path)`'s file, kept under build/ for as long as the sources stay the same. Workers of one run share it."""
-    inputs = [ROOT / "attnkern/_core/kinds.py", *ROOT.glob("csrc/*.*"), *SOURCES.glob("*.*"), *SHIM.iterdir(), Path(__file__)]
+    inputs = [
+        ROOT / "attnkern/_core/kinds.py",
+        *ROOT.glob("csrc/*.*"),
+        *SOURCES.glob("*.*"),
+        *SHIM.iterdir(),
+        Path(__file__),
+    ]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(inputs))).hexdigest()[:16]
     target = ROOT / "build" / "cuda-tests" / digest / name
     target.parent.mkdir(parents=True, exist_ok=True)
