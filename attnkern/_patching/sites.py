@@ -15,7 +15,7 @@ LISTS = (nn.ModuleList, nn.Sequential)
 Layers = Iterable[int] | slice | int | None
 
 
-class Place(NamedTuple):
+class Placement(NamedTuple):
     """Where an attention module sits. One that several layers share has a place in each. Paths are within the model."""
 
     site: str
@@ -37,7 +37,7 @@ def lineage(model: nn.Module, path: str) -> dict[str, nn.Module]:
     return found
 
 
-def select(places: Sequence[Place], site: str, layers: Layers, owner: str) -> list[nn.Module]:
+def select(places: Sequence[Placement], site: str, layers: Layers, owner: str) -> list[nn.Module]:
     """The modules at `site` in `layers`, each once and in order. `owner` names the model."""
     places = _at_site(places, site, owner)
     if layers is None or (isinstance(layers, slice) and layers == slice(None)):
@@ -58,7 +58,7 @@ def select(places: Sequence[Place], site: str, layers: Layers, owner: str) -> li
     return list(chosen)
 
 
-def _at_site(places: Sequence[Place], site: str, owner: str) -> list[Place]:
+def _at_site(places: Sequence[Placement], site: str, owner: str) -> list[Placement]:
     check_name("site", site, SITES)
     found = [place for place in places if place.site == site]
     merged = next((place for place in places if place.site == MERGED), None)
@@ -79,7 +79,7 @@ def _at_site(places: Sequence[Place], site: str, owner: str) -> list[Place]:
     return found
 
 
-def _check_one_stack(places: Sequence[Place], site: str, owner: str) -> None:
+def _check_one_stack(places: Sequence[Placement], site: str, owner: str) -> None:
     stacks = list(dict.fromkeys(place.stack for place in places if place.stack))
     # A list that holds a stack and some more layers is no second tower.
     stacks = [stack for stack in stacks if not any(other.startswith(f"{stack}.") for other in stacks)]
@@ -90,7 +90,7 @@ def _check_one_stack(places: Sequence[Place], site: str, owner: str) -> None:
         )
 
 
-def _by_layer(places: Sequence[Place]) -> list[list[nn.Module]]:
+def _by_layer(places: Sequence[Placement]) -> list[list[nn.Module]]:
     """The modules of each layer. A hybrid model has layers with none."""
     if layered := [place for place in places if place.layer is not None]:
         places = layered

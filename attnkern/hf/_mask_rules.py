@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import masking_utils
 
 
-class MaskRule(NamedTuple):
+class VisibleKeys(NamedTuple):
     """Query `q` sees the keys from `q - left` to `q + right` that are in its own sentence. `None` is no limit."""
 
     left: int | None = None
@@ -30,24 +30,24 @@ _PACKED = _code_of("packed_sequence_mask_function", None)
 _BY_POSITION = _code_of("remap_positions_for_packed_sequence", None, None)
 
 
-def recognise(function: Callable[..., Any]) -> MaskRule | None:
+def recognise(function: Callable[..., Any]) -> VisibleKeys | None:
     if function is masking_utils.causal_mask_function:
-        return MaskRule(right=0)
+        return VisibleKeys(right=0)
     if function is masking_utils.bidirectional_mask_function:
-        return MaskRule()
+        return VisibleKeys()
     if torch.compiler.is_compiling():  # which cannot look into a closure
         return None
     code, held = getattr(function, "__code__", False), _closure(function)
     if code is _WINDOW:
-        return MaskRule(left=held["sliding_window"] - 1)
+        return VisibleKeys(left=held["sliding_window"] - 1)
     if code is _TWO_SIDED_WINDOW:
-        return MaskRule(held["sliding_window"], held["sliding_window"])
+        return VisibleKeys(held["sliding_window"], held["sliding_window"])
     if code is _ALL_OF and len(held["mask_functions"]) == 2:
         return _both(*held["mask_functions"])
     return None
 
 
-def _both(first: Callable[..., Any], second: Callable[..., Any]) -> MaskRule | None:
+def _both(first: Callable[..., Any], second: Callable[..., Any]) -> VisibleKeys | None:
     if getattr(second, "__code__", False) is _PACKED:
         # Within one sentence, two tokens' position ids are as far apart as their columns.
         if getattr(first, "__code__", False) is _BY_POSITION:
@@ -59,7 +59,7 @@ def _both(first: Callable[..., Any], second: Callable[..., Any]) -> MaskRule | N
     one, other = recognise(first), recognise(second)
     if one is None or other is None or one.sentences is not None or other.sentences is not None:
         return None
-    return MaskRule(_nearer(one.left, other.left), _nearer(one.right, other.right))
+    return VisibleKeys(_nearer(one.left, other.left), _nearer(one.right, other.right))
 
 
 def _nearer(*limits: int | None) -> int | None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import masking_utils
 
 from attnkern.hf import _families
-from attnkern.hf._mask_rules import MaskRule, recognise
+from attnkern.hf._mask_rules import VisibleKeys, recognise
 
 
 class CompactMask(NamedTuple):
@@ -63,7 +63,7 @@ def build(**request: Any) -> CompactMask | Tensor | None:
     return mask._replace(attn_mask=padding[:, None, None, first_key : first_key + seqlen_k].bool())
 
 
-def _place(rule: MaskRule, shift: int | Tensor, seqlen_q: int, seqlen_k: int) -> CompactMask | None:
+def _place(rule: VisibleKeys, shift: int | Tensor, seqlen_q: int, seqlen_k: int) -> CompactMask | None:
     """`rule` for a call whose first query is its key number `shift`, or None if the kernels have no words for that."""
     left, right, sentences = rule
     if left is None and right is None and sentences is None:

@@ -7,7 +7,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from attnkern.hf import _families, _keywords, _sites
-from attnkern.nn import _patch as torch_layers
+from attnkern.nn import torch_layers
 
 
 def patch(model: nn.Module) -> None:

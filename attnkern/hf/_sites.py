@@ -9,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from attnkern._patching import sites as _layers
-from attnkern._patching.sites import LISTS, MERGED, Place
+from attnkern._patching.sites import LISTS, MERGED, Placement
 from attnkern.hf import _source
 from attnkern.hf._families import IMPLEMENTATION, INTERFACE
 
@@ -34,7 +34,7 @@ def sites(model: nn.Module) -> list[tuple[str, nn.Module]]:
     return list(dict.fromkeys((place.site, place.module) for place in places(model)))
 
 
-def places(model: nn.Module) -> list[Place]:
+def places(model: nn.Module) -> list[Placement]:
     """In order. `layer_idx` is no guide: most encoders leave it unset."""
     found = []
     for path, module in model.named_modules(remove_duplicate=False):
@@ -51,12 +51,12 @@ def places(model: nn.Module) -> list[Place]:
     ]
 
 
-def _place(line: list[tuple[str, nn.Module]]) -> Place:
+def _place(line: list[tuple[str, nn.Module]]) -> Placement:
     """`line` holds (path, module) from a model down to one of its attention modules."""
     path, module = line[-1]
     lists = [index for index, (_, x) in enumerate(line) if isinstance(x, LISTS)]
     if not lists:
-        return Place(_site(line), module, path, None, None)
+        return Placement(_site(line), module, path, None, None)
     (stack, entries), (_, owner) = line[lists[0]], line[lists[0] - 1]
     assert isinstance(entries, LISTS)
     number = list(entries._modules).index(_name(line[lists[0] + 1][0]))
@@ -64,7 +64,7 @@ def _place(line: list[tuple[str, nn.Module]]) -> Place:
     depth = getattr(getattr(module, "config", None), "num_hidden_layers", None)
     if not (isinstance(depth, int) and depth > len(entries) and _source.is_indexed_only(owner, _name(stack))):
         depth = len(entries)
-    return Place(_site(line), module, path, line[lists[-1] + 1][0], stack, number, depth, depth > len(entries))
+    return Placement(_site(line), module, path, line[lists[-1] + 1][0], stack, number, depth, depth > len(entries))
 
 
 def _site(line: list[tuple[str, nn.Module]]) -> str:

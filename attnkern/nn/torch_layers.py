@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from attnkern._patching import sites
-from attnkern._patching.sites import LISTS, Place
+from attnkern._patching.sites import LISTS, Placement
 from attnkern.nn._multihead import MultiheadAttention, block_fast_path
 
 
@@ -49,7 +49,7 @@ def _convert(module: nn.Module) -> None:
     block_fast_path(module)
 
 
-def places(model: nn.Module) -> list[Place]:
+def places(model: nn.Module) -> list[Placement]:
     """One for each attention of torch's Transformer layers, in order."""
     found = []
     for path, layer in model.named_modules(remove_duplicate=False):
@@ -64,7 +64,7 @@ def places(model: nn.Module) -> list[Place]:
             modules = [x for x in part.modules() if isinstance(x, nn.MultiheadAttention)]
             if not modules:
                 raise ValueError(f"the {site} attention of {path or 'the model'} is not a MultiheadAttention")
-            found += [Place(site, module, path, path, _stack(model, path)) for module in modules]
+            found += [Placement(site, module, path, path, _stack(model, path)) for module in modules]
     return found
 
 
