@@ -15,7 +15,7 @@ from bench._work import Inputs
 
 Run = Callable[[], Sequence[Tensor]]
 
-SEVEN = KINDS[1:]
+SEVEN = KINDS[1:8]  # the kinds that have an eager form here
 # An operator alone acts on the scores. "seven" is counterfactuals() with every kind.
 MODES = ("plain", *OPS, *(f"{op}-weights" for op in OPS), *SEVEN, "seven")
 HALF = slice(0, None, 2)
