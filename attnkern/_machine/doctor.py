@@ -3,6 +3,7 @@
 import functools
 import platform
 from importlib import metadata
+from typing import Any
 
 import torch
 
@@ -44,10 +45,10 @@ def environment() -> dict[str, str]:
 
 def _instruction_set() -> str:
     try:
-        from attnkern.backends import _cpu
+        cpu: Any = select.load("cpu")
     except (ImportError, ValueError):  # the cpu backend's own line gives the reason
         return "unknown"
-    return f"{_cpu.instruction_set()} (this CPU runs {', '.join(_cpu.instruction_sets())})"
+    return f"{cpu.instruction_set()} (this CPU runs {', '.join(cpu.instruction_sets())})"
 
 
 def _cards() -> str:

@@ -9,7 +9,7 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,9 +20,6 @@ from attnkern._studies.runs import write_text
 from attnkern.backends import plan, select
 from attnkern.backends import tuned as _tuned
 from attnkern.backends.tuned import Size
-
-if TYPE_CHECKING:  # importing it needs triton
-    from attnkern.backends._triton._tiles import Tiles
 
 # A challenger wins if it takes at most this share of the time, so that noise does not make a winner.
 TILE_MARGIN, CUDA_MARGIN = 0.97, 0.9
@@ -44,7 +41,7 @@ class Entry(NamedTuple):
     trial: Trial
     kernel: str
     key: str
-    tiles: "Tiles"
+    tiles: Any  # the triton backend's record of sizes, warps and stages
 
 
 def tune(
@@ -90,15 +87,12 @@ def tune(
 
 def _entries(trial: Trial, device: torch.device) -> Iterator[list[Entry]]:
     """For each kernel, the table's tiles and then their neighbours."""
-    from attnkern.backends._triton import _device, _spec, _tiles
-
+    triton: Any = select.load("triton")
     inputs = trial._replace(batch=2).inputs(device)
     call = trial._replace(batch=2).call(inputs)
     for kernel in ("forward",) if trial.rows == 1 else ("forward", "queries", "keys"):
-        work = _spec.classify(call, kernel, None if kernel == "forward" else inputs["grad"])
-        default = _tiles.from_table(kernel, _device.capability(device), work)
-        key = _tuned.tiles_key(kernel, work)
-        yield [Entry(trial, kernel, key, tiles) for tiles in (default, *_tiles.neighbours(default))]
+        key, choices = triton.tiles_to_try(call, kernel, None if kernel == "forward" else inputs["grad"])
+        yield [Entry(trial, kernel, key, tiles) for tiles in choices]
 
 
 def _tune_tiles(

@@ -5,20 +5,34 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from attnkern._core.call import Call
+from attnkern._core.call import UNLIMITED, Call
 from attnkern._core.tf32 import allows_tf32
+from attnkern.backends._triton import _device, _spec, _tiles
 from attnkern.backends._triton._backward import Backward
 from attnkern.backends._triton._device import refusal
 from attnkern.backends._triton._forward import STATS, Forward
+from attnkern.backends._triton._tiles import Tiles
+from attnkern.backends.tuned import tiles_key
 
-__all__ = ["JOINT_BACKWARD", "STATS", "prepare_backward", "prepare_forward", "refusal"]
+__all__ = ["JOINT_BACKWARD", "STATS", "prepare_backward", "prepare_forward", "refusal", "tiles_to_try"]
 
 JOINT_BACKWARD = False
 
 
 def _prepare(launches: Callable[..., Callable[..., None]], call: Call, *others: Any) -> Callable[..., None]:
     """torch's switch for TF32 is no part of a signature, so a float32 pass is prepared for each of its settings."""
+    lacking = {
+        "a window": call.left != UNLIMITED or call.right > 0,
+        "packed sentences": call.first_keys is not None,
+        "softcap": call.softcap > 0,
+        "a counterfactual on some keys": call.key_mask is not None,
+        "a GroupMap": call.key_groups is not None,
+    }
+    for name, used in lacking.items():
+        if used:
+            raise NotImplementedError(f"the triton backend does not serve {name}; pass backend='reference'")
     if call.query.dtype != torch.float32:
         return launches(call, *others)
     prepared: dict[bool, Callable[..., None]] = {}
@@ -34,3 +48,17 @@ def _prepare(launches: Callable[..., Callable[..., None]], call: Call, *others: 
 
 prepare_forward = functools.partial(_prepare, Forward)
 prepare_backward = functools.partial(_prepare, Backward)
+
+
+def prepare_read(*arguments: Any) -> Callable[..., None]:
+    raise NotImplementedError("the triton backend does not serve statistics or sinks; pass backend='reference'")
+
+
+prepare_read_backward = prepare_read
+
+
+def tiles_to_try(call: Call, kernel: str, grad: Tensor | None) -> tuple[str, list[Tiles]]:
+    """For `attnkern tune`: the key of the call's class, and the table's tiles followed by their neighbours."""
+    work = _spec.classify(call, kernel, grad)
+    default = _tiles.from_table(kernel, _device.capability(call.query.device), work)
+    return tiles_key(kernel, work), [default, *_tiles.neighbours(default)]

@@ -31,7 +31,7 @@ class Slot(NamedTuple):
     heads: HeadSet
 
 
-class Place(NamedTuple):
+class Assignment(NamedTuple):
     """The part of each output that a program works on."""
 
     batch: tl.tensor
@@ -53,7 +53,7 @@ class Wanted(NamedTuple):
 
 
 @triton.jit
-def _place(x: Inputs, program: tl.tensor, spec: tl.constexpr) -> Place:
+def _place(x: Inputs, program: tl.tensor, spec: tl.constexpr) -> Assignment:
     """One sentence's heads run together, since they share its map. Late rows go first: causal ones take longest.
 
     A packed tile holds all the query heads of one key head, row by row, so that they load its keys and values once.
@@ -71,7 +71,7 @@ def _place(x: Inputs, program: tl.tensor, spec: tl.constexpr) -> Place:
         head = head * packing + lines % packing
     first_row, end_row = x.first_row + first // packing, x.first_row + tl.cdiv(first + spec.block_m, packing)
     columns = chunk_columns(chunk, spec.value_dim, spec.value_chunk)
-    return Place(batch, head, key_head, x.first_row + lines // packing, first_row, end_row, chunk, columns)
+    return Assignment(batch, head, key_head, x.first_row + lines // packing, first_row, end_row, chunk, columns)
 
 
 @triton.jit
@@ -88,7 +88,7 @@ def _wanted(slots: "tuple[Slot, ...]", head: tl.tensor, needs: tl.constexpr) -> 
 
 
 @triton.jit
-def _open_table(targets: View | None, x: Inputs, place: Place, spec: tl.constexpr) -> Matrix:
+def _open_table(targets: View | None, x: Inputs, place: Assignment, spec: tl.constexpr) -> Matrix:
     """Heads are packed only if they share their table."""
     return locate_table(targets, x, place.batch, place.key_head * x.group if spec.packed else place.head)
 
@@ -201,7 +201,7 @@ def _emit(
     stats: Stats,
     slots: "tuple[Slot, ...]",
     at: Head,
-    place: Place,
+    place: Assignment,
     spec: tl.constexpr,
     needs: tl.constexpr,
 ) -> None:
@@ -215,7 +215,7 @@ def _emit(
 
 @triton.jit
 def _write(
-    slot: Slot, wanted: tl.tensor, output: tl.tensor, stats: Stats, at: Head, place: Place, spec: tl.constexpr
+    slot: Slot, wanted: tl.tensor, output: tl.tensor, stats: Stats, at: Head, place: Assignment, spec: tl.constexpr
 ) -> None:
     end_row = tl.where(wanted, at.end_row, 0)
     if slot.output is not None:

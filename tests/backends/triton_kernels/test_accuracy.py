@@ -6,6 +6,9 @@ import pytest
 import torch
 
 import attnkern
+from attnkern.backends import plan
+from attnkern.backends._triton import _spec
+from attnkern.backends.accuracy import violation
 from tests.cases import DIFFERENTIABLE, MODES, Case, check, random_case
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -95,14 +98,16 @@ def test_tf32_keeps_a_nan_with_every_bit_set(device, matmul):
     assert output[0, 0].isnan().tolist() == [[column == 2 for column in range(16)]] * 4
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the case is marginal, and holds for the emulated tensor cores")
-def test_three_tf32_products_are_not_used_because_they_break_the_rule(monkeypatch):
-    from attnkern.backends import plan
-    from attnkern.backends._triton import _spec
+def test_three_tf32_products_are_not_used_because_they_break_the_rule(device, monkeypatch):
+    """They keep 22 of a factor's 24 bits. These keys differ in the last bit, and float32 has their scores exactly."""
+    query = torch.ones(1, 1, 1, 1, device=device)
+    key, value = torch.tensor([[2**23 + 4095.0, 2**23 + 4094.0], [1.0, -1.0]], device=device).view(2, 1, 1, 2, 1)
 
-    case = random_case(30, longest=60, widths=(16, 31, 64, 128))
-    check(case, "triton")
+    def output(backend, dtype=torch.float32):
+        return attnkern.attention(*(x.to(dtype) for x in (query, key, value)), scale=2.0**-13, backend=backend)
+
+    references = output("reference"), output("reference", torch.float64)
+    assert violation(output("triton"), *references, terms=1.0) is None
     plan.forget()
     monkeypatch.setattr(_spec, "_arithmetic", lambda dtype: "tf32x3")
-    with pytest.raises(AssertionError, match="value: the error is"):
-        check(case, "triton")
+    assert "the error is" in violation(output("triton"), *references, terms=1.0)
