@@ -48,4 +48,4 @@ def test_the_studies_run_on_plain_text_and_the_rest_names_its_library(tmp_path):
     assert "Run: pip install babel" in done.stderr
     assert "Parquet needs the pyarrow package" in done.stderr
     assert "zstd needs the pyarrow package" in done.stderr
-    assert "`max_distance` needs the rapidfuzz package" in done.stderr
+    assert "--max-distance needs the rapidfuzz package" in done.stderr
