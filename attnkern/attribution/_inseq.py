@@ -1,4 +1,14 @@
-"""The Inseq engine: any of Inseq's methods, one pair at a time, on a twin of the teacher."""
+"""The Inseq engine: any of Inseq's methods, one pair at a time, on a twin of the teacher.
+
+The twin shares the teacher's weights, so none of Inseq's hooks reach the caller's model. These faults of Inseq 0.7.1
+are worked around:
+
+- It scales Marian's target embeddings twice, and takes them from the source's table.
+- It drops the output scaling of a T5 whose output layer is not tied.
+- Its `value_zeroing` fails on layers that return a bare tensor.
+- Its `layer_integrated_gradients` and `layer_deeplift` never run the baseline, and give zeros.
+- It cuts long sources, and drops tokens that read `<pad>`.
+"""
 
 import contextlib
 import inspect

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from attnkern._core.interventions import Counterfactual
 from attnkern._studies.causal.decoder import CausalCache, CausalDecoder
-from attnkern._studies.causal.forward import MaskRule, PackedModel, rule_of
+from attnkern._studies.causal.forward import PackedModel, PositionRule, rule_of
 from attnkern._studies.routing import AttentionCall
 from attnkern._studies.seq2seq.packing import Packing, by_head, length_mask
 from attnkern._studies.seq2seq.rules import Rules
@@ -117,7 +117,7 @@ class _ChangedPass:
             self._buffers[number] = keys, _padded([cache.values[number] for cache in self._caches], columns)
         return self._buffers[number]
 
-    def _mask(self, rule: MaskRule) -> Tensor:
+    def _mask(self, rule: PositionRule) -> Tensor:
         device = self._positions.device
         earlier = torch.arange(self._originals, device=device) < self._positions[:, None, :, None]
         same = torch.eye(self._steps, dtype=torch.bool, device=device).expand(len(earlier), 1, -1, -1)
@@ -157,7 +157,11 @@ def _applied_weights(
     if 2 * len(columns) > k.shape[2]:
         return attention_weights(q, k, mask, counterfactual=kind, **options)
     weights = attention_weights(q, k, mask, **options)
-    narrow = {**options, "sinks": None, "counterfactual": dataclasses.replace(kind, keys=kind.keys[:, columns])}
+    narrow: dict[str, Any] = {
+        **options,
+        "sinks": None,
+        "counterfactual": dataclasses.replace(kind, keys=kind.keys[:, columns]),
+    }
     total = weights[..., columns].sum(-1, keepdim=True)
     weights[..., columns] = total * attention_weights(q, k[:, :, columns], mask[..., columns], **narrow)
     return weights

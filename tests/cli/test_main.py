@@ -42,7 +42,7 @@ def test_the_options_are_the_keywords_of_the_function():
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["--source", "missing.txt"], "cannot read missing.txt"), (["--target-lang", "ro"], "--function-words")],
+    [(["--source", "missing.txt"], "cannot read missing.txt"), (["--permutations", "0"], "--permutations")],
 )
 def test_bad_input_gives_one_line(arguments, message, capsys):
     assert main(["probe", *arguments]) == 1

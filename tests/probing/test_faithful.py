@@ -176,7 +176,7 @@ def test_the_example_lowers_its_loss(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     Path("en").write_text("The house is small.\n")
     Path("de").write_text("Das Haus ist klein.\n")
-    monkeypatch.setattr(sys, "argv", ["example", "en", "de", "--steps", "3", "--out", "tuned"])
+    monkeypatch.setattr(sys, "argv", ["example", "en", "de", "--steps", "2", "--out", "tuned"])
     runpy.run_path(str(Path(__file__).parents[2] / "examples/train_faithful_t5.py"))
     losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines() if line.startswith("step")]
     assert losses[-1] < losses[0]

@@ -1,19 +1,22 @@
 """Ranks, and runs that an earlier version stored."""
 
 import json
+import runpy
 import shutil
 from pathlib import Path
 
 import pytest
 
+from attnkern._core import interventions
 from attnkern._core.errors import InputError
-from attnkern.probing import _options, probe
+from attnkern.probing import _engine, _options, probe
 from attnkern.probing._prober import Prober
 from tests.probing.translators import fixed_t5
 
 # 20 lines: three windows at a batch size of 1.
 LINES = [" ".join(["a", "cat", "sat", "on", "my", "mat"][n % 4 : 2 + n % 5]) for n in range(20)]
 FILES = ("tokens.jsonl", "skipped.jsonl", "summary.json", "report.html", "run.json")
+OLD_RUN = Path(__file__).with_name("unfinished_0.1.0")
 
 
 @pytest.fixture
@@ -91,9 +94,19 @@ def test_a_folder_that_is_emptied_during_the_run_is_an_error(run, tmp_path, monk
         run("run", kinds="uniform")
 
 
-def test_a_run_that_version_0_1_0_left_unfinished_resumes(run, windows, tmp_path, monkeypatch):
-    monkeypatch.setattr(_options, "COUNTERFACTUALS", (*_options.COUNTERFACTUALS, "a_later_kind"))
-    folder = shutil.copytree(Path(__file__).with_name("unfinished_0.1.0"), tmp_path / "old")
+def test_a_new_kind_can_be_asked_for_but_does_not_join_the_default(monkeypatch):
+    """A run stores its kinds, so a default that grew would stop every older run from resuming."""
+    stored = json.loads((OLD_RUN / "run.json").read_text())["settings"]["kinds"]
+    monkeypatch.setattr(interventions, "COUNTERFACTUALS", (*interventions.COUNTERFACTUALS, "a_later_kind"))
+    engine = runpy.run_path(_engine.__file__)  # as they would be imported beside the longer table
+    options = runpy.run_path(_options.__file__)
+    assert list(engine["PAPER_KINDS"]) == stored
+    assert [list(options["select_kinds"](default)) for default in (None, "all")] == [stored, stored]
+    assert options["select_kinds"]("a_later_kind,uniform") == ("uniform", "a_later_kind")
+
+
+def test_a_run_that_version_0_1_0_left_unfinished_resumes(run, windows, tmp_path):
+    folder = shutil.copytree(OLD_RUN, tmp_path / "old")
     before = (folder / "tokens.jsonl").read_bytes()
     resumed = run("old")
     assert windows == [9, 17]

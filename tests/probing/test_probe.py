@@ -1,3 +1,4 @@
+import csv
 import gc
 import json
 import shutil
@@ -9,9 +10,9 @@ import transformers as tf
 from safetensors.torch import load_file, save_file
 
 from attnkern._core.errors import InputError
-from attnkern._core.interventions import COUNTERFACTUALS
 from attnkern._studies.loading import load_model
 from attnkern.probing import probe
+from attnkern.probing._engine import PAPER_KINDS
 from attnkern.probing._prober import Prober
 from tests.models import SEQ2SEQ, build
 from tests.probing.translators import SENTENCES, save_marian
@@ -40,7 +41,7 @@ def test_the_stored_files(run, tmp_path):
     assert records == list(result.sentences())
     assert [(record["line"], record["source"]) for record in records] == [(n, lines[n - 1]) for n in (1, 4, 6)]
     for record in records:
-        assert tuple(record["preserved"]) == COUNTERFACTUALS
+        assert tuple(record["preserved"]) == PAPER_KINDS
         columns = [record[name] for name in ("token_ids", "tokens", "pieces", "words", "classes", "forced")]
         assert len({len(column) for column in (*columns, *record["preserved"].values())}) == 1
 
@@ -57,6 +58,23 @@ def test_the_stored_files(run, tmp_path):
 def test_some_kinds_give_their_own_rows_and_no_aggregate(run):
     whole, part = (run(out=name, kinds=name).summary["tokens"]["preserved"] for name in ("all", "only_max,uniform"))
     assert part == {kind: whole[kind] for kind in ("uniform", "only_max")}
+
+
+def test_a_language_with_no_word_list_gets_the_overall_rates(run, tmp_path):
+    result, listed = run(target_lang="ro"), run(out="listed")
+    rates = {kind: counts["all"] for kind, counts in listed.summary["tokens"]["preserved"].items()}
+    assert result.summary["tokens"]["preserved"] == {
+        k: {"function": 0, "content": 0, "all": n} for k, n in rates.items()
+    }
+    for text in (str(result), (result.folder / "report.html").read_text("utf-8")):
+        assert "Give --function-words FILE" in text
+    with (result.folder / "tables/preservation.csv").open(encoding="utf-8-sig") as file:
+        assert {row["class"] for row in csv.DictReader(file)} == {"all"}
+
+    (tmp_path / "words").write_text("# Romanian\nși\n")
+    supplied = run(out="supplied", target_lang="ro", function_words=tmp_path / "words")
+    assert supplied.summary["tokens"]["counted"]["content"] > 0
+    assert "--function-words" not in str(supplied)
 
 
 @pytest.mark.parametrize("batch_size", [1, 2])
@@ -86,6 +104,11 @@ def test_an_interrupted_run_resumes_to_the_same_files(run, tmp_path, monkeypatch
     assert [record | rounded for record in result.sentences()] == [record | rounded for record in expected.sentences()]
 
 
+@pytest.fixture(scope="module")
+def finished(folder, tmp_path_factory):
+    return probe(folder, SENTENCES[:4], out=tmp_path_factory.mktemp("run"), target_lang="en", progress=False).folder
+
+
 @pytest.mark.parametrize(
     ("change", "named"),
     [
@@ -97,12 +120,13 @@ def test_an_interrupted_run_resumes_to_the_same_files(run, tmp_path, monkeypatch
         ({"sweep": "layers"}, "sweep"),
         ({"reference": SENTENCES[:4], "truncate": True}, "truncate, reference"),
         ({"prefix": "a "}, "prefix"),
+        ({"keys": "sentence"}, "keys"),
         ({"max_new_tokens": 3}, "decoding"),
         ({"target_lang": "fr"}, "target_lang, function_words"),
     ],
 )
-def test_a_different_run_is_not_overwritten_unasked(run, change, named):
-    path = run().folder / "tokens.jsonl"
+def test_a_different_run_is_not_overwritten_unasked(run, finished, tmp_path, change, named):
+    path = shutil.copytree(finished, tmp_path / "run") / "tokens.jsonl"
     before = path.read_bytes()
     with pytest.raises(InputError, match=f"differs in {named}\\."):
         run(**change)
@@ -126,6 +150,7 @@ def test_a_loaded_model_is_left_as_it_was_and_known_by_its_weights(run, folder):
 def test_memory_does_not_grow_with_the_corpus(run, folder):
     model, tokenizer = tf.AutoModelForSeq2SeqLM.from_pretrained(folder), tf.AutoTokenizer.from_pretrained(folder)
     options = {"model": model, "tokenizer": tokenizer, "max_new_tokens": 1, "layers": "last", "batch_size": 16}
+    options["kinds"] = "uniform"
 
     def peak(count):
         gc.collect()
@@ -178,10 +203,13 @@ def test_tied_weights_are_not_missing_and_half_precision_is_widened(family, tmp_
 
 
 def test_bad_models(run, folder, tmp_path):
-    for family, message in (("gpt2", "'gpt2' model"), ("t5", "tokenizer"), ("bart", "tokenizer")):
+    for family in ("gpt2", "t5", "bart"):
         build(family).save_pretrained(tmp_path / family)
-        with pytest.raises(InputError, match=message):
+        with pytest.raises(InputError, match="tokenizer"):
             run(model=tmp_path / family)
+    tf.PegasusConfig().save_pretrained(tmp_path / "other")
+    with pytest.raises(InputError, match="'pegasus' model"):
+        run(model=tmp_path / "other")
     with pytest.raises(InputError, match="but the model has only 48"):
         run(model=tmp_path / "t5", tokenizer=folder)
 

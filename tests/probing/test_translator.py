@@ -6,9 +6,8 @@ import pytest
 import torch
 
 from attnkern._core.errors import InputError
-from attnkern._core.interventions import COUNTERFACTUALS
 from attnkern.probing import probe
-from attnkern.probing._engine import sentence_seed
+from attnkern.probing._engine import PAPER_KINDS, sentence_seed
 from tests.probing.stepwise import assert_record, changed_weights, judged
 from tests.test_docs import run_examples
 
@@ -33,7 +32,7 @@ def one_at_a_time(model, source, steps):
     while tokens[-1] != model.end and len(tokens) <= steps:
         query, hidden, state = model.advance(torch.tensor(tokens[-1:]), contexts[:1], state)
         scores = query @ keys[0].T
-        changed = [changed_weights(kind, scores, sentence_seed(0, source)) for kind in COUNTERFACTUALS]
+        changed = [changed_weights(kind, scores, sentence_seed(0, source)) for kind in PAPER_KINDS]
         attention.append(torch.cat([scores.softmax(-1), *changed]))
         contexts = attention[-1] @ values[0]
         logits.append(model.predict(hidden.expand(len(contexts), -1), contexts))

@@ -106,7 +106,7 @@ def test_ten_thousand_sentences_are_all_in_reach_of_a_small_document(visit, tmp_
     first = sentence()
     # The tables are beside the point here, and counting is most of the work.
     summary = json.loads(report(probe_folder(tmp_path, [first])).with_name("summary.json").read_bytes())
-    monkeypatch.setattr("attnkern.report._probe.read", lambda folder, manifest: summary)
+    monkeypatch.setattr("attnkern.report.for_probe.read", lambda folder, manifest: summary)
     records = (sentence(line, "Die Tür") if line == 7777 else {**first, "line": line} for line in range(1, 10_001))
     page = visit(probe_folder(tmp_path, records))
     expect(page.locator("#count")).to_have_text("1–12 of 10,000")

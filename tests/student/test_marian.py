@@ -32,7 +32,7 @@ def test_a_trimmed_vocabulary_keeps_what_the_data_uses():
 def test_a_padded_batch_trains_what_the_model_computes_for_each_pair_alone(site):
     model, lessons = student(site)
     with learning(model) as learner:
-        states, labels, weight, _ = learner.eval()(**lessons.batch([0, 1]))
+        states, labels, weight, *_ = learner.eval()(**lessons.batch([0, 1]))
     alone = [
         model(input_ids=source[None], labels=target[None], attribution=[map_]).logits[0]
         for source, target, map_ in zip(lessons.sources, lessons.targets, lessons.maps, strict=True)

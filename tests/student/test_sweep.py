@@ -67,13 +67,16 @@ def statuses(result):
 
 @pytest.mark.slow
 def test_all_methods_operators_and_sites_end_to_end(study, tmp_path, capsys):
-    path = study({"method": METHODS, "op": OPS, "site": SITES}, {"method": ["diagonal", "random", "generated"]})
+    """A method only decides the maps, so one method can stand for all under the other operators and sites."""
+    methods = [*METHODS, "diagonal", "random", "generated"]
+    path = study({"method": methods}, {"method": "saliency", "op": OPS, "site": SITES})
     out = tmp_path / "out"
     assert main(["sweep", str(path), f"--out={out}", "--no-progress"]) == 0
     with (out / "results.csv").open(encoding="utf-8-sig") as file:
         rows = {(row["method"], row["op"], row["site"]): row for row in csv.DictReader(file)}
-    assert len(rows) == 68
-    assert {rows[cell]["uses_reference"] for cell in itertools.product(METHODS, OPS, SITES)} == {"yes"}
+    cells = {*itertools.product(METHODS, ["multiply"], ["encoder"]), *itertools.product(["saliency"], OPS, SITES)}
+    assert len(rows) == len(cells) + 4  # the controls and the baseline
+    assert {rows[cell]["uses_reference"] for cell in cells} == {"yes"}
     assert [rows[name, "multiply", "encoder"]["uses_reference"] for name in ("diagonal", "generated")] == [
         "length",
         "no",
@@ -86,7 +89,7 @@ def test_all_methods_operators_and_sites_end_to_end(study, tmp_path, capsys):
     assert all(0 < cell["chrf_p"] <= 1 for cell in task["cells"] if cell["method"] != "none")
     students = {path.parent.name: path.read_bytes() for path in out.glob("en-de/students/*/model.safetensors")}
     del students["generated.multiply.encoder.seed-0"]  # this teacher's translations are the references
-    assert len(set(students.values())) == 67
+    assert len(set(students.values())) == len(rows) - 1
     assert "input_x_gradient+layer_gradient_x_activation+saliency" in {x.name for x in out.glob("en-de/maps/test/*")}
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attnkern._studies.causal.forward import MaskRule, PackedModel, rule_of
+from attnkern._studies.causal.forward import PackedModel, PositionRule, rule_of
 from attnkern._studies.routing import AttentionCall
 from attnkern._studies.seq2seq.packing import Packing, by_head
 from attnkern._studies.tokens import common_start
@@ -76,7 +76,7 @@ class CausalDecoder:
         width = max(self._lengths[:rows])
 
         @functools.cache
-        def mask(rule: MaskRule) -> Tensor:
+        def mask(rule: PositionRule) -> Tensor:
             return rule.allowed(grid, width)
 
         def attend(number: int, call: AttentionCall) -> Tensor:

@@ -20,7 +20,7 @@ from attnkern._studies.twins import configs
 PackedAttend = Callable[[int, AttentionCall], Tensor]
 
 
-class MaskRule:
+class PositionRule:
     """Stands in for a mask. It holds the model's own rule of which positions a position may see."""
 
     def __init__(self, mask_function: Any = masking_utils.causal_mask_function, use_vmap: bool = False, **_: Any):
@@ -35,11 +35,11 @@ class MaskRule:
         return self._function(zero, zero, rows, columns[None, None, None]) & (columns <= rows)
 
 
-_CAUSAL = MaskRule()
+_CAUSAL = PositionRule()
 
 
-def rule_of(call: AttentionCall) -> MaskRule:
-    if call.bias is not None or not isinstance(call.mask, MaskRule | None):
+def rule_of(call: AttentionCall) -> PositionRule:
+    if call.bias is not None or not isinstance(call.mask, PositionRule | None):
         raise NotImplementedError("it adds a term of its own to the scores")
     return call.mask or _CAUSAL
 
@@ -56,7 +56,7 @@ class PackedModel(TokenChooser):
     def states(self, ids: Tensor, positions: Tensor, attend: PackedAttend) -> Tensor:
         """The last layer's output `[N, width]`, for tokens `[N]` at `positions` `[N]`."""
         numbers = itertools.count()
-        with routed(self._configs, lambda call: attend(next(numbers), call)[:, :, None], MaskRule):
+        with routed(self._configs, lambda call: attend(next(numbers), call)[:, :, None], PositionRule):
             output = self._decoder(
                 input_ids=ids[:, None],
                 position_ids=positions[:, None],
