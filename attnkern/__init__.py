@@ -10,6 +10,7 @@ from attnkern._core.version import VERSION
 
 __version__ = VERSION
 __all__ = [
+    "AttentionLog",
     "AttentionStats",
     "Compose",
     "Counterfactual",
@@ -24,9 +25,13 @@ __all__ = [
     "knockout",
     "nn",
     "patch",
+    "record",
+    "token_flags",
+    "token_labels",
 ]
 
 _HOMES = {
+    "AttentionLog": "_models",
     "AttentionStats": "_core.stats",
     "Compose": "_core.interventions",
     "Counterfactual": "_core.interventions",
@@ -40,6 +45,9 @@ _HOMES = {
     "intervene": "_models",
     "knockout": "_core.group_edits",
     "patch": "_models",
+    "record": "_models",
+    "token_flags": "_models",
+    "token_labels": "_models",
 }
 _SUBMODULES = ("attribution", "backends", "corpus", "functional", "hf", "nn", "probing", "report", "student")
 
@@ -49,7 +57,7 @@ if TYPE_CHECKING:
     from attnkern._core.group_edits import emphasize, knockout
     from attnkern._core.interventions import Compose, Counterfactual, GroupMap
     from attnkern._core.stats import AttentionStats
-    from attnkern._models import inject, intervene, patch
+    from attnkern._models import AttentionLog, inject, intervene, patch, record, token_flags, token_labels
     from attnkern.functional import attention, attention_stats, attention_weights, counterfactuals
 else:
 

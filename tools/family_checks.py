@@ -16,11 +16,15 @@ from torch import Tensor, nn
 from torch.testing import assert_close
 
 import attnkern
+from attnkern._patching import operands
 from attnkern.hf import _attention
 from tools.toy_models import SOURCE_LENGTH, inputs
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}  # float32 rounding through a whole model
 WEIGHTS = ("attentions", "encoder_attentions", "decoder_attentions", "cross_attentions")
+POSITION_REFUSALS = (
+    "has no attention at", "in one softmax", "stacks of", "cannot tell which positions", "more than once", "may run any"
+)  # fmt: skip
 
 
 def check(eager: Any) -> tuple[str, str]:
@@ -39,6 +43,7 @@ def check(eager: Any) -> tuple[str, str]:
     _check_weights(model, eager)
     _check_generation(model, eager)
     _check_keywords(model)
+    _check_positions(model)
     _check_packing(model)
     return "matches", _check_sites(model)
 
@@ -103,6 +108,42 @@ def _check_generation(model: Any, eager: Any) -> None:
 
 
 @torch.no_grad()
+def _check_positions(model: Any) -> None:
+    """In cached generation, an edit of one query lands on that token, and `record` puts it there too. Or they raise."""
+    prompt = {name: x[:1] for name, x in inputs(model, padded=False).items() if not name.startswith("decoder_")}
+    options = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "use_cache": True}
+    try:
+        length = model.generate(**prompt, **options).shape[1] - 1
+    except Exception:
+        return
+    queries = torch.arange(length)[None] == length - 2  # the token of the last step but one
+    edit = attnkern.Counterfactual("zero_out", queries=queries)
+    for site in ("decoder", "cross"):
+        try:
+            with attnkern.intervene(model, edit, site), _watching() as calls:
+                model.generate(**prompt, **options)
+            with attnkern.intervene(model, edit, site), attnkern.record(model, "weights", site) as log:
+                model.generate(**prompt, **options)
+        except (ValueError, NotImplementedError) as refusal:
+            if not any(sign in str(refusal) for sign in POSITION_REFUSALS):
+                raise
+            continue
+        # The last row of a call is its step's token. A module may attend several times in a step.
+        last_rows: dict[nn.Module, list[bool]] = {}
+        for module, weights in calls:
+            last_rows.setdefault(module, []).append(not weights[:, :, -1].any())
+        changed = [rows for rows in last_rows.values() if any(rows)]
+        assert changed, f"an edit of one query at site={site!r} changes nothing"
+        for rows in changed:
+            assert rows == [step == 1 for step in range(3) for _ in range(len(rows) // 3)], (
+                f"{site} edits another query"
+            )
+        for recorded in (found for sequence in log.sequences for found in sequence.values()):
+            emptied = (recorded.weights == 0).all(3).all(1)[0]
+            assert torch.equal(emptied, queries[0, recorded.positions]), f"site={site!r} records another query"
+
+
+@torch.no_grad()
 def _check_keywords(model: Any) -> None:
     for keyword in ("counterfactual", "compose", "attribution"):
         try:
@@ -134,10 +175,12 @@ def _watching() -> Iterator[list[tuple[nn.Module, Tensor]]]:
 
     def attention(query: Tensor, key: Tensor, value: Tensor, dropout_p: float, **options: Any) -> Tensor:
         caller: Any = inspect.currentframe()
-        calls.append((caller.f_back.f_locals["module"], attnkern.attention_weights(query, key, **options)))
+        while caller.f_code is not _attention.attend.__code__:
+            caller = caller.f_back
+        calls.append((caller.f_locals["module"], attnkern.attention_weights(query, key, **options)))
         return attnkern.attention(query, key, value, dropout_p=dropout_p, **options)
 
-    with mock.patch.object(_attention, "attention", attention):
+    with mock.patch.object(_attention, "attention", attention), mock.patch.object(operands, "attention", attention):
         yield calls
 
 

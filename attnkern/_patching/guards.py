@@ -1,4 +1,4 @@
-"""Keep a `with intervene(...)` block from being silently without effect.
+"""Keep an `intervene` or `record` block from being silently without effect.
 
 The hooks are there only while a block is open, so that a model which is only patched pays nothing for them.
 """
@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from attnkern._core.interventions import Counterfactual, head_flags
+from attnkern._core.interventions import Compose, head_flags
 from attnkern._patching import scopes
+from attnkern._patching.edits import Edit, is_positional, positions_of
 
 IMPLEMENTATION = "attnkern"  # the name of our attention function in transformers
 # `register_forward_hook` gives each hook a new key, and torch.compile would then compile each block and layer anew.
@@ -21,8 +22,8 @@ HOOK = "attnkern"
 
 
 @contextlib.contextmanager
-def guarding(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """Stands around the modules' block."""
+def guarding(modules: Sequence[nn.Module], call: str) -> Iterator[None]:
+    """Stands around the modules' block. `call` is "intervene" or "record"."""
     for module in modules:
         module._forward_pre_hooks[HOOK] = _before  # type: ignore[index]
         module._forward_hooks[HOOK] = _after  # type: ignore[index]
@@ -36,31 +37,57 @@ def guarding(modules: Sequence[nn.Module]) -> Iterator[None]:
                 module._forward_hooks.pop(HOOK, None)  # type: ignore[call-overload]
     if scopes.tally.calls > before[0] and _calls(modules) == before[1] and not scopes.tally.misses_some:
         warnings.warn(
-            "attention ran inside attnkern.intervene, but none that it had chosen, so nothing was changed. Did a copy "
+            f"attention ran inside attnkern.{call}, but none that it had chosen, so the block did nothing. Did a copy "
             "of the model run, or were encoder_outputs made before the block, or does that site need other inputs?",
             stacklevel=5,
         )
 
 
-def warn_of_dropped_heads(counts: dict[nn.Module, int | None], inner: Counterfactual) -> None:
-    """`counts` holds the modules that a new block chooses, each with its number of heads if that is known."""
-    for module, count in counts.items():
+def warn_of_what_is_dropped(edits: dict[nn.Module, tuple[Edit, ...]], counts: dict[nn.Module, int | None]) -> None:
+    """For a new block with these `edits`. `counts` holds each module's number of heads, if that is known."""
+    for module, inner in edits.items():
         outer = scopes.blocks_of(module).innermost()
-        if outer is None or inner.heads is None:
-            continue
-        if count is None:
-            dropped = "its other heads" if inner.heads != outer.counterfactual.heads else None
-        else:
-            before, now = head_flags(outer.counterfactual.heads, count), head_flags(inner.heads, count)
-            heads = [head for head in range(count) if before[head] and not now[head]]
-            dropped = f"heads {heads}" if heads else None
-        if dropped:
+        if outer is not None and (dropped := _dropped(outer.edits(), inner, counts[module])):
             warnings.warn(
                 "this block takes the place of an enclosing attnkern.intervene in a layer that both choose, so "
-                f"{dropped} get plain attention there; to change them too, list them in this block's Counterfactual",
+                f"{dropped} there; to apply both, pass them to one block as a list",
                 stacklevel=4,
             )
             return
+
+
+def _dropped(outer: Sequence[Edit], inner: Sequence[Edit], count: int | None) -> str | None:
+    if count is not None:
+        before, now = (
+            {head for edit in edits for head, flag in enumerate(head_flags(edit.heads, count)) if flag}
+            for edits in (outer, inner)
+        )
+        if before - now:
+            return f"heads {sorted(before - now)} get plain attention"
+    elif all(x.heads is not None for x in inner) and [x.heads for x in inner] != [x.heads for x in outer]:
+        return "its other heads get plain attention"
+    # One kind plainly overrides another. Maps and edits of some positions look as if they would add up.
+    lost = [edit for edit in outer if edit not in inner]
+    if lost and any(isinstance(x, Compose) or is_positional(x) for x in (*outer, *inner)):
+        return f"the outer {type(lost[0]).__name__} has no effect"
+    return None
+
+
+def warn_of_missed_positions(edits: Sequence[Edit], covered: dict[str, range]) -> bool:
+    """For a block that has run on the `covered` positions. Returns whether it has warned."""
+    for edit in () if scopes.tally.misses_some else edits:
+        for axis, x in positions_of(edit):
+            ran = covered.get(axis)
+            if x is None or ran is None or x[:, ran.start : ran.stop].any():
+                continue
+            if x.dtype == torch.bool or x.any():
+                warnings.warn(
+                    f"an intervention singles out none of the {axis} that ran in its block, at positions {ran.start} "
+                    f"to {ran.stop - 1}; positions are columns of the whole sequence, padding included",
+                    stacklevel=4,
+                )
+                return True
+    return False
 
 
 def implementation(module: nn.Module) -> str | None:
@@ -89,8 +116,8 @@ def _before(module: Any, args: tuple[Any, ...]) -> None:
         module.config._attn_implementation = IMPLEMENTATION
     elif name not in (IMPLEMENTATION, None):
         raise RuntimeError(
-            f"the model was switched to {name!r} attention inside attnkern.intervene, which would then change "
-            "nothing; call attnkern.patch(model), or switch it after the block"
+            f"the model was switched to {name!r} attention inside attnkern.intervene or attnkern.record, which would "
+            "then do nothing; call attnkern.patch(model), or switch it after the block"
         )
 
 
@@ -99,8 +126,8 @@ def _after(module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         return
     if threading.get_ident() not in scopes.blocks_of(module).reached_by and not _may_be_compiled(module):
         raise RuntimeError(
-            f"a {type(module).__name__} that attnkern.intervene chose ran without attnkern's attention, so its output "
-            "is unchanged; its forward or its attention function has been replaced"
+            f"a {type(module).__name__} that attnkern.intervene or attnkern.record chose ran without attnkern's "
+            "attention, so the block missed it; its forward or its attention function has been replaced"
         )
 
 

@@ -1,4 +1,4 @@
-"""Which `with intervene(...)` block an attention call belongs to.
+"""Which `intervene` and `record` blocks an attention call belongs to.
 
 Activation checkpointing reruns a layer during the backward pass, when its block may have closed or another opened.
 Autograd numbers its nodes as it makes them, so the node that asks for the rerun tells when the forward pass ran.
@@ -6,7 +6,6 @@ Each thread numbers its own nodes. Where the numbers cannot tell, the rerun rais
 """
 
 import contextlib
-import inspect
 import threading
 import weakref
 from collections import deque
@@ -16,50 +15,73 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import BackwardCFunction
 
-from attnkern._core.interventions import Counterfactual
+from attnkern._patching.checkpoints import Surroundings, running_nodes
+from attnkern._patching.edits import Edit, is_positional
+from attnkern._patching.positions import Span
+from attnkern._patching.recorder import Tap
 
 _REMEMBERED = 1024  # closed blocks whose backward pass may still be to come
 _REMEDY = "call backward() inside the `with attnkern.intervene(...)` block of its forward pass, and in no other"
 
 
-class _Surroundings(NamedTuple):
-    """These differ between two points of a forward pass if a checkpoint starts between them."""
+@dataclass(eq=False)
+class _HeldEdits:
+    """A tuple that can be referred to weakly."""
 
-    pack_hook: object = None  # a non-reentrant checkpoint sets one
-    in_function: bool = False  # a reentrant one is an autograd Function
-
-    @classmethod
-    def now(cls) -> "_Surroundings":
-        hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-        return cls(hooks and hooks[0], not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()))
-
-
-def _running_nodes() -> tuple[int, ...]:
-    """The numbers of the nodes whose backward pass this call is in, outermost first. Each one's rerun made the next."""
-    if (current := torch._C._current_autograd_node()) is None:
-        return ()
-    nodes: list[Any] = [current]
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_globals.get("__name__") == BackwardCFunction.__module__:
-            node = frame.f_locals.get("self")
-            if isinstance(node, BackwardCFunction) and node is not nodes[-1]:
-                nodes.append(node)
-        frame = frame.f_back
-    return tuple(node._sequence_nr() for node in reversed(nodes))
+    edits: tuple[Edit, ...]
 
 
 @dataclass(eq=False)
 class Scope:
-    counterfactual: Counterfactual
+    """One `intervene` block, in one module."""
+
+    held: _HeldEdits | None  # maps may be large, so a closed block leaves them to the checkpoints that may rerun it
     thread: threading.Thread = field(default_factory=threading.current_thread)
-    opened_by: tuple[int, ...] = field(default_factory=_running_nodes)  # empty but in a rerun
-    surroundings: _Surroundings = field(default_factory=_Surroundings.now)
+    opened_by: tuple[int, ...] = field(default_factory=running_nodes)  # empty but in a rerun
+    surroundings: Surroundings = field(default_factory=Surroundings.now)
     first_node: int = field(default_factory=torch.autograd._get_sequence_nr)
     end_node: int = 2**64
     holds_checkpoint: bool = False
+    lent: "weakref.ref[_HeldEdits] | None" = None  # set once a checkpoint holds the edits too
+    must_hold: bool = False  # whether some checkpoint could not
+    covered: dict[str, range] = field(default_factory=dict)  # the positions of the "queries" and "keys" that have run
+
+    def edits(self) -> tuple[Edit, ...]:
+        held = self.held or (self.lent and self.lent())
+        if not held:
+            raise RuntimeError(f"attention was rerun outside any checkpoint that its block knows of; {_REMEDY}")
+        return held.edits
+
+    def lend_edits(self, here: Surroundings) -> None:
+        """To the checkpoints around the present call, which then keep them for as long as autograd keeps those."""
+        assert self.held is not None
+        owners = here.owners()
+        self.lent = weakref.ref(self.held)
+        self.must_hold |= not owners or not all(hasattr(owner, "__dict__") for owner in owners)
+        for owner in () if self.must_hold else owners:
+            vars(owner).setdefault("_attnkern_edits", set()).add(self.held)
+
+    def note(self, span: Span, seqlen_q: int) -> None:
+        for axis, first, count in (
+            ("queries", span.first_query, seqlen_q),
+            ("keys", span.first_key, span.written_keys),
+        ):
+            start = int(first or 0)
+            known = self.covered.get(axis, range(start, start))
+            self.covered[axis] = range(min(known.start, start), max(known.stop, start + int(count)))
+
+
+class ActiveBlocks(NamedTuple):
+    """What the blocks ask of one call."""
+
+    scope: Scope | None
+    edits: tuple[Edit, ...]
+    taps: tuple[Tap, ...]
+
+    @property
+    def need_positions(self) -> bool:
+        return len(self.taps) > 0 or any(is_positional(edit) for edit in self.edits)
 
 
 class ModuleScopes:
@@ -67,6 +89,8 @@ class ModuleScopes:
 
     def __init__(self) -> None:
         self.open: list[Scope] = []  # innermost last
+        self.taps: list[Tap] = []  # one for each open `record` block
+        self.stack: Any = None  # in a Hugging Face model: the module's site, and the passes of the stack that runs it
         self.closed: deque[Scope] = deque(maxlen=_REMEMBERED)  # innermost first
         self.thread = threading.current_thread()  # whose nodes a rerun is taken to come from
         self.borrowed: Scope | None = None  # another thread's block, in which that thread ran
@@ -95,20 +119,24 @@ class ModuleScopes:
         """A checkpoint around the block opens it again when it reruns. Only one within it needs it remembered."""
         self.open.remove(block)
         block.end_node = torch.autograd._get_sequence_nr()
+        if not block.must_hold:
+            block.held = None
         if block.end_node > block.first_node and (block.holds_checkpoint or block.surroundings.pack_hook is None):
             self.closed.append(block)
 
     def of_call(self) -> Scope | None:
-        nodes, here = _running_nodes(), _Surroundings.now()
+        nodes, here = running_nodes(), Surroundings.now()
         for around in self.open:
-            around.holds_checkpoint |= around.surroundings != here
+            if around.surroundings != here:
+                around.holds_checkpoint = True
+                around.lend_edits(here)
         if nodes:
             block = self.of_rerun(nodes)
             if block is not None and block not in self.open and block.surroundings.pack_hook is not None:
                 self.doubtful = nodes
             return block
         block = self.innermost()
-        if here != _Surroundings():
+        if here != Surroundings():
             self.thread = threading.current_thread()
             self.borrowed = block if block is not None and block.thread is not self.thread else None
         return block
@@ -150,42 +178,52 @@ def blocks_of(module: nn.Module) -> ModuleScopes:
 
 def is_in_block(module: nn.Module) -> bool:
     blocks: ModuleScopes | None = getattr(module, "_attnkern_blocks", None)
-    return blocks is not None and blocks.innermost() is not None
+    return blocks is not None and (len(blocks.open) > 0 or len(blocks.taps) > 0)
 
 
 @contextlib.contextmanager
-def applying(module: nn.Module, counterfactual: Counterfactual) -> Iterator[None]:
+def applying(module: nn.Module, edits: tuple[Edit, ...]) -> Iterator[Scope]:
     blocks = blocks_of(module)
-    blocks.enter(block := Scope(counterfactual))
+    blocks.enter(block := Scope(_HeldEdits(edits)))
     try:
-        yield
+        yield block
     finally:
         blocks.leave(block)
 
 
-def counterfactual_of(
-    module: nn.Module, query: Tensor, given: str | Counterfactual | None = None
-) -> tuple[Any, Tensor]:
-    """The counterfactual for this call of `module`, and the query to go on with. A `given` one beats a block's."""
+@contextlib.contextmanager
+def recording(module: nn.Module, tap: Tap) -> Iterator[None]:
+    taps = blocks_of(module).taps
+    taps.append(tap)
+    try:
+        yield
+    finally:
+        taps.remove(tap)
+
+
+def active_blocks(module: nn.Module, query: Tensor) -> tuple[ActiveBlocks | None, Tensor]:
+    """What is asked of this call of `module`, if anything is, and the query to go on with."""
     # Not `__dict__.get`: torch.compile would not notice when the entry appears.
     blocks: ModuleScopes | None = getattr(module, "_attnkern_blocks", None)
     if compiling := torch.compiler.is_compiling():
-        if blocks is not None and blocks.open:
+        if blocks is not None and (blocks.open or blocks.taps):
             _note_compiling()
     else:
         tally.calls += 1
-        if blocks is not None and blocks.open:
+        if blocks is not None and (blocks.open or blocks.taps):
             blocks.calls += 1
             blocks.reached_by.add(threading.get_ident())
-    if blocks is None or given is not None:
-        return given, query
+    if blocks is None:
+        return None, query
     if not compiling:
         block = blocks.of_call()
     else:
         block = blocks.innermost()
         if torch.is_grad_enabled() and not torch.compiler.is_exporting():
             query = query + _zero_unless_misplayed()  # a training graph drops what no output depends on
-    return None if block is None else block.counterfactual, query
+    if block is None and not blocks.taps:
+        return None, query
+    return ActiveBlocks(block, () if block is None else block.edits(), tuple(blocks.taps)), query
 
 
 @torch.compiler.assume_constant_result
@@ -199,8 +237,8 @@ def _note_compiling() -> bool:
 def _zero_unless_misplayed() -> Tensor:
     """Compiled code sees only the open blocks. One graph serves many layers, so this looks at every module's."""
     # A compiled backward pass may recompute this too, and has its forward pass's counterfactual built in.
-    is_forward = torch.is_grad_enabled() or _Surroundings.now() != _Surroundings()
-    if is_forward and (nodes := _running_nodes()) and any(x.of_rerun(nodes) is not x.innermost() for x in _everywhere):
+    is_forward = torch.is_grad_enabled() or Surroundings.now() != Surroundings()
+    if is_forward and (nodes := running_nodes()) and any(x.of_rerun(nodes) is not x.innermost() for x in _everywhere):
         raise RuntimeError(f"a checkpoint reran compiled attention, which follows only the open blocks; {_REMEDY}")
     return torch.zeros((), device="cpu")
 

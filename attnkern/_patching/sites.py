@@ -10,6 +10,7 @@ from attnkern._core.selection import resolve_indices
 
 SITES = ("encoder", "decoder", "cross")
 MERGED = "merged"  # in place of a site: one softmax over a sequence's own keys and another's
+UNPLACED = "unplaced"  # in place of a site: a module of a user's own model, which may attend to anything
 LISTS = (nn.ModuleList, nn.Sequential)
 
 Layers = Iterable[int] | slice | int | None
@@ -37,12 +38,34 @@ def lineage(model: nn.Module, path: str) -> dict[str, nn.Module]:
     return found
 
 
+def default_site(places: Sequence[Placement]) -> str:
+    present = {place.site for place in places}
+    return present.pop() if len(present) == 1 and MERGED not in present else "cross"
+
+
+def numbered(places: Sequence[Placement], site: str, layers: Layers, owner: str) -> tuple[dict[int, nn.Module], int]:
+    """The one module of each layer that `select` chooses, by the layer's number, and how many layers there are."""
+    at_site = _at_site(places, site, owner)
+    _check_one_stack(at_site, site, owner, "")
+    chosen, by_layer = select(places, site, layers, owner), _by_layer(at_site)
+    found = {}
+    for number, modules in enumerate(by_layer):
+        if modules := [module for module in dict.fromkeys(modules) if module in chosen]:
+            if len(modules) > 1:
+                raise NotImplementedError(
+                    f"layer {number} of {owner} may run any of {len(modules)} attention modules at site={site!r}; "
+                    "patch the model and pass the one that you mean"
+                )
+            found[number] = modules[0]
+    return found, len(by_layer)
+
+
 def select(places: Sequence[Placement], site: str, layers: Layers, owner: str) -> list[nn.Module]:
     """The modules at `site` in `layers`, each once and in order. `owner` names the model."""
     places = _at_site(places, site, owner)
     if layers is None or (isinstance(layers, slice) and layers == slice(None)):
         return list(dict.fromkeys(place.module for place in places))
-    _check_one_stack(places, site, owner)
+    _check_one_stack(places, site, owner, ", or pass layers=None")
     by_layer = _by_layer(places)
     indices = resolve_indices("layers", layers, len(by_layer))
     empty = [index for index in indices if not by_layer[index]]
@@ -59,8 +82,9 @@ def select(places: Sequence[Placement], site: str, layers: Layers, owner: str) -
 
 
 def _at_site(places: Sequence[Placement], site: str, owner: str) -> list[Placement]:
-    check_name("site", site, SITES)
     found = [place for place in places if place.site == site]
+    if not (found and site == UNPLACED):
+        check_name("site", site, SITES)
     merged = next((place for place in places if place.site == MERGED), None)
     if merged is not None and (site == "cross" or not found):
         raise ValueError(
@@ -72,21 +96,21 @@ def _at_site(places: Sequence[Placement], site: str, owner: str) -> list[Placeme
         hint = (
             f"it has {', '.join(present)}"
             if present
-            else "sites exist in Hugging Face models and torch's Transformer layers, "
-            "and any other module takes counterfactual= and compose= directly"
+            else "sites exist in Hugging Face models and torch's Transformer layers. Patch any other model and leave "
+            "site out, or give its attnkern.nn modules counterfactual= and compose= directly"
         )
         raise ValueError(f"{owner} has no attention at site={site!r}; {hint}")
     return found
 
 
-def _check_one_stack(places: Sequence[Placement], site: str, owner: str) -> None:
+def _check_one_stack(places: Sequence[Placement], site: str, owner: str, or_else: str) -> None:
     stacks = list(dict.fromkeys(place.stack for place in places if place.stack))
     # A list that holds a stack and some more layers is no second tower.
     stacks = [stack for stack in stacks if not any(other.startswith(f"{stack}.") for other in stacks)]
     if len(stacks) > 1:
         raise ValueError(
             f"{owner} has {len(stacks)} stacks of layers at site={site!r}, in {' and '.join(stacks)}, so a layer's "
-            "number is ambiguous; patch the model and pass the part that holds the one you mean, or pass layers=None"
+            f"number is ambiguous; patch the model and pass the part that holds the one you mean{or_else}"
         )
 
 

@@ -1,17 +1,17 @@
 """The function that every attention module of a patched model calls."""
 
 import contextlib
-import dataclasses
 from typing import Any
 
 from torch import Tensor, nn
 
 from attnkern._core.call import Packed
-from attnkern._core.interventions import Counterfactual
-from attnkern._patching import scopes
+from attnkern._patching import running, scopes
+from attnkern._patching.operands import Operands
+from attnkern._patching.positions import Span
 from attnkern._patching.weight_gradients import on_the_path
-from attnkern.functional import attention, attention_weights
-from attnkern.hf import _families, _injection, _keywords, _masks, _weights
+from attnkern.functional import attention
+from attnkern.hf import _families, _injection, _keywords, _masks, _passes, _weights
 
 
 def attend(
@@ -38,7 +38,7 @@ def attend(
         mask = _masks.keep_apart(mask, query, key, kwargs)
     if position_bias is not None and position_bias.dim() == 3:
         position_bias = position_bias.unsqueeze(0)
-    counterfactual, query = scopes.counterfactual_of(module, query)
+    blocks, query = scopes.active_blocks(module, query)
     options: dict[str, Any] = {
         "attn_mask": mask.attn_mask if mask.first_keys is None else Packed(mask.first_keys, mask.attn_mask),
         "is_causal": mask.is_causal,
@@ -49,24 +49,19 @@ def attend(
         "enable_gqa": True,
         "causal_align": mask.causal_align,
         "bias": position_bias,
-        "compose": _injection.composition(module, kwargs),
-        "counterfactual": _for_beams(counterfactual, query.shape[0]),
     }
-    output = attention(query, key, value, dropout_p=dropout, **options)
+    compose = _injection.composition(module, kwargs)
+    call = Operands(query, key, value, options, () if compose is None else (compose,))
+    if blocks is None:
+        output = attention(query, key, value, dropout_p=dropout, compose=compose, **options)
+    else:
+        seqlen_q, seqlen_k = query.shape[2], key.shape[2]
+        span = _passes.locate(module, seqlen_q, seqlen_k) if blocks.need_positions else Span(0, 0, seqlen_k, False)
+        output, call = running.attend(blocks, call, span, dropout, has_beams=True)
 
     weights = None
     asked = kwargs.get("output_attentions")
     if asked or _weights.are_being_collected(module):
         with contextlib.nullcontext() if asked else _weights.outside_checkpoints(module):
-            output, weights = on_the_path(output, attention_weights(query, key, **options), value)
+            output, weights = on_the_path(output, call.weights(), value)
     return output.transpose(1, 2).contiguous(), weights
-
-
-def _for_beams(counterfactual: Counterfactual | None, batch: int) -> Counterfactual | None:
-    """`generate` repeats each sentence for its beams and samples, which then share the sentence's seed."""
-    if counterfactual is None or not isinstance(counterfactual.seed, Tensor):
-        return counterfactual
-    seeds = counterfactual.seed
-    if not 0 < seeds.shape[0] < batch or batch % seeds.shape[0]:
-        return counterfactual
-    return dataclasses.replace(counterfactual, seed=seeds.repeat_interleave(batch // seeds.shape[0]))

@@ -14,7 +14,7 @@ from attnkern.hf import _families, _injection, _sites, _source, _weights
 # Those of `attnkern.attention`, and how to do the same to a model.
 _MISPLACED = {
     "counterfactual": "call it inside `with attnkern.intervene(model, counterfactual, site):`",
-    "compose": "call attnkern.inject(model), and pass attribution=",
+    "compose": "use `with attnkern.intervene(model, compose, site):`, or attnkern.inject(model) and attribution=",
 }
 
 

@@ -5,9 +5,10 @@ import threading
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers.utils import output_capturing
 
+from attnkern._patching import checkpoints
 from attnkern._patching.guards import HOOK
 from attnkern.hf import _source
 
@@ -57,4 +58,4 @@ def outside_checkpoints(module: nn.Module) -> contextlib.AbstractContextManager[
     """Nothing collects weights while a checkpoint recomputes, so it must not count on their being computed again."""
     if not module.training or torch.compiler.is_compiling():
         return contextlib.nullcontext()
-    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+    return checkpoints.outside()

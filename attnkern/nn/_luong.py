@@ -9,6 +9,9 @@ from torch import Tensor, nn
 from attnkern._core.checks import Window
 from attnkern._core.interventions import Compose, Counterfactual, check_name
 from attnkern._core.stats import AttentionStats
+from attnkern._patching import running, scopes
+from attnkern._patching.operands import Operands
+from attnkern._patching.positions import Span
 from attnkern._patching.weight_gradients import on_the_path
 from attnkern.functional import attention, attention_stats, attention_weights, counterfactuals
 from attnkern.nn._masks import allowed_keys, check_mask
@@ -76,11 +79,26 @@ class LuongAttention(nn.Module):
             key_padding_mask: `[B, S]`. `True` forbids a position; floats are added to the scores.
         """
         q, h, mask = self._operands(query, memory, key_padding_mask)
-        options: dict[str, Any] = {"compose": compose, "window": window, "softcap": softcap, "sinks": sinks}
-        context = attention(q, h, h, mask, scale=1.0, counterfactual=counterfactual, **options)
-        if not need_weights:
+        options: dict[str, Any] = {
+            "attn_mask": mask,
+            "scale": 1.0,
+            "window": window,
+            "softcap": softcap,
+            "sinks": sinks,
+        }
+        blocks, q = scopes.active_blocks(self, q)
+        if blocks is None:
+            options |= {"compose": compose, "counterfactual": counterfactual}
+            context = attention(q, h, h, **options)
+            weights = attention_weights(q, h, **options) if need_weights else None
+        else:
+            call = Operands(q, h, h, options, running.own_edits(compose, counterfactual))
+            context, call = running.attend(
+                blocks, call, Span(None if query.dim() == 2 else 0, 0, h.shape[2], False), 0.0
+            )
+            weights = call.weights() if need_weights else None
+        if weights is None:
             return _like(query, context), None
-        weights = attention_weights(q, h, mask, scale=1.0, counterfactual=counterfactual, **options)
         return on_the_path(_like(query, context), _like(query, weights), memory)
 
     def counterfactuals(
@@ -96,6 +114,11 @@ class LuongAttention(nn.Module):
         sinks: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         """One context for each entry of `kinds`, from shared scores. `None` stands for plain attention."""
+        if scopes.is_in_block(self):
+            raise RuntimeError(
+                "LuongAttention.counterfactuals would ignore the enclosing attnkern.intervene or attnkern.record; "
+                "call the module itself there"
+            )
         q, h, mask = self._operands(query, memory, key_padding_mask)
         options: dict[str, Any] = {"compose": compose, "window": window, "softcap": softcap, "sinks": sinks}
         contexts = counterfactuals(q, h, h, mask, kinds=kinds, scale=1.0, **options)

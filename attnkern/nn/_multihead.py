@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from attnkern._core.checks import Window
 from attnkern._core.interventions import Compose, Counterfactual
 from attnkern._core.stats import AttentionStats
-from attnkern._patching import scopes
+from attnkern._patching import running, scopes
+from attnkern._patching.operands import Operands
+from attnkern._patching.positions import Span
 from attnkern.functional import attention, attention_stats, attention_weights
 from attnkern.nn._masks import additive, allowed_keys, check_mask
 
@@ -79,16 +81,22 @@ class MultiheadAttention(nn.MultiheadAttention):
         q, k, v, mask, options = self._operands(
             query, key, value, key_padding_mask, attn_mask, is_causal, need_weights, window
         )
-        counterfactual, q = scopes.counterfactual_of(self, q, counterfactual)
-        options |= {"compose": compose, "counterfactual": counterfactual, "softcap": softcap, "sinks": sinks}
+        options |= {"attn_mask": mask, "softcap": softcap, "sinks": sinks}
+        dropout_p = self.dropout if self.training else 0.0
+        blocks, q = scopes.active_blocks(self, q)
+        if blocks is None:
+            options |= {"compose": compose, "counterfactual": counterfactual}
+            mixed = attention(q, k, v, dropout_p=dropout_p, **options)
+            weights = attention_weights(q, k, **options) if need_weights else None
+        else:
+            call = Operands(q, k, v, options, running.own_edits(compose, counterfactual))
+            mixed, call = running.attend(blocks, call, Span(0, 0, k.shape[2], query is key), dropout_p)
+            weights = call.weights() if need_weights else None
 
-        mixed = attention(q, k, v, mask, self.dropout if self.training else 0.0, **options)
         mixed = mixed.transpose(1, 2) if self.batch_first or not batched else mixed.permute(2, 0, 1, 3)
         output = F.linear(mixed.flatten(2), self.out_proj.weight, self.out_proj.bias)
-        weights = None
-        if need_weights:
-            weights = attention_weights(q, k, mask, **options)
-            weights = weights.mean(1) if average_attn_weights else weights
+        if weights is not None and average_attn_weights:
+            weights = weights.mean(1)
         if lengths is not None:
             rows = [sentence[:length] for sentence, length in zip(output, lengths, strict=True)]
             return torch.nested.as_nested_tensor(rows, layout=layout), weights

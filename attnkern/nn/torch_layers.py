@@ -6,7 +6,8 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from attnkern._patching import sites
-from attnkern._patching.sites import LISTS, Placement
+from attnkern._patching.sites import LISTS, UNPLACED, Placement
+from attnkern.nn._luong import LuongAttention
 from attnkern.nn._multihead import MultiheadAttention, block_fast_path
 
 
@@ -68,6 +69,17 @@ def places(model: nn.Module) -> list[Placement]:
     return found
 
 
+def own_places(model: nn.Module) -> list[Placement]:
+    """For a model that is built from attnkern.nn's modules, without Transformer layers. Each counts as a layer."""
+    if not any(isinstance(module, MultiheadAttention | LuongAttention) for module in model.modules()):
+        return []
+    return [
+        Placement("cross" if isinstance(module, LuongAttention) else UNPLACED, module, path, None, None)
+        for path, module in model.named_modules()
+        if isinstance(module, nn.MultiheadAttention | LuongAttention)
+    ]
+
+
 def _stack(model: nn.Module, path: str) -> str | None:
     """The list within which the layer at `path` is numbered. A `Sequential` joins the stacks that it runs in turn."""
     found = None
@@ -82,4 +94,4 @@ def _stack(model: nn.Module, path: str) -> str | None:
 
 
 def head_count(module: nn.Module) -> int | None:
-    return getattr(module, "num_heads", None)
+    return 1 if isinstance(module, LuongAttention) else getattr(module, "num_heads", None)

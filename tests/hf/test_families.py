@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import attnkern
-from attnkern.hf import _attention, _sites
+from attnkern._patching.positions import Span
+from attnkern.hf import _attention, _passes, _sites
 from tools import families, family_checks, toy_models
 
 SAMPLE = {
@@ -42,8 +43,9 @@ def test_falcon_which_gathers_its_weights_itself():
         (_attention._masks, "keep_apart", lambda mask, *others: mask),
         (_sites, "_site", lambda line: "encoder"),
         (attnkern._patching.sites, "resolve_indices", lambda *_: [0]),
+        (_passes, "locate", lambda module, seqlen_q, seqlen_k: Span(0, 0, seqlen_k, True)),
     ],
-    ids=["scale", "gradient", "packing", "site", "layer"],
+    ids=["scale", "gradient", "packing", "site", "layer", "position"],
 )
 def test_the_walk_finds_a_planted_fault(owner, name, fault, monkeypatch):
     monkeypatch.setattr(owner, name, fault)

@@ -124,7 +124,7 @@ def test_a_compiled_model_follows_the_blocks():
 @pytest.mark.parametrize(
     ("family", "arguments", "error", "message"),
     [
-        ("bert", {}, ValueError, "no attention at site='cross'; it has 'encoder'"),
+        ("bert", {"site": "cross"}, ValueError, "no attention at site='cross'; it has 'encoder'"),
         ("gpt2", {"site": "encoder"}, ValueError, "it has 'decoder'"),
         ("t5", {"site": "self"}, ValueError, "unknown site"),
         ("t5", {"layers": [2]}, ValueError, "0 to 1"),

@@ -131,7 +131,10 @@ def test_refusals():
         attnkern.patch("t5-small")
     with pytest.raises(ValueError, match="compose= directly"), attnkern.intervene(model.plain, "uniform"):
         pass
-    with pytest.raises(ValueError, match="it has 'encoder'"), attnkern.intervene(transformer().encoder, "uniform"):
+    with (
+        pytest.raises(ValueError, match="it has 'encoder'"),
+        attnkern.intervene(transformer().encoder, "uniform", "cross"),
+    ):
         pass
 
 
