@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkern._core.call import UNLIMITED, Call
+from attnkern._core.call import Call
 from attnkern._core.tf32 import allows_tf32
 from attnkern.backends._triton import _device, _spec, _tiles
 from attnkern.backends._triton._backward import Backward
@@ -23,16 +23,8 @@ JOINT_BACKWARD = False
 
 def _prepare(launches: Callable[..., Callable[..., None]], call: Call, *others: Any) -> Callable[..., None]:
     """torch's switch for TF32 is no part of a signature, so a float32 pass is prepared for each of its settings."""
-    lacking = {
-        "a window": call.left != UNLIMITED or call.right > 0,
-        "packed sentences": call.first_keys is not None,
-        "softcap": call.softcap > 0,
-        "a counterfactual on some keys": call.key_mask is not None,
-        "a GroupMap": call.key_groups is not None,
-    }
-    for name, used in lacking.items():
-        if used:
-            raise NotImplementedError(f"the triton backend does not serve {name}; pass backend='reference'")
+    if call.key_groups is not None:
+        raise NotImplementedError("the triton backend does not serve a GroupMap; pass backend='reference'")
     if call.query.dtype != torch.float32:
         return launches(call, *others)
     prepared: dict[bool, Callable[..., None]] = {}

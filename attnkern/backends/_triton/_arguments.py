@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attnkern._core.call import Call, diagonal
+from attnkern._core.call import COMMON_TENSORS, UNLIMITED, Call, diagonal, lower_diagonal
 from attnkern.backends._signature import FAR
 
 WORD = 16  # bytes in the widest load
@@ -35,6 +35,21 @@ class View(NamedTuple):
 Viewer = Callable[[Any], Any]
 
 
+class Edits(NamedTuple):
+    """What few calls have. The others pass one `None` for all of it, since each argument costs the launcher time."""
+
+    first_keys: View | None
+    key_mask: View | None
+    query_groups: View | None
+    key_groups: View | None
+    lower_diagonal: int
+    softcap: float
+    cap_gain: float  # scale / softcap
+    table_rows: int
+    table_columns: int
+    unused: None = None  # Triton 3.6 gets the type of a tuple of views wrong unless it has a constant field itself
+
+
 class Inputs(NamedTuple):
     """A call, less what a `Spec` holds."""
 
@@ -49,6 +64,7 @@ class Inputs(NamedTuple):
     end_row: int
     seqlen_k: int
     diagonal: int
+    edits: Edits | None
     scale: float
     mask_threshold: float
     dropout_threshold: int
@@ -63,6 +79,7 @@ def packer(first: Call) -> Callable[[Call, int, int], Inputs]:
     query, key, value = (matrix(x, in_loop=True) for x in (first.query, first.key, first.value))
     mask, bias, map_ = term(first.mask), term(first.bias), term(first.map)
     heads, align, right = first.query.shape[1], first.align, first.right
+    edits = _edits_packer(first)
     fixed = (
         first.scale, first.mask_threshold, first.dropout_threshold, first.dropout_gain, head_set(first.compose_heads),
         heads, _constant(heads // first.key.shape[1]),
@@ -72,8 +89,26 @@ def packer(first: Call) -> Callable[[Call, int, int], Inputs]:
         changing = (
             query(call.query), key(call.key), value(call.value), mask(call.mask), bias(call.bias), map_(call.map),
             call.dropout_seeds, 0, seqlen_q, seqlen_k, diagonal(align, right, seqlen_q, seqlen_k),
+            edits and edits(call, seqlen_q, seqlen_k),
         )  # fmt: skip
         return tuple.__new__(Inputs, changing + fixed)  # a third of the time of its own constructor
+
+    return pack
+
+
+def _edits_packer(first: Call) -> Callable[[Call, int, int], Edits] | None:
+    if first.left == UNLIMITED and not first.softcap and all(x is None for x in first.tensors[COMMON_TENSORS.stop :]):
+        return None
+    lines = (first.first_keys, first.key_mask, first.query_groups, first.key_groups)
+    first_keys, key_mask, query_groups, key_groups = map(term, lines)
+    cap = (first.softcap, first.softcap and first.scale / first.softcap)
+
+    def pack(call: Call, seqlen_q: int, seqlen_k: int) -> Edits:
+        table = (1, 1) if call.key_groups is None or call.map is None else call.map.shape[2:]
+        return Edits(
+            first_keys(call.first_keys), key_mask(call.key_mask), query_groups(call.query_groups),
+            key_groups(call.key_groups), lower_diagonal(call.align, call.left, seqlen_q, seqlen_k), *cap, *table,
+        )  # fmt: skip
 
     return pack
 

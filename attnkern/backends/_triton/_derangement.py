@@ -11,16 +11,17 @@ import torch
 import triton
 import triton.language as tl
 
-from attnkern._core.call import Call
+from attnkern._core.call import UNLIMITED, Call
 from attnkern._core.kinds import TABLE
 from attnkern.backends import _buffers
 from attnkern.backends._triton._arguments import Inputs, View, constants, reach, table
 from attnkern.backends._triton._hash import absorb, seeded
+from attnkern.backends._triton._head import Head, open_head
 from attnkern.backends._triton._launcher import Launcher
 from attnkern.backends._triton._memory import Matrix, locate, peel
 from attnkern.backends._triton._ranges import key_range
 from attnkern.backends._triton._spec import differs_by_head, differs_by_row, is_causal
-from attnkern.backends._triton._steps import Head, forbid, open_head
+from attnkern.backends._triton._steps import forbid
 from attnkern.backends._triton._terms import Block
 
 _BAND_ENTRIES = 2**21
@@ -42,6 +43,10 @@ class _Rule(NamedTuple):
     mask: str
     bias: str
     causal: bool
+    window: bool
+    first_keys: bool
+    key_mask: bool
+    softcap: str = ""
     map: str = ""
     packed: bool = False
     loops: int = 1
@@ -53,7 +58,8 @@ class Derangement:
 
     def __init__(self, call: Call, output: int) -> None:
         self._output, self._by_head, self._by_row = output, differs_by_head(call), differs_by_row(call)
-        self._rule = constants(_Rule(reach(call.mask), reach(call.bias), is_causal(call)))
+        limits = (is_causal(call), call.left != UNLIMITED, call.first_keys is not None, call.key_mask is not None)
+        self._rule = constants(_Rule(reach(call.mask), reach(call.bias), *limits))
         self._launch = Launcher(derangement_kernel, call.query.device, warps=4, stages=1)
 
     def bands(self, call: Call, x: Inputs) -> Iterator[Band]:
@@ -117,8 +123,8 @@ def derangement_kernel(
     program, row = peel(program, height)
     batch, head = peel(program, heads)
     row += x.first_row
-    at = open_head(x, batch, head, head // x.group, rule)
-    tiles, first = key_range(at, row, row + 1, tl.full([], 0, tl.int32), x.seqlen_k, rule), block * _KEYS
+    at = open_head(x, batch, head, head // x.group, row, row + 1, rule)
+    tiles, first = key_range(at, row, tl.full([], 0, tl.int32), x.seqlen_k, rule), block * _KEYS
 
     n, earlier = tl.full([], 0, tl.int32), 0
     for start in range(tiles.start, tiles.end, _KEYS):

@@ -65,6 +65,23 @@ def _groups(call: Call) -> list[list[int]]:
     return [rest[i : i + _MOST_SLOTS] for i in range(0, len(rest), _MOST_SLOTS)] + [[i] for i in alone]
 
 
+def may_split(call: Call) -> bool:
+    return call.query.shape[2] <= _tiles.FEW and call.key.shape[2] > SPLITS_ABOVE
+
+
+def divide_keys(x: Inputs, programs: int, multiprocessors: int, block_n: int) -> tuple[int, int] | None:
+    """The number of splits and the keys in each, as `split_range` takes them. `None` if a window leaves too few."""
+    keys = x.seqlen_k
+    if x.edits is not None:
+        keys -= max(x.edits.lower_diagonal, 0) // block_n * block_n
+        if keys <= SPLITS_ABOVE:
+            return None
+    # Aim at two programs a multiprocessor. Rounding a split up to whole tiles then still leaves one for each.
+    wanted = min(-(-2 * multiprocessors // programs), MOST_SPLITS.value)
+    split_keys = max(-(-keys // (wanted * block_n)) * block_n, LEAST_SPLIT, block_n)
+    return -(-keys // split_keys), split_keys
+
+
 class _Group:
     """Some outputs of a call, from one pass over its scores."""
 
@@ -85,7 +102,7 @@ class _Group:
         self._packing = self._heads // call.key.shape[1] if spec.packed else 1
         self._chunks = _tiles.chunks(spec.value_dim, spec.value_chunk)
         self._enough = 0  # programs; a launch of fewer splits the keys
-        if call.query.shape[2] <= _tiles.FEW and call.key.shape[2] > SPLITS_ABOVE and spec.moves != "strided":
+        if may_split(call) and spec.moves != "strided":
             merging = specify(part, "merge")
             self._enough, self._merging = _device.multiprocessors(device), constants(merging)
             self._merge_chunks = _tiles.chunks(spec.value_dim, merging.value_chunk)
@@ -105,13 +122,11 @@ class _Group:
     def _run(self, call: Call, x: Inputs, slots: tuple[Any, ...], targets: View | None, batch: int) -> None:
         seqlen_q, packing = x.end_row - x.first_row, self._packing
         programs = batch * self._heads // packing * -(-seqlen_q * packing // self._block_m) * self._chunks
-        if programs >= self._enough:
+        splitting = programs < self._enough and divide_keys(x, programs, self._enough, self._block_n)
+        if not splitting:
             self._launch(programs, x, slots, targets, None, 0, self._spec, self._needs)
             return
-        # Aim at two programs a multiprocessor. Rounding a split up to whole tiles then still leaves one for each.
-        wanted = min(-(-2 * self._enough // programs), MOST_SPLITS.value)
-        split_keys = max(-(-x.seqlen_k // (wanted * self._block_n)) * self._block_n, LEAST_SPLIT, self._block_n)
-        splits = -(-x.seqlen_k // split_keys)
+        splits, split_keys = splitting
         shape = (batch, self._heads, seqlen_q * splits, self._part_width)
         parts = self._parts(_buffers.empty(call.query, shape, torch.float32))
         self._split(programs * splits, x, slots, targets, parts, splits, split_keys, self._spec, self._needs)

@@ -7,6 +7,7 @@ import triton.language as tl
 
 from attnkern.backends._triton._arguments import HeadSet, Inputs, View, includes
 from attnkern.backends._triton._derangement import locate_table
+from attnkern.backends._triton._head import Head, open_head
 from attnkern.backends._triton._memory import (
     Matrix,
     chunk_columns,
@@ -25,7 +26,7 @@ from attnkern.backends._triton._ranges import Range, extent, key_range, query_ra
 from attnkern.backends._triton._recompute import differentiate, recompute, softmax_gradient, weights_gradient
 from attnkern.backends._triton._scan import key_block
 from attnkern.backends._triton._stats import Stats, load_stats
-from attnkern.backends._triton._steps import Head, dropout, move, open_head
+from attnkern.backends._triton._steps import dropout, move
 from attnkern.backends._triton._terms import Block
 
 
@@ -135,8 +136,9 @@ def queries_kernel(x: Inputs, up: Upstream, output: View | None, d_query: View |
     batch, row_tile = peel(program, row_tiles)
     first = x.first_row + (row_tiles - 1 - row_tile) * spec.block_m
     rows = first + tl.arange(0, spec.block_m)[:, None]
-    at, flow = open_head(x, batch, head, head // x.group, spec), _open_flow(up, x, batch, head)
-    tiles = key_range(at, first, first + spec.block_m, tl.full([], 0, tl.int32), x.seqlen_k, spec)
+    at = open_head(x, batch, head, head // x.group, first, first + spec.block_m, spec)
+    flow = _open_flow(up, x, batch, head)
+    tiles = key_range(at, first, tl.full([], 0, tl.int32), x.seqlen_k, spec)
     query = hold(at.query, rows, spec.head_dim, spec.key_chunk)
     grad = hold(flow.grad, rows, spec.value_dim, spec.value_chunk)
     stats = load_stats(flow.stats, rows)
@@ -163,7 +165,7 @@ def queries_kernel(x: Inputs, up: Upstream, output: View | None, d_query: View |
                 total = mix(
                     total, d_products, at.key, block.keys, columns, spec.head_dim, interior, spec.precision, spec.merges
                 )
-        store(locate(d_query, batch, head, x.end_row), rows, columns[None, :], spec.head_dim, total * at.scale)
+        store(locate(d_query, batch, head, x.end_row), rows, columns[None, :], spec.head_dim, total * x.scale)
 
 
 @triton.jit
@@ -188,7 +190,7 @@ def keys_kernel(x: Inputs, up: Upstream, d_key: View | None, d_value: View | Non
 
     for member in range(x.group):
         head = key_head * x.group + member
-        at, flow = open_head(x, batch, head, key_head, spec), _open_flow(up, x, batch, head)
+        at, flow = open_head(x, batch, head, key_head, first_row, x.end_row, spec), _open_flow(up, x, batch, head)
         tiles = query_range(at, first_key, first_row, spec)
         keys, targets = own, own  # the weight of each of `keys` lands on the value at `targets`
         if spec.moves == "shared":
@@ -274,7 +276,9 @@ def term_kernel(
         batch, head = batch + own_batch, head + own_head
         rows, start = down + row_tile * spec.block_m, (own_keys + key_tile) * spec.block_n
         block = Block(rows, start + across, start)
-        at, flow = open_head(x, batch, head, head // x.group, spec), _open_flow(up, x, batch, head)
+        first_row = x.first_row + (own_rows + row_tile) * spec.block_m
+        at = open_head(x, batch, head, head // x.group, first_row, first_row + spec.block_m, spec)
+        flow = _open_flow(up, x, batch, head)
 
         stats = load_stats(flow.stats, rows)
         query = hold(at.query, rows, spec.head_dim, spec.key_chunk)

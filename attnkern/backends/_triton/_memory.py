@@ -24,6 +24,21 @@ class Matrix(NamedTuple):
     length: tl.tensor  # rows
 
 
+class LateMatrix(NamedTuple):
+    """A `Matrix` whose rows before `first` are out of range too. Only calls that need that test pay for it."""
+
+    data: tl.tensor
+    row: tl.tensor
+    column: tl.tensor
+    length: tl.tensor
+    first: tl.tensor
+
+
+@triton.jit
+def starting_at(x: Matrix, first: tl.tensor) -> LateMatrix:
+    return LateMatrix(x.data, x.row, x.column, x.length, first)
+
+
 @triton.jit
 def locate(view: View | None, batch: tl.tensor, head: tl.tensor, length: tl.tensor) -> Any:
     """An absent view gives a placeholder, because a function cannot return `None` inside a tuple."""
@@ -72,6 +87,8 @@ def load(x: Matrix, rows: tl.tensor, columns: tl.tensor, width: tl.tensor, inter
     inside = columns < width
     if not interior:
         inside = inside & (rows < x.length)
+        if len(x) > 4:  # a `LateMatrix`
+            inside = inside & (rows >= x.first)
     return tl.load(x.data + rows * x.row + columns * x.column, inside, other=0)
 
 

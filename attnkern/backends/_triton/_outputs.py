@@ -7,6 +7,7 @@ import triton.language as tl
 
 from attnkern.backends._triton._arguments import HeadSet, Inputs, View, includes
 from attnkern.backends._triton._derangement import locate_table
+from attnkern.backends._triton._head import Head, open_head
 from attnkern.backends._triton._memory import Matrix, chunk_columns, locate, locate_fields, peel, store
 from attnkern.backends._triton._ranges import key_range, only_if
 from attnkern.backends._triton._scan import count_pass, map_pass, moved_value_of, softmax_pass, value_of
@@ -15,12 +16,13 @@ from attnkern.backends._triton._split import (
     merge_count,
     merge_softmax,
     merge_sum,
+    split_range,
     store_count,
     store_softmax,
     store_sum,
 )
 from attnkern.backends._triton._stats import Stats, finite, level_stats, softmax_stats, store_stats
-from attnkern.backends._triton._steps import Head, compose, exp, open_head
+from attnkern.backends._triton._steps import compose, exp
 
 
 class Slot(NamedTuple):
@@ -107,9 +109,9 @@ def split_kernel(
     """The passes of `forward_kernel` over `split_keys` of the keys."""
     program, split = peel(tl.program_id(0), splits)
     place = _place(x, program, spec)
-    at, wanted = open_head(x, place.batch, place.head, place.key_head, spec), _wanted(slots, place.head, needs)
-    low = split * split_keys
-    tiles = key_range(at, place.first_row, place.end_row, low, tl.minimum(low + split_keys, x.seqlen_k), spec)
+    at = open_head(x, place.batch, place.head, place.key_head, place.first_row, place.end_row, spec)
+    wanted = _wanted(slots, place.head, needs)
+    tiles = split_range(at, place.first_row, split, split_keys, spec)
     rows, columns = place.rows, place.columns
     parts = Parts(locate(buffer, place.batch, place.head, x.end_row * splits), rows * splits + split)
 
@@ -137,10 +139,11 @@ def forward_kernel(
 ) -> None:
     """With a `buffer` that `split_kernel` has filled, a tile is one row, and each pass is merged from there."""
     place = _place(x, tl.program_id(0), spec)
-    at, wanted = open_head(x, place.batch, place.head, place.key_head, spec), _wanted(slots, place.head, needs)
+    at = open_head(x, place.batch, place.head, place.key_head, place.first_row, place.end_row, spec)
+    wanted = _wanted(slots, place.head, needs)
     rows, columns = place.rows, place.columns
     if buffer is None:
-        tiles = key_range(at, place.first_row, place.end_row, tl.full([], 0, tl.int32), x.seqlen_k, spec)
+        tiles = key_range(at, place.first_row, tl.full([], 0, tl.int32), x.seqlen_k, spec)
     else:
         parts = Parts(locate(buffer, place.batch, place.head, place.end_row * splits), place.first_row * splits)
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from attnkern.backends._triton._head import Head
 from attnkern.backends._triton._memory import Matrix, products
 from attnkern.backends._triton._stats import Stats
 from attnkern.backends._triton._steps import (
-    Head,
     Scores,
     compose,
     compose_backward,
@@ -37,7 +37,7 @@ def recompute(
     exists = tl.full(block.rows.shape, 1, tl.int1) if interior else block.rows < at.end_row
     allowed = forbid(at, block, interior, spec) & exists
     e = tl.where(allowed, read_map(at, block, interior, spec), 0.0)
-    scores = Scores(tl.zeros_like(e), tl.zeros_like(e))
+    scores = Scores(tl.zeros_like(e), tl.zeros_like(e), tl.zeros_like(e))
     if spec.softmax:
         scores = score(at, held, block, e, interior, spec)
     weights, p = counterfactual(at, scores.composed, allowed, block, stats, chosen, spec)

@@ -5,10 +5,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from attnkern.backends._triton._head import Head
 from attnkern.backends._triton._memory import Matrix, hold, load, mix
 from attnkern.backends._triton._ranges import Range, extent, step, tile_start
 from attnkern.backends._triton._stats import finite
-from attnkern.backends._triton._steps import NEG_INF, Head, compose, dropout, exp, forbid, move, read_map, score
+from attnkern.backends._triton._steps import NEG_INF, compose, dropout, exp, forbid, move, read_map, score
 from attnkern.backends._triton._terms import Block, is_key
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnkern._core.call import OPS, Call
+from attnkern._core.call import OPS, UNLIMITED, Call
 from attnkern._core.kinds import TABLE, Kind
 from attnkern._core.tf32 import allows_tf32
 from attnkern.backends._triton import _device, _tiles
@@ -25,7 +25,11 @@ class Spec(NamedTuple):
     grad: str  # the same for the gradient of the weights, when those are the outputs
     float_mask: bool
     late_scale: bool  # whether the scale commutes with all that changes the scores, and with their maximum
-    causal: bool
+    softcap: str  # "", "fast", or "exact" where a result is float32
+    causal: bool  # whether a row's keys end near its diagonal
+    window: bool  # whether they start near it
+    first_keys: bool
+    key_mask: bool
     dropout: bool
     op: str
     on: str  # "scores", "weights", or "" without a map
@@ -87,6 +91,7 @@ def classify(call: Call, kernel: str, grad: Tensor | None = None) -> _tiles.Work
         moves=moves,
         grouped=group > 1,
         packed=packed,
+        extras=_extras(call),
     )
 
 
@@ -107,8 +112,12 @@ def specify(call: Call, kernel: str, grad: Tensor | None = None) -> Spec:
         map=map_,
         grad=grad_reach,
         float_mask=float_mask,
-        late_scale=not adds and 1e-30 < call.scale < 1e30,
+        late_scale=not adds and 1e-30 < (call.softcap or call.scale) < 1e30,
+        softcap="" if not call.softcap else "fast" if work.arithmetic == "half" else "exact",
         causal=work.causal,
+        window="window" in work.extras,
+        first_keys="first_keys" in work.extras,
+        key_mask="key_mask" in work.extras,
         dropout=work.dropout,
         op=op,
         on=on,
@@ -154,17 +163,31 @@ def needs(spec: Spec, kinds: tuple[Kind, ...], on_some_heads: tuple[bool, ...]) 
 
 
 def is_causal(call: Call) -> bool:
-    """Whether the causal rule forbids anything. In cached decoding it does not."""
-    return call.align != 0 and call.diagonal < call.key.shape[2] - 1
+    """Whether some row's diagonal comes before the last key, in a call that limits its right side.
+
+    In cached decoding none does. The width of the side is left out, so that one signature has one answer.
+    """
+    return call.right != UNLIMITED and call.diagonal - call.right < call.key.shape[2] - 1
 
 
 def differs_by_row(call: Call) -> bool:
     """Whether two rows may have different allowed keys."""
-    return (is_causal(call) and call.query.shape[2] > 1) or varies(call.mask, 2) or varies(call.bias, 2)
+    has_ends = is_causal(call) or call.left != UNLIMITED or call.first_keys is not None
+    return (has_ends and call.query.shape[2] > 1) or varies(call.mask, 2) or varies(call.bias, 2)
 
 
 def differs_by_head(call: Call) -> bool:
     return varies(call.mask, 1) or varies(call.bias, 1)
+
+
+def _extras(call: Call) -> tuple[str, ...]:
+    used = {
+        "window": call.left != UNLIMITED,
+        "first_keys": call.first_keys is not None,
+        "key_mask": call.key_mask is not None,
+        "softcap": call.softcap > 0,
+    }
+    return tuple(name for name, is_used in used.items() if is_used)
 
 
 def _packs(call: Call, moves: str) -> bool:

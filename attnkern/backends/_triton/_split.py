@@ -9,10 +9,21 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attnkern.backends._triton._memory import Matrix, load, load_field, load_index, store, store_field, store_index
+from attnkern.backends._triton._head import Head
+from attnkern.backends._triton._memory import (
+    Matrix,
+    load,
+    load_field,
+    load_index,
+    round_down,
+    store,
+    store_field,
+    store_index,
+)
+from attnkern.backends._triton._ranges import Range, key_range
 from attnkern.backends._triton._scan import Count, Softmax, moved_value_of, value_of
 from attnkern.backends._triton._stats import finite
-from attnkern.backends._triton._steps import NEG_INF, Head, exp
+from attnkern.backends._triton._steps import NEG_INF, exp
 
 MOST_SPLITS = tl.constexpr(256)
 _STEP = tl.constexpr(32)  # splits that are merged at a time
@@ -27,6 +38,15 @@ class Parts(NamedTuple):
 
     buffer: Matrix
     first: tl.tensor  # the rows that this program writes, or the first that it merges
+
+
+@triton.jit
+def split_range(at: Head, first_row: tl.tensor, split: tl.tensor, split_keys: tl.tensor, spec: tl.constexpr) -> Range:
+    """One split's keys. The splits start at the tile in which the first query's window does."""
+    low = split * split_keys
+    if spec.window:
+        low += round_down(tl.maximum(at.edits.lower_diagonal, 0), spec.block_n)
+    return key_range(at, first_row, low, tl.minimum(low + split_keys, at.seqlen_k), spec)
 
 
 @triton.jit

@@ -9,9 +9,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attnkern.backends._triton._arguments import Inputs, includes
-from attnkern.backends._triton._hash import absorb, seeded
-from attnkern.backends._triton._memory import Matrix, locate, products
+from attnkern.backends._triton._hash import absorb
+from attnkern.backends._triton._head import Head
+from attnkern.backends._triton._labels import load_line
+from attnkern.backends._triton._memory import Matrix, products
+from attnkern.backends._triton._softcap import softcap, softcap_backward
 from attnkern.backends._triton._stats import Stats
 from attnkern.backends._triton._terms import Block, is_key, load_term
 
@@ -19,64 +21,23 @@ NEG_INF = tl.constexpr(float("-inf"))
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
-class Head(NamedTuple):
-    """One query head of one sentence. Where a tile packs several heads, what differs among them has a value a row."""
-
-    query: Matrix
-    key: Matrix
-    value: Matrix
-    mask: Matrix
-    bias: Matrix
-    map: Matrix
-    end_row: tl.tensor
-    seqlen_k: tl.tensor
-    diagonal: tl.tensor
-    scale: tl.tensor
-    mask_threshold: tl.tensor
-    composed: tl.tensor  # whether the map applies to this head
-    dropout_state: tl.tensor
-    dropout_threshold: tl.tensor
-    dropout_gain: tl.tensor
-
-
 class Scores(NamedTuple):
     """With `spec.late_scale` these lack the factor `scale`, which `exp` then applies at no cost."""
 
     composed: tl.tensor  # what the softmax takes; anything at forbidden keys
     before_map: tl.tensor
-
-
-@triton.jit
-def open_head(x: Inputs, batch: tl.tensor, head: tl.tensor, key_head: tl.tensor, spec: tl.constexpr) -> Head:
-    state = 0
-    if x.dropout_seeds is not None:
-        state = absorb(seeded(tl.load(x.dropout_seeds + batch)), head)
-    first_head = key_head * x.group if spec.packed else head  # stands for the group in a term that it shares
-    return Head(
-        locate(x.query, batch, head, x.end_row),
-        locate(x.key, batch, key_head, x.seqlen_k),
-        locate(x.value, batch, key_head, x.seqlen_k),
-        locate(x.mask, batch, first_head if spec.mask == "shared" else head, x.end_row),
-        locate(x.bias, batch, first_head if spec.bias == "shared" else head, x.end_row),
-        locate(x.map, batch, first_head if spec.map == "shared" else head, x.end_row),
-        x.end_row,
-        x.seqlen_k,
-        x.diagonal,
-        x.scale,
-        x.mask_threshold,
-        includes(x.compose_heads, head),
-        state,
-        x.dropout_threshold,
-        x.dropout_gain,
-    )
+    capped: tl.tensor  # under a cap, the hyperbolic tangent
 
 
 @triton.jit
 def score(at: Head, held: tl.tensor, block: Block, e: tl.tensor, interior: tl.constexpr, spec: tl.constexpr) -> Scores:
-    """`q·k`, and all that changes it: the scale, the bias, a float mask and the map `e`."""
+    """`q·k`, and all that changes it: the scale, the cap, the bias, a float mask and the map `e`."""
     x = products(
         held, at.query, block.rows, at.key, block.keys, spec.head_dim, spec.key_chunk, interior, spec.precision
     )
+    if spec.softcap != "":
+        x = softcap(x, at.edits.cap_gain, spec.softcap == "exact")
+    capped = x
     if spec.bias != "":
         x = tl.fma(x, at.scale, _read(at, at.bias, block, spec.bias, interior).to(tl.float32))
     if spec.float_mask:
@@ -84,7 +45,7 @@ def score(at: Head, held: tl.tensor, block: Block, e: tl.tensor, interior: tl.co
         x = tl.fma(x, at.scale, mask) if spec.bias == "" else x + mask
     if spec.bias == "" and not spec.float_mask and not spec.late_scale:
         x *= at.scale
-    return Scores(compose(at, x, e, spec) if spec.on == "scores" else x, x)
+    return Scores(compose(at, x, e, spec) if spec.on == "scores" else x, x, capped)
 
 
 @triton.jit
@@ -96,14 +57,14 @@ def score_backward(
     if spec.on == "scores":
         before_map = scores.before_map * at.scale if spec.late_scale else scores.before_map
         grad, d_map = compose_backward(at, before_map, e, grad, spec)
-    return grad, grad, d_map
+    return grad if spec.softcap == "" else softcap_backward(scores.capped, grad), grad, d_map
 
 
 @triton.jit
 def forbid(at: Head, block: Block, interior: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
     """The keys that stay allowed. The compiler merges these loads with those of `score`.
 
-    On an interior tile, `_ranges` has seen to the lengths, the causal rule and a mask that the rows share.
+    On an interior tile, `_ranges` has seen to the lengths, both ends of each row, and a mask that the rows share.
     """
     if interior:
         allowed = tl.full(block.keys.shape, 1, tl.int1)
@@ -111,6 +72,12 @@ def forbid(at: Head, block: Block, interior: tl.constexpr, spec: tl.constexpr) -
         allowed = block.keys < at.seqlen_k
         if spec.causal:
             allowed = allowed & (block.keys <= block.rows + at.diagonal)
+        if spec.window:
+            allowed = allowed & (block.keys >= block.rows + at.edits.lower_diagonal)
+        if spec.first_keys:
+            allowed = allowed & (block.keys >= load_line(at.edits.first_keys, block.rows, at.end_row))
+    if spec.key_mask:  # flags are usually scattered, so they are tested in the interior too
+        allowed = allowed & (load_line(at.edits.key_mask, block.keys, at.seqlen_k, interior) != 0)
     if spec.bias != "":
         allowed = allowed & permits(at, _read(at, at.bias, block, spec.bias, interior))
     if spec.mask != "" and not (interior and spec.mask == "shared"):

@@ -39,6 +39,7 @@ class Work(NamedTuple):
     moves: str
     grouped: bool
     packed: bool
+    extras: tuple[str, ...]  # the rarer steps that the call has
 
 
 class Tiles(NamedTuple):

@@ -7,12 +7,13 @@ from torch import Tensor
 from attnkern._core.call import Call
 from attnkern.backends._triton._arguments import HeadSet, Inputs, View, constants, head_set, includes, matrix
 from attnkern.backends._triton._derangement import bands_of, locate_table
+from attnkern.backends._triton._head import open_head
 from attnkern.backends._triton._launcher import Launcher
 from attnkern.backends._triton._memory import hold, locate, locate_fields, peel, round_down, store
 from attnkern.backends._triton._recompute import recompute
 from attnkern.backends._triton._spec import specify
 from attnkern.backends._triton._stats import load_stats
-from attnkern.backends._triton._steps import dropout, move, open_head
+from attnkern.backends._triton._steps import dropout, move
 from attnkern.backends._triton._terms import Block
 
 
@@ -40,10 +41,12 @@ def weights_kernel(
     program, key_tile = peel(tl.program_id(0), tl.cdiv(x.seqlen_k, spec.block_n))
     program, head = peel(program, x.heads)
     batch, row_tile = peel(program, tl.cdiv(x.end_row - x.first_row, spec.block_m))
-    rows = x.first_row + row_tile * spec.block_m + tl.arange(0, spec.block_m)[:, None]
+    first_row = x.first_row + row_tile * spec.block_m
+    rows = first_row + tl.arange(0, spec.block_m)[:, None]
     start = key_tile * spec.block_n
     block = Block(rows, start + tl.arange(0, spec.block_n)[None, :], start)
-    at, chosen = open_head(x, batch, head, head // x.group, spec), includes(heads, head)
+    at = open_head(x, batch, head, head // x.group, first_row, first_row + spec.block_m, spec)
+    chosen = includes(heads, head)
 
     query = hold(at.query, rows, spec.head_dim, spec.key_chunk)
     tile = recompute(
