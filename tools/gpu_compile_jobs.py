@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 import attnkern
-from attnkern._core.call import KINDS, OPS
+from attnkern._core.call import KINDS, OPS, Packed
+from attnkern._core.stats import STATS
 
 CARDS = (80, 86, 90)
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "tf32": torch.float32}
@@ -34,11 +35,18 @@ class Job:
     weights: bool = False
     backward: bool = True  # for query, key and value
     learned: bool = False  # and for the bias and the map
+    window: bool = False
+    packed: bool = False  # several sentences in a row
+    softcap: bool = False
+    some_keys: bool = False  # the kind acts on flagged keys
+    table: int = 0  # the map is a GroupMap, with this many groups a side
+    stats: tuple[str, ...] = ()  # call attention_stats
+    groups: int = 8  # for `mass`
 
     @property
     def permutes_by_row(self) -> bool:
         """The one slow path, which has no long-sequence tiles."""
-        by_row = self.causal or self.bias or self.mask in ("bool", "float")
+        by_row = self.causal or self.window or self.packed or self.bias or self.mask in ("bool", "float")
         return by_row and self.mode in ("random_permute", "all")
 
     def __str__(self) -> str:
@@ -67,9 +75,14 @@ def call(job: Job) -> None:
         key = torch.empty(job.keys, 2**31 // job.keys + 64, dtype=dtype)[:, : job.width].expand_as(key)
     chosen = [0, 3] if job.some_heads else None
     options: dict = {"is_causal": job.causal, "enable_gqa": True, "backend": "triton"}
+    options |= {"window": (255, None) if job.window else None, "softcap": 50.0 if job.softcap else None}
+    options["causal_align"] = "bottom_right" if job.window else "top_left"
+    query_labels, key_labels = (torch.zeros(batch, length, dtype=torch.int32) for length in (job.rows, job.keys))
     if job.mask:
         shape = (batch, 1, 1 if job.mask == "padding" else job.rows, job.keys)
         options["attn_mask"] = _tensor(job, *shape, dtype=dtype if job.mask == "float" else torch.bool)
+    if job.packed:
+        options["attn_mask"] = Packed(query_labels, options.get("attn_mask"))
     if job.bias:
         options["bias"] = _tensor(job, 1, job.rows, job.keys, heads, dtype=dtype, learned=job.learned).permute(
             0, 3, 1, 2
@@ -77,14 +90,23 @@ def call(job: Job) -> None:
     if job.mode in COMPOSITIONS:
         map_dtype = getattr(torch, job.map_dtype) if job.map_dtype else dtype
         map_ = _tensor(job, batch, job.rows, job.keys, dtype=map_dtype, learned=job.learned)
+        if job.table:
+            table = _tensor(job, job.table, job.table, dtype=torch.float32, learned=job.learned)
+            map_ = attnkern.GroupMap(table, query_labels, key_labels)
         op, on = job.mode.split("-")
         options["compose"] = attnkern.Compose(map_, op, chosen, on)
     elif job.mode in KINDS[1:]:
-        options["counterfactual"] = attnkern.Counterfactual(job.mode, chosen, seed=1)
+        flags = key_labels == 0 if job.some_keys else None
+        options["counterfactual"] = attnkern.Counterfactual(job.mode, chosen, seed=1, keys=flags)
 
     torch.backends.cuda.matmul.fp32_precision = "tf32" if job.dtype == "tf32" else "ieee"
     dropout_p = 0.1 if job.dropout else 0.0
-    if job.weights:
+    if job.stats:
+        options |= {"groups": key_labels, "num_groups": job.groups} if "mass" in job.stats else {}
+        options |= {"at": query_labels} if "weight_at" in job.stats else {}
+        found = attnkern.attention_stats(query, key, stats=job.stats, value=None if job.weights else value, **options)
+        output = found.lse if job.weights else found.output  # the backward pass takes all the statistics either way
+    elif job.weights:
         output = attnkern.attention_weights(query, key, **options)
     elif job.mode == "all":
         kinds = [None, *(attnkern.Counterfactual(kind, chosen, seed=1) for kind in KINDS[1:])]
@@ -92,7 +114,7 @@ def call(job: Job) -> None:
     else:
         output = attnkern.attention(query, key, value, dropout_p=dropout_p, **options)
     if job.backward:
-        output.backward(_tensor(job, *output.shape, dtype=dtype))
+        output.backward(_tensor(job, *output.shape, dtype=output.dtype))
 
 
 def sample() -> list[Job]:
@@ -106,6 +128,7 @@ def sample() -> list[Job]:
         Job(86, "random_permute", rows=33, keys=33, causal=True, backward=False),
         Job(86, "keep_max_uniform", "tf32", 500, rows=1, keys=50, mask="padding", backward=False),
         Job(80, "average-scores", "fp32", 31, rows=1, keys=1, odd=True, weights=True, backward=False),
+        Job(90, "add-scores", rows=512, keys=512, window=True, softcap=True, table=8, stats=STATS, backward=False),
     ]
 
 
@@ -157,4 +180,13 @@ def covering() -> list[Job]:
         Job(90, "random_permute", rows=50, keys=50, mask="padding", weights=True),
         Job(80, "multiply-weights", width=128, weights=True, learned=True),
     ]
-    return [*sample(), *jobs, *awkward]
+    long: dict = {"rows": 1024, "keys": 1024}
+    edits = [
+        Job(90, "multiply-scores", width=128, causal=True, packed=True, table=32, learned=True, **long),
+        Job(90, "add-scores", width=128, table=2, stats=("lse", "entropy", "mass"), **decoding),
+        Job(80, "zero_out_max", "fp16", window=True, some_keys=True, backward=False, **long),
+        Job(80, "plain", "fp16", 128, causal=True, stats=STATS, groups=32, **long),
+        Job(86, "add-weights", width=512, rows=50, keys=50, window=True, softcap=True, table=45, learned=True),
+        Job(86, "plain", "fp32", rows=50, keys=50, stats=STATS, groups=45, weights=True),
+    ]
+    return [*sample(), *jobs, *awkward, *edits]

@@ -13,18 +13,26 @@ from attnkern.backends._triton import _device, _spec, _tiles
 from attnkern.backends._triton._backward import Backward
 from attnkern.backends._triton._device import refusal
 from attnkern.backends._triton._forward import STATS, Forward
+from attnkern.backends._triton._read import ReadBackward, ReadForward
 from attnkern.backends._triton._tiles import Tiles
 from attnkern.backends.tuned import tiles_key
 
-__all__ = ["JOINT_BACKWARD", "STATS", "prepare_backward", "prepare_forward", "refusal", "tiles_to_try"]
+__all__ = [
+    "JOINT_BACKWARD",
+    "STATS",
+    "prepare_backward",
+    "prepare_forward",
+    "prepare_read",
+    "prepare_read_backward",
+    "refusal",
+    "tiles_to_try",
+]
 
 JOINT_BACKWARD = False
 
 
 def _prepare(launches: Callable[..., Callable[..., None]], call: Call, *others: Any) -> Callable[..., None]:
     """torch's switch for TF32 is no part of a signature, so a float32 pass is prepared for each of its settings."""
-    if call.key_groups is not None:
-        raise NotImplementedError("the triton backend does not serve a GroupMap; pass backend='reference'")
     if call.query.dtype != torch.float32:
         return launches(call, *others)
     prepared: dict[bool, Callable[..., None]] = {}
@@ -40,13 +48,8 @@ def _prepare(launches: Callable[..., Callable[..., None]], call: Call, *others: 
 
 prepare_forward = functools.partial(_prepare, Forward)
 prepare_backward = functools.partial(_prepare, Backward)
-
-
-def prepare_read(*arguments: Any) -> Callable[..., None]:
-    raise NotImplementedError("the triton backend does not serve statistics or sinks; pass backend='reference'")
-
-
-prepare_read_backward = prepare_read
+prepare_read = functools.partial(_prepare, ReadForward)
+prepare_read_backward = functools.partial(_prepare, ReadBackward)
 
 
 def tiles_to_try(call: Call, kernel: str, grad: Tensor | None) -> tuple[str, list[Tiles]]:

@@ -47,7 +47,7 @@ class Edits(NamedTuple):
     cap_gain: float  # scale / softcap
     table_rows: int
     table_columns: int
-    unused: None = None  # Triton 3.6 gets the type of a tuple of views wrong unless it has a constant field itself
+    unused: None = None  # Triton 3.6 gets the type of a tuple of views wrong unless a constant field follows them
 
 
 class Inputs(NamedTuple):
@@ -79,10 +79,10 @@ def packer(first: Call) -> Callable[[Call, int, int], Inputs]:
     query, key, value = (matrix(x, in_loop=True) for x in (first.query, first.key, first.value))
     mask, bias, map_ = term(first.mask), term(first.bias), term(first.map)
     heads, align, right = first.query.shape[1], first.align, first.right
-    edits = _edits_packer(first)
+    edits = _edits_packer(first) if has_edits(first) else None
     fixed = (
         first.scale, first.mask_threshold, first.dropout_threshold, first.dropout_gain, head_set(first.compose_heads),
-        heads, _constant(heads // first.key.shape[1]),
+        heads, constant(heads // first.key.shape[1]),
     )  # fmt: skip
 
     def pack(call: Call, seqlen_q: int, seqlen_k: int) -> Inputs:
@@ -96,9 +96,11 @@ def packer(first: Call) -> Callable[[Call, int, int], Inputs]:
     return pack
 
 
-def _edits_packer(first: Call) -> Callable[[Call, int, int], Edits] | None:
-    if first.left == UNLIMITED and not first.softcap and all(x is None for x in first.tensors[COMMON_TENSORS.stop :]):
-        return None
+def has_edits(call: Call) -> bool:
+    return call.left != UNLIMITED or call.softcap > 0 or any(x is not None for x in call.tensors[COMMON_TENSORS.stop :])
+
+
+def _edits_packer(first: Call) -> Callable[[Call, int, int], Edits]:
     lines = (first.first_keys, first.key_mask, first.query_groups, first.key_groups)
     first_keys, key_mask, query_groups, key_groups = map(term, lines)
     cap = (first.softcap, first.softcap and first.scale / first.softcap)
@@ -135,7 +137,7 @@ def term(first: Tensor | None) -> Viewer:
     if first is None:
         return _absent
     layout = (alignment(first) if reach(first) == "aligned" else 1, _is_dense(first), 0, is_far(first))
-    unit, dense, row, far = map(_constant, layout)
+    unit, dense, row, far = map(constant, layout)
     pick = operator.itemgetter(*(axis if size > 1 else 4 for axis, size in enumerate(first.shape)))
     return lambda x: (x, pick((*x.stride(), 0)), unit, dense, row, far)
 
@@ -145,9 +147,20 @@ def fields(call: Call, unit: int) -> Viewer:
     return _viewer(unit, True, 0, call.query.shape[2] * len(call.kinds) > _FAR_ROWS)
 
 
+def entries(first: Tensor | None) -> Viewer:
+    """For a contiguous tensor of any width, which is read or written one entry at a time."""
+    return _absent if first is None else _viewer(1, True, 0, is_far(first))
+
+
+def rows_of_words(length: int) -> Viewer:
+    """For a buffer of our own with a few float32 rows of about `length`, in whole words. It broadcasts like a term."""
+    layout = tuple(map(constant, (4, True, 0, length > _FAR_ROWS)))
+    return lambda x: (x, tuple(stride * (size > 1) for size, stride in zip(x.shape, x.stride(), strict=True)), *layout)
+
+
 def table(x: Tensor, strides: tuple[int, ...]) -> View:
     """For a derangement's table, whose height changes from call to call."""
-    return View(x, strides, _constant(1), _constant(True), _constant(0), _constant(True))
+    return View(x, strides, constant(1), constant(True), constant(0), constant(True))
 
 
 def reach(x: Tensor | None) -> str:
@@ -190,12 +203,12 @@ def _is_dense(x: Tensor) -> bool:
 
 
 def _viewer(*layout: int) -> Viewer:
-    unit, dense, row, far = map(_constant, layout)
+    unit, dense, row, far = map(constant, layout)
     return lambda x: (x, x.stride(), unit, dense, row, far)
 
 
 @functools.lru_cache(maxsize=None, typed=True)
-def _constant(x: int) -> tl.constexpr:
+def constant(x: int) -> tl.constexpr:
     """One object for each value, which Triton's look-up of a compiled kernel then compares by identity."""
     return tl.constexpr(x)
 

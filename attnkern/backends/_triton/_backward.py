@@ -1,5 +1,6 @@
 """The launches of the backward pass."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -7,13 +8,18 @@ import torch
 from torch import Tensor
 
 from attnkern._core.call import TERMS, Call, Gradients
+from attnkern._core.stats import Read
 from attnkern.backends import _buffers
 from attnkern.backends._triton._arguments import Inputs, constants, fields, head_set, matrix, packer, term
 from attnkern.backends._triton._derangement import bands_of
-from attnkern.backends._triton._gradients import Counts, Upstream, keys_kernel, queries_kernel, term_kernel
+from attnkern.backends._triton._gradients import Counts, keys_kernel, queries_kernel, term_kernel
 from attnkern.backends._triton._launcher import Launcher
+from attnkern.backends._triton._read_gradients import ReadUpstream
 from attnkern.backends._triton._spec import Spec, specify
+from attnkern.backends._triton._spread import Spread, spreading
+from attnkern.backends._triton._table_gradient import TableGradient
 from attnkern.backends._triton._tiles import chunks
+from attnkern.backends._triton._upstream import Upstream
 
 _ENOUGH_PROGRAMS = 512  # to fill a card
 _LEAST_STEPS = 4  # that are worth a program of their own
@@ -23,13 +29,20 @@ class Backward:
     """All the launches of backward passes with one signature, for one output."""
 
     def __init__(
-        self, call: Call, grads: Sequence[Tensor], outputs: Sequence[Tensor], stats: Tensor, into: Gradients
+        self,
+        call: Call,
+        grads: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        stats: Tensor,
+        into: Gradients,
+        read: Read | None = None,
     ) -> None:
         # As after `.sum()`: one copy is cheaper than narrow loads for every tile.
         self._copies_grad = call.value is not None and grads[0].shape[3] > 1 and grads[0].stride(3) != 1
         grad = grads[0].contiguous() if self._copies_grad else grads[0]
-        spec = specify(call, "queries", grad)
-        self._pack, self._bands, self._heads = packer(call), bands_of(call), head_set(call.kind_heads)
+        spec_of = functools.partial(specify, call, grad=grad, read=read)
+        spec = spec_of("queries")
+        self._pack, self._bands, self._heads = spreading(call, packer(call)), bands_of(call), head_set(call.kind_heads)
         self._grad, self._sums = term(grad) if call.value is None else matrix(grad, in_loop=True), fields(call, unit=4)
         self._stats = matrix(stats)
 
@@ -43,12 +56,24 @@ class Backward:
         self._in_bands = spec.moves == "strided"
         self._wanted = (into.key is not None, into.value is not None)
         d_key, d_value = self._float32((into.key, into.value)) if self._in_bands else (into.key, into.value)
-        self._keys = _keys_launches(call, grad, d_key, d_value)
-        terms = [(name, getattr(into, name)) for name in TERMS]
-        self._terms = [_Term(call, grad, name, gradient) for name, gradient in terms if gradient is not None]
+        self._keys = _keys_launches(call, spec_of("keys"), d_key, d_value)
+        self._spread = Spread(call, 2) if self._keys and spec.map == "spread" else None
+        self._terms = [
+            TableGradient(call, spec_of("table"), gradient)
+            if name == "map" and spec.table
+            else _Term(spec_of("term"), name, gradient)
+            for name in TERMS
+            if (gradient := getattr(into, name)) is not None
+        ]
 
     def __call__(
-        self, call: Call, grads: Sequence[Tensor], outputs: Sequence[Tensor], stats: Tensor, into: Gradients
+        self,
+        call: Call,
+        grads: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        stats: Tensor,
+        into: Gradients,
+        reading: ReadUpstream | None = None,
     ) -> None:
         batch, heads, seqlen_q, _ = call.query.shape
         x = self._pack(call, seqlen_q, call.key.shape[2])
@@ -63,13 +88,15 @@ class Backward:
         if self._in_bands:
             parts = self._float32(totals)
             totals = tuple(None if part is None else torch.zeros_like(part) for part in parts)
+        spread = self._spread and self._spread(call)
 
         for inputs, targets, sources in self._bands(call, x):
-            up = tuple.__new__(Upstream, (grad, stats_view, sums, self._heads, targets, None))
+            up = tuple.__new__(Upstream, (grad, stats_view, sums, self._heads, targets, reading, None))
             if self._queries is not None:
                 self._queries(inputs, up, batch, outputs[0], into.query)
+            by_key = inputs if spread is None else inputs._replace(map=spread)
             for keys in self._keys:
-                keys(inputs, up._replace(table=sources) if keys.reads_sources else up, batch, *parts)
+                keys(by_key, up._replace(table=sources) if keys.reads_sources else up, batch, *parts)
             for launch in self._terms:
                 launch(inputs, up, batch, getattr(into, launch.name))
             if self._in_bands:
@@ -95,14 +122,10 @@ def _add(totals: Sequence[Tensor | None], parts: Sequence[Tensor | None]) -> Non
 
 class _Queries:
     def __init__(self, call: Call, spec: Spec, output: Tensor, d_query: Tensor | None) -> None:
-        # The rows' sums can be read off an output that is linear in the softmax. In float32 that would round
-        # differently from the products which they must cancel, by enough to show, so there they are recomputed too.
-        pools = spec.levels and spec.kind_gradient
-        linear = spec.value_dim > 0 and not pools and (spec.on != "weights" or spec.op == "multiply")
-        self._output = matrix(output if linear and output.dtype != torch.float32 else None)
+        self._output = matrix(output if spec.sums_from_results else None)
         self._d_query, self._spec, self._block_m = matrix(d_query), constants(spec), spec.block_m
         self._per_tile = call.query.shape[1] * (1 if d_query is None else chunks(spec.head_dim, spec.key_chunk))
-        self._launch = Launcher(queries_kernel, output.device, spec.warps, spec.stages)
+        self._launch = Launcher(queries_kernel, call.query.device, spec.warps, spec.stages)
 
     def __call__(self, x: Inputs, up: Upstream, batch: int, output: Tensor, d_query: Tensor | None) -> None:
         programs = batch * -(-(x.end_row - x.first_row) // self._block_m) * self._per_tile
@@ -125,10 +148,9 @@ class _Keys:
         self._launch(programs, x, up, self._d_key(d_key), self._d_value(d_value), self._spec)
 
 
-def _keys_launches(call: Call, grad: Tensor, d_key: Tensor | None, d_value: Tensor | None) -> list[_Keys]:
+def _keys_launches(call: Call, spec: Spec, d_key: Tensor | None, d_value: Tensor | None) -> list[_Keys]:
     if d_key is None and d_value is None:
         return []
-    spec = specify(call, "keys", grad)
     if spec.apart and d_key is not None and d_value is not None:
         # To save registers, or because a key's weight lands on another key's value, so that no program owns both.
         return [_Keys(call, spec, d_key, None), _Keys(call, spec, None, d_value)]
@@ -136,8 +158,8 @@ def _keys_launches(call: Call, grad: Tensor, d_key: Tensor | None, d_value: Tens
 
 
 class _Term:
-    def __init__(self, call: Call, grad: Tensor, name: str, gradient: Tensor) -> None:
-        self.name, self._spec, self._view = name, specify(call, "term", grad), matrix(gradient, step=8)
+    def __init__(self, spec: Spec, name: str, gradient: Tensor) -> None:
+        self.name, self._spec, self._view = name, spec, matrix(gradient, step=8)
         self._constants = (name == "map", gradient.shape[2] == 1, gradient.shape[3] == 1, constants(self._spec))
         self._launch = Launcher(term_kernel, gradient.device, self._spec.warps, self._spec.stages)
 

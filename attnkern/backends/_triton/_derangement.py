@@ -14,7 +14,7 @@ import triton.language as tl
 from attnkern._core.call import UNLIMITED, Call
 from attnkern._core.kinds import TABLE
 from attnkern.backends import _buffers
-from attnkern.backends._triton._arguments import Inputs, View, constants, reach, table
+from attnkern.backends._triton._arguments import Inputs, View, constants, has_edits, reach, table
 from attnkern.backends._triton._hash import absorb, seeded
 from attnkern.backends._triton._head import Head, open_head
 from attnkern.backends._triton._launcher import Launcher
@@ -46,6 +46,7 @@ class _Rule(NamedTuple):
     window: bool
     first_keys: bool
     key_mask: bool
+    edits: bool
     softcap: str = ""
     map: str = ""
     packed: bool = False
@@ -59,7 +60,7 @@ class Derangement:
     def __init__(self, call: Call, output: int) -> None:
         self._output, self._by_head, self._by_row = output, differs_by_head(call), differs_by_row(call)
         limits = (is_causal(call), call.left != UNLIMITED, call.first_keys is not None, call.key_mask is not None)
-        self._rule = constants(_Rule(reach(call.mask), reach(call.bias), *limits))
+        self._rule = constants(_Rule(reach(call.mask), reach(call.bias), *limits, has_edits(call)))
         self._launch = Launcher(derangement_kernel, call.query.device, warps=4, stages=1)
 
     def bands(self, call: Call, x: Inputs) -> Iterator[Band]:

@@ -16,6 +16,7 @@ from attnkern.backends._triton._launcher import Launcher
 from attnkern.backends._triton._outputs import Slot, forward_kernel, split_kernel
 from attnkern.backends._triton._spec import differs_by_row, needs, specify
 from attnkern.backends._triton._split import FIELDS, MOST_SPLITS
+from attnkern.backends._triton._spread import spreading
 from attnkern.backends._triton._stats import Stats
 from attnkern.backends._triton._weights import WriteWeights
 
@@ -31,7 +32,8 @@ class Forward:
     """All the launches of calls with one signature."""
 
     def __init__(self, call: Call, outputs: Sequence[Tensor], stats: Tensor | None) -> None:
-        self._pack, self._output = packer(call), matrix(None if call.value is None else outputs[0])
+        self._pack = spreading(call, packer(call))
+        self._output = matrix(None if call.value is None else outputs[0])
         self._stats = matrix(None) if stats is None and call.value is not None else fields(call, unit=4)
         self._groups = [_Group(call, members) for members in _groups(call)]
         count = len(outputs) if call.value is None else 0

@@ -5,15 +5,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attnkern.backends._triton._arguments import HeadSet, Inputs, View, includes
-from attnkern.backends._triton._derangement import locate_table
+from attnkern.backends._triton._arguments import Inputs, View
 from attnkern.backends._triton._head import Head, open_head
 from attnkern.backends._triton._memory import (
     Matrix,
     chunk_columns,
     hold,
     load,
-    load_field,
     locate,
     locate_fields,
     mix,
@@ -23,22 +21,13 @@ from attnkern.backends._triton._memory import (
     store_field,
 )
 from attnkern.backends._triton._ranges import Range, extent, key_range, query_range, step, tile_start
-from attnkern.backends._triton._recompute import differentiate, recompute, softmax_gradient, weights_gradient
+from attnkern.backends._triton._read_gradients import delta_of_statistics, lse_gradient
+from attnkern.backends._triton._recompute import differentiate, recompute, softmax_gradient
 from attnkern.backends._triton._scan import key_block
 from attnkern.backends._triton._stats import Stats, load_stats
 from attnkern.backends._triton._steps import dropout, move
 from attnkern.backends._triton._terms import Block
-
-
-class Upstream(NamedTuple):
-    """What the backward kernels read beside the inputs."""
-
-    grad: View
-    stats: View
-    sums: View | None  # float32 [B, H, 2, T]: each row's `delta` and `pooled`, which `queries_kernel` writes
-    heads: HeadSet
-    table: View | None  # the derangement's targets; its sources when the values' gradient is computed
-    unused: None = None  # Triton 3.6 gets the type of a tuple of views wrong unless it has a constant field itself
+from attnkern.backends._triton._upstream import Flow, Upstream, load_sums, open_flow, weights_gradient
 
 
 class Counts(NamedTuple):
@@ -48,42 +37,6 @@ class Counts(NamedTuple):
     heads: int
     rows: int
     keys: int
-
-
-class Flow(NamedTuple):
-    """One head of `Upstream`."""
-
-    grad: Matrix
-    stats: Matrix
-    sums: Matrix
-    chosen: tl.tensor
-    table: Matrix
-
-
-@triton.jit
-def _open_flow(up: Upstream, x: Inputs, batch: tl.tensor, head: tl.tensor) -> Flow:
-    padded = round_down(x.end_row + 3, 4)  # as the fields are, so that they load a word at a time
-    return Flow(
-        locate(up.grad, batch, head, x.end_row),
-        locate_fields(up.stats, batch, head, padded),
-        locate_fields(up.sums, batch, head, padded),
-        includes(up.heads, head),
-        locate_table(up.table, x, batch, head),
-    )
-
-
-@triton.jit
-def _load_sums(flow: Flow, rows: tl.tensor, interior: tl.constexpr, spec: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    if spec.softmax:
-        delta, pooled = load_field(flow.sums, rows, 0, interior), load_field(flow.sums, rows, 1, interior)
-        if not interior:  # the padding was never written
-            delta, pooled = (
-                tl.where(rows < flow.grad.length, delta, 0.0),
-                tl.where(rows < flow.grad.length, pooled, 0.0),
-            )
-    else:
-        delta, pooled = tl.zeros(rows.shape, tl.float32), tl.zeros(rows.shape, tl.float32)
-    return delta, pooled
 
 
 @triton.jit
@@ -104,7 +57,7 @@ def _sums_by_tile(
             block = key_block(rows, tiles, offset, interior, spec)
             tile = recompute(at, query, stats, flow.chosen, block, interior, spec)
             targets = move(at, flow.table, flow.chosen, rows, block.keys, spec)
-            d_weights = weights_gradient(at, tile, grad, flow.grad, block, targets, interior, spec)
+            d_weights = weights_gradient(at, flow, tile, stats, grad, block, targets, interior, spec)
             terms = tile.p * softmax_gradient(at, tile, d_weights, spec)
             if spec.levels and spec.kind_gradient:
                 terms = tl.where(flow.chosen, tile.weights * d_weights, terms)
@@ -116,19 +69,24 @@ def _sums_by_tile(
 
 
 @triton.jit
-def _sums_from_output(output: Matrix, flow: Flow, rows: tl.tensor, spec: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _sums_from_results(
+    at: Head, output: Matrix, flow: Flow, rows: tl.tensor, spec: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """Where the output is linear in the softmax, `delta` is its product with its gradient."""
-    delta = tl.zeros([spec.block_m], tl.float32)
-    for start in range(0, spec.value_dim, spec.value_chunk):
-        columns = start + tl.arange(0, spec.value_chunk)[None, :]
-        grad = load(flow.grad, rows, columns, spec.value_dim).to(tl.float32)
-        delta += tl.sum(grad * load(output, rows, columns, spec.value_dim).to(tl.float32), 1)
-    return delta[:, None], tl.zeros(rows.shape, tl.float32)
+    delta = tl.zeros(rows.shape, tl.float32)
+    if spec.value_dim > 0:
+        for start in range(0, spec.value_dim, spec.value_chunk):
+            columns = start + tl.arange(0, spec.value_chunk)[None, :]
+            grad = load(flow.grad, rows, columns, spec.value_dim).to(tl.float32)
+            delta += tl.sum(grad * load(output, rows, columns, spec.value_dim).to(tl.float32), 1, keep_dims=True)
+    if spec.reading:
+        delta += delta_of_statistics(at, flow.reading, rows, spec)
+    return delta, tl.zeros(rows.shape, tl.float32)
 
 
 @triton.jit
 def queries_kernel(x: Inputs, up: Upstream, output: View | None, d_query: View | None, spec: tl.constexpr) -> None:
-    """The rows' sums, from `output` if it is given, and then the gradient of the queries."""
+    """The rows' sums, and then the gradient of the queries."""
     chunks: tl.constexpr = 1 if d_query is None else (spec.head_dim + spec.key_chunk - 1) // spec.key_chunk
     row_tiles = tl.cdiv(x.end_row - x.first_row, spec.block_m)
     program, chunk = peel(tl.program_id(0), chunks)
@@ -137,16 +95,18 @@ def queries_kernel(x: Inputs, up: Upstream, output: View | None, d_query: View |
     first = x.first_row + (row_tiles - 1 - row_tile) * spec.block_m
     rows = first + tl.arange(0, spec.block_m)[:, None]
     at = open_head(x, batch, head, head // x.group, first, first + spec.block_m, spec)
-    flow = _open_flow(up, x, batch, head)
+    flow = open_flow(up, x, batch, head, spec)
     tiles = key_range(at, first, tl.full([], 0, tl.int32), x.seqlen_k, spec)
     query = hold(at.query, rows, spec.head_dim, spec.key_chunk)
     grad = hold(flow.grad, rows, spec.value_dim, spec.value_chunk)
     stats = load_stats(flow.stats, rows)
 
-    if output is None:
-        delta, pooled = _sums_by_tile(at, flow, query, grad, stats, rows, tiles, spec)
+    if spec.sums_from_results:
+        delta, pooled = _sums_from_results(at, locate(output, batch, head, x.end_row), flow, rows, spec)
     else:
-        delta, pooled = _sums_from_output(locate(output, batch, head, x.end_row), flow, rows, spec)
+        delta, pooled = _sums_by_tile(at, flow, query, grad, stats, rows, tiles, spec)
+    if spec.reading:
+        delta -= lse_gradient(flow.reading, rows)
     sums = locate_fields(up.sums, batch, head, tl.where(chunk == 0, x.end_row, 0))
     store_field(sums, rows, 0, delta)
     store_field(sums, rows, 1, pooled)
@@ -159,7 +119,7 @@ def queries_kernel(x: Inputs, up: Upstream, output: View | None, d_query: View |
                 block = key_block(rows, tiles, offset, interior, spec)
                 tile = recompute(at, query, stats, flow.chosen, block, interior, spec)
                 targets = move(at, flow.table, flow.chosen, rows, block.keys, spec)
-                d_weights = weights_gradient(at, tile, grad, flow.grad, block, targets, interior, spec)
+                d_weights = weights_gradient(at, flow, tile, stats, grad, block, targets, interior, spec)
                 others = flow.chosen & (block.keys != stats.key)
                 d_products, _, _ = differentiate(at, tile, d_weights, delta, pooled, others, spec)
                 total = mix(
@@ -190,7 +150,7 @@ def keys_kernel(x: Inputs, up: Upstream, d_key: View | None, d_value: View | Non
 
     for member in range(x.group):
         head = key_head * x.group + member
-        at, flow = open_head(x, batch, head, key_head, first_row, x.end_row, spec), _open_flow(up, x, batch, head)
+        at, flow = open_head(x, batch, head, key_head, first_row, x.end_row, spec), open_flow(up, x, batch, head, spec)
         tiles = query_range(at, first_key, first_row, spec)
         keys, targets = own, own  # the weight of each of `keys` lands on the value at `targets`
         if spec.moves == "shared":
@@ -214,8 +174,8 @@ def keys_kernel(x: Inputs, up: Upstream, d_key: View | None, d_value: View | Non
                         interior, spec.precision, spec.merges,
                     )  # fmt: skip
                 if d_key is not None:
-                    d_weights = weights_gradient(at, tile, value, flow.grad, block, tile_targets, interior, spec)
-                    delta, pooled = _load_sums(flow, rows, interior, spec)
+                    d_weights = weights_gradient(at, flow, tile, stats, value, block, tile_targets, interior, spec)
+                    delta, pooled = load_sums(at, flow, rows, interior, spec)
                     others = flow.chosen & (own != stats.key)
                     d_products, _, _ = differentiate(at, tile, d_weights, delta, pooled, others, spec)
                     key_total = mix(
@@ -278,15 +238,15 @@ def term_kernel(
         block = Block(rows, start + across, start)
         first_row = x.first_row + (own_rows + row_tile) * spec.block_m
         at = open_head(x, batch, head, head // x.group, first_row, first_row + spec.block_m, spec)
-        flow = _open_flow(up, x, batch, head)
+        flow = open_flow(up, x, batch, head, spec)
 
         stats = load_stats(flow.stats, rows)
         query = hold(at.query, rows, spec.head_dim, spec.key_chunk)
         tile = recompute(at, query, stats, flow.chosen, block, False, spec)
         targets = move(at, flow.table, flow.chosen, rows, block.keys, spec)
         grad = hold(flow.grad, rows, spec.value_dim, spec.value_chunk)
-        d_weights = weights_gradient(at, tile, grad, flow.grad, block, targets, False, spec)
-        delta, pooled = _load_sums(flow, rows, False, spec)
+        d_weights = weights_gradient(at, flow, tile, stats, grad, block, targets, False, spec)
+        delta, pooled = load_sums(at, flow, rows, False, spec)
         others = flow.chosen & (block.keys != stats.key)
         _, d_bias, d_map = differentiate(at, tile, d_weights, delta, pooled, others, spec)
         total += d_map if of_map else d_bias

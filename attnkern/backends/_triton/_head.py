@@ -68,7 +68,7 @@ def open_head(
     key, value = locate(x.key, batch, key_head, end_key), locate(x.value, batch, key_head, end_key)
 
     edits = 0
-    if x.edits is not None:
+    if spec.edits:  # Triton 3.6 cannot compare a tuple that holds `None` with `None`
         first_keys = locate_line(x.edits.first_keys, batch)
         earliest, latest = _first_keys(x, first_keys, first_row, tl.minimum(end_row, x.end_row), spec)
         if spec.window or spec.first_keys:

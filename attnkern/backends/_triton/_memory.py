@@ -217,12 +217,12 @@ def mix(
 @triton.jit
 def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor | None, precision: tl.constexpr) -> tl.tensor:
     if precision == "tf32" and a.dtype == tl.float32:
-        a, b = _nearest_tf32(a), _nearest_tf32(b)
+        a, b = nearest_tf32(a), nearest_tf32(b)
     return tl.dot(a, b, total, input_precision=precision)
 
 
 @triton.jit
-def _nearest_tf32(x: tl.tensor) -> tl.tensor:
+def nearest_tf32(x: tl.tensor) -> tl.tensor:
     """Tensor cores drop the low 13 bits, which would shrink every product. Adding as floats keeps a NaN a NaN."""
     power = (x.to(tl.int32, bitcast=True) & -(1 << 23)).to(tl.float32, bitcast=True)
     return (tl.fma(power, 2.0**-11, x).to(tl.int32, bitcast=True) & -(1 << 13)).to(tl.float32, bitcast=True)

@@ -6,9 +6,10 @@ import triton
 import triton.language as tl
 
 from attnkern.backends._triton._arguments import HeadSet, Inputs, View, includes
+from attnkern.backends._triton._assignment import Assignment, assign
 from attnkern.backends._triton._derangement import locate_table
 from attnkern.backends._triton._head import Head, open_head
-from attnkern.backends._triton._memory import Matrix, chunk_columns, locate, locate_fields, peel, store
+from attnkern.backends._triton._memory import Matrix, locate, locate_fields, peel, store
 from attnkern.backends._triton._ranges import key_range, only_if
 from attnkern.backends._triton._scan import count_pass, map_pass, moved_value_of, softmax_pass, value_of
 from attnkern.backends._triton._split import (
@@ -33,47 +34,12 @@ class Slot(NamedTuple):
     heads: HeadSet
 
 
-class Assignment(NamedTuple):
-    """The part of each output that a program works on."""
-
-    batch: tl.tensor
-    head: tl.tensor
-    key_head: tl.tensor
-    rows: tl.tensor
-    first_row: tl.tensor
-    end_row: tl.tensor
-    chunk: tl.tensor
-    columns: tl.tensor
-
-
 class Wanted(NamedTuple):
     """Which passes some slot needs on this head."""
 
     softmax: tl.tensor
     counts: tl.tensor
     permuted: tl.tensor
-
-
-@triton.jit
-def _place(x: Inputs, program: tl.tensor, spec: tl.constexpr) -> Assignment:
-    """One sentence's heads run together, since they share its map. Late rows go first: causal ones take longest.
-
-    A packed tile holds all the query heads of one key head, row by row, so that they load its keys and values once.
-    """
-    packing: tl.constexpr = x.group if spec.packed else 1
-    chunks: tl.constexpr = max(1, (spec.value_dim + spec.value_chunk - 1) // spec.value_chunk)
-    tiles = tl.cdiv((x.end_row - x.first_row) * packing, spec.block_m)
-    program, chunk = peel(program, chunks)
-    program, head = peel(program, x.heads // packing)
-    batch, tile = peel(program, tiles)
-    first = (tiles - 1 - tile) * spec.block_m
-    lines = first + tl.arange(0, spec.block_m)[:, None]
-    key_head = head * packing // x.group
-    if spec.packed:
-        head = head * packing + lines % packing
-    first_row, end_row = x.first_row + first // packing, x.first_row + tl.cdiv(first + spec.block_m, packing)
-    columns = chunk_columns(chunk, spec.value_dim, spec.value_chunk)
-    return Assignment(batch, head, key_head, x.first_row + lines // packing, first_row, end_row, chunk, columns)
 
 
 @triton.jit
@@ -108,7 +74,7 @@ def split_kernel(
 ) -> None:
     """The passes of `forward_kernel` over `split_keys` of the keys."""
     program, split = peel(tl.program_id(0), splits)
-    place = _place(x, program, spec)
+    place = assign(x, program, spec)
     at = open_head(x, place.batch, place.head, place.key_head, place.first_row, place.end_row, spec)
     wanted = _wanted(slots, place.head, needs)
     tiles = split_range(at, place.first_row, split, split_keys, spec)
@@ -138,7 +104,7 @@ def forward_kernel(
     needs: tl.constexpr,
 ) -> None:
     """With a `buffer` that `split_kernel` has filled, a tile is one row, and each pass is merged from there."""
-    place = _place(x, tl.program_id(0), spec)
+    place = assign(x, tl.program_id(0), spec)
     at = open_head(x, place.batch, place.head, place.key_head, place.first_row, place.end_row, spec)
     wanted = _wanted(slots, place.head, needs)
     rows, columns = place.rows, place.columns

@@ -6,20 +6,18 @@ import triton
 import triton.language as tl
 
 from attnkern.backends._triton._head import Head
-from attnkern.backends._triton._memory import Matrix, products
 from attnkern.backends._triton._stats import Stats
 from attnkern.backends._triton._steps import (
     Scores,
     compose,
     compose_backward,
     counterfactual,
-    dropout,
     forbid,
     read_map,
     score,
     score_backward,
 )
-from attnkern.backends._triton._terms import Block, load_term
+from attnkern.backends._triton._terms import Block
 
 
 class Tile(NamedTuple):
@@ -44,33 +42,6 @@ def recompute(
     if spec.on == "weights":
         weights = compose(at, weights, e, spec)
     return Tile(allowed, scores, e, p, weights)
-
-
-@triton.jit
-def weights_gradient(
-    at: Head,
-    tile: Tile,
-    held: tl.tensor,
-    grad: Matrix,
-    block: Block,
-    targets: tl.tensor,
-    interior: tl.constexpr,
-    spec: tl.constexpr,
-) -> tl.tensor:
-    """The gradient of a tile's weights, which land on the values `targets`."""
-    if spec.value_dim == 0:
-        # A weight that is fixed at 0 passes nothing on, not even the infinity that a logarithm gives it.
-        live = tile.allowed & ((tile.weights != 0) | at.composed) if spec.on == "weights" else tile.weights != 0
-        landed = block if spec.moves == "" else Block(block.rows, targets, None)
-        given = load_term(grad, landed, at.seqlen_k, tl.full([], 1, tl.int1), spec.grad, interior)
-        d_weights = tl.where(live, given.to(tl.float32), 0.0)
-    else:
-        d_weights = products(
-            held, grad, block.rows, at.value, targets, spec.value_dim, spec.value_chunk, interior, spec.precision
-        )
-    if spec.dropout:
-        d_weights = dropout(at, d_weights * at.dropout_gain, block.rows, targets, spec)
-    return d_weights
 
 
 @triton.jit

@@ -172,7 +172,8 @@ def value_of(at: Head, rows: tl.tensor, key: tl.tensor, columns: tl.tensor, spec
         key = tl.where(key < 0, at.seqlen_k, key)
         weight = tl.full(key.shape, 1.0, tl.float32)
         if spec.on == "weights" and spec.op == "multiply":
-            weight = compose(at, weight, read_map(at, Block(rows, key, None), False, spec), spec)
+            e = tl.where(key < at.seqlen_k, read_map(at, Block(rows, key, None), False, spec), 0.0)
+            weight = compose(at, weight, e, spec)
         value = load(at.value, key, columns[None, :], spec.value_dim)
         found = dropout(at, weight, rows, key, spec) * value.to(tl.float32)
     return found

@@ -9,9 +9,14 @@ from torch import Tensor
 
 from attnkern._core.call import OPS, UNLIMITED, Call
 from attnkern._core.kinds import TABLE, Kind
+from attnkern._core.stats import Read
 from attnkern._core.tf32 import allows_tf32
 from attnkern.backends._triton import _device, _tiles
-from attnkern.backends._triton._arguments import WORD, alignment, fixed_row, is_far, reach, varies
+from attnkern.backends._triton._arguments import WORD, alignment, fixed_row, has_edits, is_far, reach, varies
+
+FAST_GROUPS = 32  # a power of two, as the next is, so that one signature lies on one side
+SPREADS_ABOVE = 128  # queries and keys; on fewer, a launch that spreads a table costs more than it gains
+_LOADS_LIKE = {"selected": "shared", "spread": "aligned", "gathered": "strided"}  # a table, and a dense term
 
 
 class Spec(NamedTuple):
@@ -23,8 +28,10 @@ class Spec(NamedTuple):
     bias: str
     map: str
     grad: str  # the same for the gradient of the weights, when those are the outputs
+    table: bool  # whether the map is a table between groups, whose reach `_groups.py` explains
     float_mask: bool
     late_scale: bool  # whether the scale commutes with all that changes the scores, and with their maximum
+    edits: bool  # whether `Inputs.edits` is given
     softcap: str  # "", "fast", or "exact" where a result is float32
     causal: bool  # whether a row's keys end near its diagonal
     window: bool  # whether they start near it
@@ -38,6 +45,13 @@ class Spec(NamedTuple):
     kind_gradient: bool  # these three describe the weights of a call with one kind
     drops_top: bool
     levels: bool  # they are `Stats.level`, but for one key
+    sums_from_results: bool  # whether backward finds a row's `delta` without a pass over its tiles
+    reading: bool  # whether this is a reading pass, or its backward pass. The next five say what that reads.
+    entropy: bool
+    top_weight: bool
+    weight_at: bool
+    groups: int  # how many masses a program holds
+    many_groups: bool  # whether there are more than that
     packed: bool  # whether a tile holds all the query heads of a key head
     precision: str
     loops: int  # 2 if interior tiles have a loop of their own
@@ -67,13 +81,14 @@ class Needs(NamedTuple):
     summed: int
 
 
-def classify(call: Call, kernel: str, grad: Tensor | None = None) -> _tiles.Work:
-    """`kernel` is "forward", "weights", "queries", "keys" or "term"; or "merge", for the second half of a split."""
+def classify(call: Call, kernel: str, grad: Tensor | None = None, read: Read | None = None) -> _tiles.Work:
+    """`kernel` is "forward", "weights", "queries", "keys", "term" or "table"; or "merge", which ends a split."""
     query, kinds = call.query, [TABLE[code] for code in call.kinds]
     moves = "" if not any(kind.derangement for kind in kinds) else "strided" if differs_by_row(call) else "shared"
     packed = kernel == "forward" and _packs(call, moves)
     matrices = [x for x in (query, call.key, call.value, None if call.value is None else grad) if x is not None]
-    terms = [(_reach(x, packed), x.element_size()) for x in _terms(call, grad) if x is not None]
+    reaches = zip(_reaches(call, grad, packed), (call.mask, call.bias, call.map, grad), strict=True)
+    terms = [(_LOADS_LIKE.get(name, name), x.element_size()) for name, x in reaches if name and x is not None]
     group = query.shape[1] // call.key.shape[1]
     return _tiles.Work(
         arithmetic=_arithmetic(query.dtype),
@@ -91,19 +106,23 @@ def classify(call: Call, kernel: str, grad: Tensor | None = None) -> _tiles.Work
         moves=moves,
         grouped=group > 1,
         packed=packed,
-        extras=_extras(call),
+        extras=_extras(call, read),
     )
 
 
-def specify(call: Call, kernel: str, grad: Tensor | None = None) -> Spec:
-    work, device = classify(call, kernel, grad), call.query.device
+def specify(call: Call, kernel: str, grad: Tensor | None = None, read: Read | None = None) -> Spec:
+    work, device = classify(call, kernel, grad, read), call.query.device
     tiles = _tiles.choose(kernel, device, work)
     head_dim, value_dim = call.query.shape[3], 0 if call.value is None else call.value.shape[3]
     op, _, on = work.compose.partition("-")
-    mask, bias, map_, grad_reach = (_reach(x, work.packed) for x in _terms(call, grad))
+    mask, bias, map_, grad_reach = _reaches(call, grad, work.packed)
     float_mask = call.mask is not None and call.mask.is_floating_point()
     adds = float_mask or call.bias is not None or (on == "scores" and op != "multiply")
-    kind = TABLE[call.kinds[0]]
+    kind, num_groups = TABLE[call.kinds[0]], 0 if read is None else read.num_groups
+    levels = not (kind.softmax_output or kind.derangement)
+    # The rows' sums can be read off results that are linear in the softmax. In float32 that would round differently
+    # from the products which they must cancel, by enough to show, so there they are recomputed too.
+    is_linear = value_dim > 0 and not (levels and kind.score_gradient) and (on != "weights" or op == "multiply")
     return Spec(
         head_dim=head_dim,
         value_dim=value_dim,
@@ -111,9 +130,11 @@ def specify(call: Call, kernel: str, grad: Tensor | None = None) -> Spec:
         bias=bias,
         map=map_,
         grad=grad_reach,
+        table=call.key_groups is not None,
         float_mask=float_mask,
         late_scale=not adds and 1e-30 < (call.softcap or call.scale) < 1e30,
-        softcap="" if not call.softcap else "fast" if work.arithmetic == "half" else "exact",
+        edits=has_edits(call),
+        softcap="" if not call.softcap else "fast" if work.arithmetic == "half" and read is None else "exact",
         causal=work.causal,
         window="window" in work.extras,
         first_keys="first_keys" in work.extras,
@@ -125,7 +146,14 @@ def specify(call: Call, kernel: str, grad: Tensor | None = None) -> Spec:
         moves=work.moves,
         kind_gradient=kind.score_gradient,
         drops_top=kind.top and kind.softmax_output,
-        levels=not (kind.softmax_output or kind.derangement),
+        levels=levels,
+        sums_from_results=(is_linear or read is not None) and work.arithmetic == "half",
+        reading=read is not None,
+        entropy="entropy" in work.extras,
+        top_weight="top_weight" in work.extras,
+        weight_at="weight_at" in work.extras,
+        groups=num_groups and group_chunk(num_groups),
+        many_groups=num_groups > FAST_GROUPS,
         packed=work.packed,
         precision="tf32" if work.arithmetic == "half" else work.arithmetic,  # it applies to float32 factors only
         loops=tiles.loops,
@@ -180,12 +208,34 @@ def differs_by_head(call: Call) -> bool:
     return varies(call.mask, 1) or varies(call.bias, 1)
 
 
-def _extras(call: Call) -> tuple[str, ...]:
+def map_reach(call: Call, packed: bool = False) -> str:
+    if call.map is None or call.key_groups is None:
+        return _reach(call.map, packed)
+    most_groups = max(call.map.shape[2:])
+    if most_groups <= 2:
+        return "selected"
+    is_long = min(call.query.shape[2], call.key.shape[2]) > SPREADS_ABOVE
+    return "spread" if is_long and most_groups <= FAST_GROUPS else "gathered"
+
+
+def group_chunk(groups: int) -> int:
+    return _chunk(groups, FAST_GROUPS)
+
+
+def _extras(call: Call, read: Read | None) -> tuple[str, ...]:
+    asked = read or Read()
     used = {
         "window": call.left != UNLIMITED,
         "first_keys": call.first_keys is not None,
         "key_mask": call.key_mask is not None,
         "softcap": call.softcap > 0,
+        "table": call.key_groups is not None,
+        "reading": read is not None,
+        "entropy": asked.entropy,
+        "top_weight": asked.top,
+        "weight_at": asked.at is not None,
+        "mass": asked.num_groups > 0,
+        "many_groups": asked.num_groups > FAST_GROUPS,
     }
     return tuple(name for name, is_used in used.items() if is_used)
 
@@ -200,9 +250,10 @@ def _packs(call: Call, moves: str) -> bool:
     return not moves or (moves == "shared" and all(permuted) and not differs_by_head(call))
 
 
-def _terms(call: Call, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-    """Where the outputs are the weights, their gradient has the shape of the scores too."""
-    return call.mask, call.bias, call.map, grad if call.value is None else None
+def _reaches(call: Call, grad: Tensor | None, packed: bool) -> tuple[str, str, str, str]:
+    """Of the mask, the bias and the map. Where the outputs are the weights, their gradient is a fourth term."""
+    of_grad = _reach(grad if call.value is None else None, packed)
+    return _reach(call.mask, packed), _reach(call.bias, packed), map_reach(call, packed), of_grad
 
 
 def _reach(term: Tensor | None, packed: bool) -> str:

@@ -26,7 +26,7 @@ from attnkern.backends._triton._stats import finite
 from attnkern.backends._triton._steps import NEG_INF, exp
 
 MOST_SPLITS = tl.constexpr(256)
-_STEP = tl.constexpr(32)  # splits that are merged at a time
+MERGE_STEP = tl.constexpr(32)  # splits that are merged at a time
 
 # A row of the buffer: these fields, and then the sums of values that `Needs` names, each as wide as the output.
 _ROW_MAX, _ROW_SUM, _TOP, _TOP_SCORE, _ALLOWED, _LAST = map(tl.constexpr, range(6))
@@ -50,26 +50,26 @@ def split_range(at: Head, first_row: tl.tensor, split: tl.tensor, split_keys: tl
 
 
 @triton.jit
-def _sum_at(x: Matrix, place: tl.constexpr, spec: tl.constexpr) -> Matrix:
+def sum_at(x: Matrix, place: tl.constexpr, spec: tl.constexpr) -> Matrix:
     return Matrix(x.data + FIELDS + place * spec.value_dim, x.row, x.column, x.length)
 
 
 @triton.jit
-def _scalars(x: Matrix, chunk: tl.tensor) -> Matrix:
+def scalars_of(x: Matrix, chunk: tl.tensor) -> Matrix:
     """Each chunk of a wide output finds the same scalars, and the first stores them."""
     return Matrix(x.data, x.row, x.column, tl.where(chunk == 0, x.length, 0))
 
 
 @triton.jit
 def store_sum(parts: Parts, place: tl.constexpr, columns: tl.tensor, total: tl.tensor, spec: tl.constexpr) -> None:
-    store(_sum_at(parts.buffer, place, spec), parts.first, columns[None, :], spec.value_dim, total)
+    store(sum_at(parts.buffer, place, spec), parts.first, columns[None, :], spec.value_dim, total)
 
 
 @triton.jit
 def store_softmax(
     parts: Parts, chunk: tl.tensor, columns: tl.tensor, found: Softmax, spec: tl.constexpr, needs: tl.constexpr
 ) -> None:
-    scalars = _scalars(parts.buffer, chunk)
+    scalars = scalars_of(parts.buffer, chunk)
     store_field(scalars, parts.first, _ROW_MAX, found.row_max)
     store_field(scalars, parts.first, _ROW_SUM, found.row_sum)
     if needs.top:
@@ -85,7 +85,7 @@ def store_softmax(
 def store_count(
     parts: Parts, chunk: tl.tensor, columns: tl.tensor, found: Count, spec: tl.constexpr, needs: tl.constexpr
 ) -> None:
-    scalars = _scalars(parts.buffer, chunk)
+    scalars = scalars_of(parts.buffer, chunk)
     store_index(scalars, parts.first, _ALLOWED, found.allowed)
     store_index(scalars, parts.first, _LAST, found.last)
     if needs.summed:
@@ -93,17 +93,17 @@ def store_count(
 
 
 @triton.jit
-def _down(x: tl.tensor) -> tl.tensor:
+def down(x: tl.tensor) -> tl.tensor:
     return tl.sum(x, 0, keep_dims=True)
 
 
 @triton.jit
 def merge_sum(parts: Parts, place: tl.constexpr, columns: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    total = tl.zeros([_STEP, spec.value_chunk], tl.float32)
-    for start in range(parts.first, parts.buffer.length, _STEP):
-        splits = start + tl.arange(0, _STEP)[:, None]
-        total += load(_sum_at(parts.buffer, place, spec), splits, columns[None, :], spec.value_dim)
-    return _down(total)
+    total = tl.zeros([MERGE_STEP, spec.value_chunk], tl.float32)
+    for start in range(parts.first, parts.buffer.length, MERGE_STEP):
+        splits = start + tl.arange(0, MERGE_STEP)[:, None]
+        total += load(sum_at(parts.buffer, place, spec), splits, columns[None, :], spec.value_dim)
+    return down(total)
 
 
 @triton.jit
@@ -120,46 +120,46 @@ def merge_softmax(
     """Each split has left out its own top key. All but the best of those join the sums here."""
     x = parts.buffer
     every = parts.first + tl.arange(0, MOST_SPLITS)[:, None]
-    maxima = _load_score(x, every, _ROW_MAX)
+    maxima = load_score(x, every, _ROW_MAX)
     top, top_score = tl.full([1, 1], -1, tl.int32), tl.full([1, 1], NEG_INF, tl.float32)
     if needs.top:
-        tops, top_scores = load_index(x, every, _TOP), _load_score(x, every, _TOP_SCORE)
+        tops, top_scores = load_index(x, every, _TOP), load_score(x, every, _TOP_SCORE)
         top_score = tl.max(top_scores, 0, keep_dims=True)
         top = tl.min(tl.where(top_scores == top_score, tops, at.seqlen_k), 0, keep_dims=True)
         maxima = tl.maximum(maxima, tl.where(tops == top, NEG_INF, top_scores))
     row_max = tl.max(maxima, 0, keep_dims=True)
 
-    row_sum = tl.zeros([_STEP, 1], tl.float32)
-    mixed = tl.zeros([_STEP, spec.value_chunk], tl.float32)
+    row_sum = tl.zeros([MERGE_STEP, 1], tl.float32)
+    mixed = tl.zeros([MERGE_STEP, spec.value_chunk], tl.float32)
     moved = mixed
-    for start in range(parts.first, x.length, _STEP):
-        splits = start + tl.arange(0, _STEP)[:, None]
-        fade = exp(at, _load_score(x, splits, _ROW_MAX) - finite(row_max), spec)
+    for start in range(parts.first, x.length, MERGE_STEP):
+        splits = start + tl.arange(0, MERGE_STEP)[:, None]
+        fade = exp(at, load_score(x, splits, _ROW_MAX) - finite(row_max), spec)
         row_sum += fade * load_field(x, splits, _ROW_SUM)
         if needs.mixed:
-            mixed += fade * load(_sum_at(x, 0, spec), splits, columns[None, :], spec.value_dim)
+            mixed += fade * load(sum_at(x, 0, spec), splits, columns[None, :], spec.value_dim)
         if needs.moved:
-            moved += fade * load(_sum_at(x, needs.mixed, spec), splits, columns[None, :], spec.value_dim)
+            moved += fade * load(sum_at(x, needs.mixed, spec), splits, columns[None, :], spec.value_dim)
         if needs.top:
             keys = load_index(x, splits, _TOP)
-            p = tl.where(keys == top, 0.0, exp(at, _load_score(x, splits, _TOP_SCORE) - finite(row_max), spec))
+            p = tl.where(keys == top, 0.0, exp(at, load_score(x, splits, _TOP_SCORE) - finite(row_max), spec))
             row_sum += p
             if needs.mixed:
                 mixed += p * value_of(at, row, keys, columns, spec)
             if needs.moved:
                 moved += p * moved_value_of(at, table, permuted, row, keys, columns, spec)
-    return Softmax(row_max, _down(row_sum), _down(mixed), _down(moved), top, top_score)
+    return Softmax(row_max, down(row_sum), down(mixed), down(moved), top, top_score)
 
 
 @triton.jit
-def _load_score(x: Matrix, splits: tl.tensor, field: tl.constexpr) -> tl.tensor:
+def load_score(x: Matrix, splits: tl.tensor, field: tl.constexpr) -> tl.tensor:
     return tl.where(splits < x.length, load_field(x, splits, field), NEG_INF)
 
 
 @triton.jit
 def merge_count(parts: Parts, columns: tl.tensor, spec: tl.constexpr, needs: tl.constexpr) -> Count:
     every = parts.first + tl.arange(0, MOST_SPLITS)[:, None]
-    allowed = _down(tl.maximum(load_index(parts.buffer, every, _ALLOWED), 0))
+    allowed = down(tl.maximum(load_index(parts.buffer, every, _ALLOWED), 0))
     last = tl.max(load_index(parts.buffer, every, _LAST), 0, keep_dims=True)
     summed = tl.zeros([1, spec.value_chunk], tl.float32)
     if needs.summed:

@@ -5,7 +5,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from attnkern._core.stats import COLUMNS
 from attnkern.backends._triton._memory import Matrix, load_field, load_index, store_field, store_index
+
+# The columns of `Readings.rows`.
+ROW_MAX, ROW_SUM, ENTROPY, TOP_WEIGHT, WEIGHT_AT = (
+    tl.constexpr(COLUMNS.index(name)) for name in ("row_max", "row_sum", "entropy", "top_weight", "weight_at")
+)
+MASS = tl.constexpr(len(COLUMNS))  # the first of them
 
 
 class Stats(NamedTuple):
@@ -59,3 +66,8 @@ def load_stats(x: Matrix, rows: tl.tensor, interior: tl.constexpr = False) -> St
         load_index(x, rows, 3, interior),
         load_field(x, rows, 4, interior),
     )
+
+
+@triton.jit
+def masses_of(readings: Matrix) -> Matrix:
+    return Matrix(readings.data + MASS, readings.row, readings.column, readings.length)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from attnkern.backends._triton._groups import look_up
 from attnkern.backends._triton._hash import absorb
 from attnkern.backends._triton._head import Head
 from attnkern.backends._triton._labels import load_line
@@ -18,6 +19,7 @@ from attnkern.backends._triton._stats import Stats
 from attnkern.backends._triton._terms import Block, is_key, load_term
 
 NEG_INF = tl.constexpr(float("-inf"))
+LN_2 = tl.constexpr(0.6931471805599453)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -106,6 +108,8 @@ def read_map(at: Head, block: Block, interior: tl.constexpr, spec: tl.constexpr)
     """At a forbidden key it may hold anything, NaN included. Without a map this gives a placeholder."""
     if spec.map == "":
         e = tl.zeros([1, 1], tl.float32)
+    elif spec.table:
+        e = look_up(at, block, interior, spec)
     else:
         e = load_term(at.map, block, at.seqlen_k, at.composed, spec.map, interior).to(tl.float32)
     return e
@@ -147,6 +151,17 @@ def _to_base_2(at: Head, spec: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def log2_ratio(at: Head, difference: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """The logarithm to base 2 of `exp` of the same."""
+    return difference * _to_base_2(at, spec)
+
+
+@triton.jit
+def log2_softmax(at: Head, scores: tl.tensor, stats: Stats, spec: tl.constexpr) -> tl.tensor:
+    return tl.fma(scores - stats.row_max, _to_base_2(at, spec), stats.log_inverse)
+
+
+@triton.jit
 def exp(at: Head, difference: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     """Of a difference of two scores. Subtracting first costs an instruction, and is exact however large they are."""
     return tl.exp2(difference * _to_base_2(at, spec))
@@ -154,11 +169,10 @@ def exp(at: Head, difference: tl.tensor, spec: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def softmax(at: Head, scores: tl.tensor, allowed: tl.tensor, stats: Stats, spec: tl.constexpr) -> tl.tensor:
-    difference = scores - stats.row_max
     if at.query.data.dtype.element_ty == tl.float32:
-        p = exp(at, difference, spec) * stats.inverse_sum
+        p = exp(at, scores - stats.row_max, spec) * stats.inverse_sum
     else:  # one instruction fewer, for a rounding error that only float32 would show
-        p = tl.exp2(tl.fma(difference, _to_base_2(at, spec), stats.log_inverse))
+        p = tl.exp2(log2_softmax(at, scores, stats, spec))
     return tl.where(allowed, p, 0.0)
 
 

@@ -18,7 +18,12 @@ FEW, SHORT = 16, 128  # query rows; powers of two, so that one signature lies in
 
 _REGISTERS = 205  # of a thread's 255; the rest hold addresses and each row's statistics
 # Registers for each score that a thread holds.
-_PER_SCORE = {"forward": 2.0, "weights": 2.0, "queries": 3.5, "keys": 4.5, "term": 5.0}
+_PER_SCORE = {"forward": 2.0, "weights": 2.0, "queries": 3.5, "keys": 4.5, "term": 5.0, "table": 4.0}
+# And what each of `Work.extras` adds to that.
+_PER_SCORE_OF_EXTRA = {
+    "key_mask": 0.5, "softcap": 0.5, "table": 0.5, "entropy": 0.5, "top_weight": 0.25, "weight_at": 0.25, "mass": 1.0,
+    "many_groups": 4.0,
+}  # fmt: skip
 
 
 class Work(NamedTuple):
@@ -119,7 +124,7 @@ def _fitting(kernel: str, capability: int, work: Work) -> Iterator[Tiles]:
 
 def _tiles_of(kernel: str, work: Work, shape: _Shape) -> Tiles:
     block_m, block_n = (shape.step, shape.own) if kernel == "keys" else (shape.own, shape.step)
-    loops = 2 if work.length == "long" and kernel in ("forward", "queries", "keys") else 1
+    loops = 2 if work.length == "long" and kernel not in ("weights", "term") else 1
     return Tiles(block_m, block_n, shape.chunk, shape.own // 16, shape.stages, shape.apart, loops)
 
 
@@ -147,6 +152,7 @@ def _registers(kernel: str, capability: int, work: Work, shape: _Shape) -> float
         "queries": 1,
         "keys": 1 if shape.apart else 2,
         "term": 0,
+        "table": 0.5,
     }[kernel]
     registers = sums * shape.chunk / 2
     # Hopper reads its factors from shared memory, unless they are to be rounded.
@@ -168,6 +174,8 @@ def _registers(kernel: str, capability: int, work: Work, shape: _Shape) -> float
     if kernel == "keys":  # which loads a kind's statistics for each of its columns
         per_score += work.kinds != ("plain",) and not work.moves
         per_score += 1.5 * (len(work.terms) > 1) + 3 * (sum(reach == "unaligned" for reach, _ in work.terms) > 1)
+    per_score += sum(_PER_SCORE_OF_EXTRA.get(name, 0) for name in work.extras) * (1.5 if kernel == "keys" else 1)
+    registers += 16 * ("mass" in work.extras)
     per_score += work.top and kernel == "queries" and not long
     per_score += 0 if work.aligned else shape.chunk / 8
     if in_registers:  # the keys and values pass through them too
@@ -187,6 +195,8 @@ def _shared_memory(kernel: str, capability: int, work: Work, shape: _Shape) -> i
     ahead = max(1, shape.stages - 1)  # Hopper's products run on while the next tile arrives, so they keep one more
     in_flight = (shape.stages if capability == 90 else ahead) * shape.step * streams * row
     in_flight += ahead * scores * sum(size * (2 if reach == "unaligned" else 1) for reach, size in work.terms)
+    if "mass" in work.extras or kernel == "table":  # the factors of a product with one-hot labels
+        fixed += 4 * 32 * (shape.own + shape.stages * shape.step)
     # A tile that changes its layout passes through shared memory too.
     changes = any(reach != "aligned" for reach, _ in work.terms) or work.arithmetic != "half" or kernel == "term"
     return fixed + in_flight + 4 * scores * changes + 16 * shape.own * shape.stages
