@@ -115,6 +115,19 @@ def random_reading(seed, **options):
     return random_edit(seed, **{"stats": stats, **(direct if seed % 2 else {}), **options})
 
 
+def few_heads(case):
+    """For Triton's interpreter, whose time grows with the number of tiles: two sentences, or two heads in a group."""
+    if case.mode == "random_permute":  # which may have a table for each row
+        case = replace(case, rows=min(case.rows, 3), keys=min(case.keys, 20))
+    if case.batch * case.heads <= 2:
+        return case
+    if case.heads == 1 or (case.batch > 1 and case.heads == case.key_heads and case.chosen is None):
+        return replace(case, batch=2, heads=1, key_heads=1, chosen=None)
+    return replace(
+        case, batch=1, heads=2, key_heads=2 if case.heads == case.key_heads else 1, chosen=case.chosen and (1,)
+    )
+
+
 def _positions(case, name, length, first, end, device):
     """Labels for each sentence or for all, in runs or scattered. Each `name` has a draw of its own."""
     rng = random.Random(f"{name} {case.seed}")

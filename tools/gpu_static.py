@@ -59,7 +59,7 @@ def our_loops(job: Job) -> Loops:
     with pretend_card(job.card) as launches:
         call(job)
     counts = []
-    for _, _, kernel, spec in launches:
+    for _, _, kernel, spec in (launch for launch in launches if launch.spec is not None):
         loops = product_loops(kernel)
         if spec.loops.value != 2 or len(loops) % 2:
             raise RuntimeError(f"{kernel.name} of {job} has no interior loop for each pass")
@@ -89,13 +89,30 @@ def loop_rows(width: int) -> list[Row]:
         ("multiply with 4095 keys against aligned", our_loops(job("multiply-scores", keys=4095)), multiply, 1.5),
         ("zero_out_max against plain", our_loops(job("zero_out_max")), plain, 1.5),
     ]
+    return _rows_of(f"bf16 width {width}", cases, f"bf16 width {width}")
+
+
+def edit_rows() -> list[Row]:
+    """The limits stand a little above today's counts, so that a change which loses a fast path shows."""
+    job = functools.partial(Job, 90, dtype="bf16", width=64, rows=4096, keys=4096, causal=True)
+    plain = our_loops(job("plain"))
+    cases = [
+        ("window against plain", our_loops(job("plain", window=True)), plain, 1.1),
+        ("softcap against plain", our_loops(job("plain", softcap=True)), plain, 2.6),
+        ("knockout against plain", our_loops(job("add-scores", table=2)), plain, 1.7),
+        ("8x8 groups against plain", our_loops(job("add-scores", table=8)), plain, 1.9),
+        ("statistics against plain", our_loops(job(stats=("lse", "entropy", "top_key", "mass"))), plain, 3.5),
+    ]
+    return _rows_of("bf16 width 64", cases, "bf16 width 64 edits and statistics")
+
+
+def _rows_of(prefix: str, cases: Sequence[tuple[str, Loops, Loops, float]], together: str) -> list[Row]:
     rows = []
     for name, ours, other, most in cases:
-        case = f"bf16 width {width} {name}"
-        rows.append(Row("loop_forward", case, ours.forward, other.forward, most))
-        rows.append(Row("loop_backward", case, ours.backward, other.backward, most))
+        rows.append(Row("loop_forward", f"{prefix} {name}", ours.forward, other.forward, most))
+        rows.append(Row("loop_backward", f"{prefix} {name}", ours.backward, other.backward, most))
     for count in ("spills", "hazards"):
-        rows.append(Row(count, f"bf16 width {width}", sum(getattr(ours, count) for _, ours, _, _ in cases), 0, 1))
+        rows.append(Row(count, together, sum(getattr(ours, count) for _, ours, _, _ in cases), 0, 1))
     return rows
 
 
@@ -124,7 +141,8 @@ def host_rows() -> list[Row]:
 def measure_all(jobs: int, timed: bool) -> Iterator[Row]:
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(jobs, spawn) as pool:
-        for rows in [*(pool.submit(loop_rows, width) for width in _WIDTHS), pool.submit(decoding_rows)]:
+        loops = [pool.submit(loop_rows, width) for width in _WIDTHS]
+        for rows in [*loops, pool.submit(edit_rows), pool.submit(decoding_rows)]:
             yield from rows.result()
     if timed:  # alone, and in a process of its own, which the stub driver takes over
         with ProcessPoolExecutor(1, spawn) as pool:

@@ -175,7 +175,7 @@ def _registers(kernel: str, capability: int, work: Work, shape: _Shape) -> float
         per_score += work.kinds != ("plain",) and not work.moves
         per_score += 1.5 * (len(work.terms) > 1) + 3 * (sum(reach == "unaligned" for reach, _ in work.terms) > 1)
     per_score += sum(_PER_SCORE_OF_EXTRA.get(name, 0) for name in work.extras) * (1.5 if kernel == "keys" else 1)
-    registers += 16 * ("mass" in work.extras)
+    registers += (24 if in_registers else 16) * ("mass" in work.extras)
     per_score += work.top and kernel == "queries" and not long
     per_score += 0 if work.aligned else shape.chunk / 8
     if in_registers:  # the keys and values pass through them too

@@ -32,8 +32,8 @@ def launches(monkeypatch):
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    """Short sentences take the paths of long ones: loops over interior tiles, and keys that are split."""
-    from attnkern.backends._triton import _forward, _tiles
+    """Short sentences take the paths of long ones: loops over interior tiles, split keys and spread tables."""
+    from attnkern.backends._triton import _forward, _spec, _tiles
 
     choose = _tiles.choose
 
@@ -46,3 +46,4 @@ def small_tiles(monkeypatch):
     monkeypatch.setattr(_tiles, "choose", small)
     monkeypatch.setattr(_forward, "SPLITS_ABOVE", 32)
     monkeypatch.setattr(_forward, "LEAST_SPLIT", 32)
+    monkeypatch.setattr(_spec, "SPREADS_ABOVE", 16)

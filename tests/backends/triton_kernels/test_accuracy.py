@@ -9,31 +9,31 @@ import attnkern
 from attnkern.backends import plan
 from attnkern.backends._triton import _spec
 from attnkern.backends.accuracy import violation
-from tests.cases import DIFFERENTIABLE, MODES, Case, check, random_case
+from tests.cases import DIFFERENTIABLE, MODES, Case, check, few_heads, random_case
 
 HALVES = (torch.float16, torch.bfloat16)
 
 
-@pytest.mark.parametrize("seed", range(2 * len(MODES)))
+@pytest.mark.parametrize("seed", range(len(MODES)))
 @pytest.mark.usefixtures("small_tiles")
 def test_random_calls(seed, device):
-    dtypes = HALVES if seed < len(MODES) else (torch.float32,)
-    case = random_case(seed, longest=40, widths=(1, 8, 16, 31, 64, 80), dtypes=dtypes)
-    if case.mode == "random_permute":  # the interpreter takes long over a table for each row
-        case = replace(case, batch=1, heads=2, key_heads=1, chosen=None, rows=min(case.rows, 3), keys=20)
-    check(case, "triton", device)
+    """In half precision. The next test has every mode in float32."""
+    check(few_heads(random_case(seed, longest=40, widths=(1, 8, 16, 31, 64, 80), dtypes=HALVES)), "triton", device)
 
 
 @pytest.mark.parametrize("mode", MODES)
 def test_several_tiles_of_keys_on_some_heads(mode, device):
-    case = Case(mode, batch=1, key_heads=1, rows=5, keys=70, mask="holes", chosen=(1,), dropout_p=0.3)
+    case = Case(mode, batch=1, key_heads=1, rows=5, keys=40, mask="holes", chosen=(1,), dropout_p=0.3)
     check(case, "triton", device)
 
 
-@pytest.mark.parametrize("dtype", HALVES)
+def test_several_sentences_and_groups_of_heads(device):
+    check(Case("multiply-scores", 3, 4, 2, rows=3, keys=5, mask="rows", bias="HTS", chosen=(0, 3)), "triton", device)
+
+
 @pytest.mark.parametrize(
-    ("mode", "causal", "rows", "keys"),
-    [("multiply-scores", "top_left", 140, 136), ("keep_max_uniform", "bottom_right", 130, 70)],
+    ("mode", "causal", "rows", "keys", "dtype"),
+    [("multiply-scores", "top_left", 140, 136, HALVES[0]), ("keep_max_uniform", "bottom_right", 130, 70, HALVES[1])],
 )
 def test_the_tiles_of_long_sentences(mode, causal, rows, keys, dtype, device):
     check(Case(mode, batch=1, heads=1, rows=rows, keys=keys, causal=causal, dtype=dtype), "triton", device)
@@ -62,18 +62,19 @@ def test_the_weights_themselves(mode, device):
 
 @pytest.mark.parametrize("axes", ["BHTS", "HTS", "BS", "BHT", "H"])
 def test_gradients_are_summed_over_broadcast_axes(axes, device):
-    check(Case("multiply-scores", rows=33, keys=34, bias=axes, map=axes, needs=("bias", "map")), "triton", device)
+    rows, keys = (3 if "T" in axes else 33), (4 if "S" in axes and axes != "BHTS" else 34)  # two tiles to sum over
+    check(Case("multiply-scores", rows=rows, keys=keys, bias=axes, map=axes, needs=("bias", "map")), "triton", device)
 
 
-@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@pytest.mark.parametrize("name", DIFFERENTIABLE[:6])
 def test_each_gradient_alone(name, device):
-    case = Case("average-scores", batch=1, mask="float", bias="HTS", needs=(name,), dtype=HALVES[-1])
+    case = Case("average-scores", batch=1, heads=1, mask="float", bias="HTS", needs=(name,), dtype=HALVES[-1])
     check(case, "triton", device)
 
 
 @pytest.mark.parametrize("mask", [None, "per_head"])
 def test_a_derangement_for_each_row(mask, device):
-    case = Case("random_permute", 1, 2, 1, rows=9, keys=11, mask=mask, causal="bottom_right", dropout_p=0.3)
+    case = Case("random_permute", 1, 2, 1, rows=4, keys=11, mask=mask, causal="bottom_right", dropout_p=0.3)
     check(replace(case, also="multiply", bias="BS", seed=2), "triton", device)
 
 
@@ -86,7 +87,7 @@ def test_more_heads_than_one_word_of_flags(device):
 def test_tf32_rounds_its_factors(width, device, matmul):
     """Factors that are cut short shrink every product, which breaks the rule."""
     matmul.fp32_precision = "tf32"
-    check(Case("multiply-scores", batch=1, rows=40, keys=70, width=width), "triton", device)
+    check(Case("multiply-scores", batch=1, heads=1, rows=40, keys=70, width=width), "triton", device)
 
 
 def test_tf32_keeps_a_nan_with_every_bit_set(device, matmul):

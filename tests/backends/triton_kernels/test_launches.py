@@ -11,7 +11,7 @@ import triton.language as tl
 
 from attnkern.backends import plan
 from attnkern.backends._triton import _device, _hazards, _launcher
-from tests.cases import MODES, evaluate, random_case, tensors_of
+from tests.cases import MODES, evaluate, random_case, random_edit, random_reading, tensors_of
 
 
 def described(x):
@@ -34,17 +34,23 @@ def test_a_plan_that_is_reused_launches_what_a_new_one_would(seed, monkeypatch):
         tensors = tensors_of(case, "cuda" if torch.cuda.is_available() else "cpu")
         leaves = [x.requires_grad_() for x in tensors.values() if x.is_floating_point()]
         output = evaluate(case, tensors, "triton")
-        torch.autograd.grad(output, leaves, output.detach())
+        outputs = [x for x in (output if case.stats else [output]) if x is not None and x.requires_grad]
+        if outputs:
+            torch.autograd.grad(outputs, leaves, [x.detach() for x in outputs], allow_unused=True)
         return list(launches)
 
-    base = random_case(seed, widths=(8, 20, 64), dtypes=(torch.float16, torch.float32))
+    draw = (random_case, random_edit, random_reading)[seed % 3]
+    base = draw(seed, widths=(8, 20, 64), dtypes=(torch.float16, torch.float32))
     rows, keys = rng.choice([(3, 40), (16, 512), (128, 128)])
     cases = [
         replace(base, batch=rng.choice([3, 4]), rows=rows + rng.randint(-2, 2), keys=keys + rng.randint(-8, 8))
         for _ in range(30)
     ]
-    reused = [launched(case) for case in cases]
-    assert len(plan.plans) < len(cases)
+    monkeypatch.setattr(plan, "Plan", made := mock.Mock(wraps=plan.Plan))
+    reused = [launched(cases[0])]
+    first_made = made.call_count
+    reused += map(launched, cases[1:])
+    assert made.call_count < len(cases) * first_made
     for case, expected in zip(cases, reused, strict=True):
         plan.forget()
         assert launched(case) == expected, case
