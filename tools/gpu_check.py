@@ -49,13 +49,15 @@ def plan(out: Path, jobs: int, scratch: Path | None = None) -> list[Step]:
     results = ["--out", str(out)]
     bench = [*results, "--device", *choose(["cuda"], ["cpu"])]
     toy_probe = ["--sentences=2", "--layers=last", "--repeats=1"]
+    edits = ["-m", "bench.edits", *bench, "--memory", *choose([], ["512", "--length=300"])]
     toy_tuning = ["--width=64", "--mode=multiply-scores", "--length", "decoding", "short"]
     return [
         Step("build", 80, ["setup.py", "build_ext", *where]),
-        Step("gpu-tests", 140, [*pytest, *marked]),
+        Step("gpu-tests", 160, [*pytest, *marked]),
         Step("doctor", 50, ["-m", "attnkern", "doctor"]),
         Step("backend-tests", 60, [*pytest, *unmarked]),
         Step("bench", 75, ["-m", "bench", "--quick", *bench]),
+        Step("bench-edits", 60, edits),
         Step("bench-probe", 35, ["-m", "bench.probe", "--random", *bench, *choose([], toy_probe)]),
         Step("tune", 55, choose(["-m", "attnkern", "tune", *toy_tuning], [*pytest, "tests/machine/test_tune.py"])),
     ]

@@ -48,7 +48,8 @@ def read(call: Call, partial: Partial | None, wanted: Read, backend: str, run: R
     if output is None and call.value is not None:
         output = run(call)[0] if partial is None else attend(call, partial, backend, run)[0]
     return AttentionStats(
-        *(x.squeeze(-1).float().contiguous() for x in (lse, entropy)),
+        lse=lse.squeeze(-1).float().contiguous(),
+        entropy=entropy.squeeze(-1).contiguous(),
         top_key=top_key.masked_fill(lse.isnan(), -1).squeeze(-1) if wanted.top else None,
         top_weight=top_weight.squeeze(-1).contiguous(),
         mass=mass.contiguous(),

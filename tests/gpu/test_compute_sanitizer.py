@@ -9,22 +9,26 @@ from pathlib import Path
 import pytest
 import torch
 
+from attnkern._core.stats import STATS
 from tests.cases import MODES, Case, evaluate, tensors_of
 from tests.gpu.card import BFLOAT16, DEVICE, REHEARSAL, needs_card, sized, synchronize
 
 pytestmark = needs_card
 
+EDITS = {"mode": "add-scores", "table": (3, 5), "window": (40, 3), "packed": True, "stats": STATS, "dtype": BFLOAT16}
 WORK = {
     "cuda": [
         *(Case(mode, rows=2, keys=70, width=64, mask="holes", dtype=BFLOAT16) for mode in MODES),
         Case("random_permute", batch=1, heads=1, rows=1, keys=2100, width=31, mask="rows", dropout_p=0.3),
         Case("zero_out_max", rows=1, width=500, bias="HTS", dtype=torch.float16),
         Case("uniform", causal="top_left", weights=True, layout="column_major"),
+        Case(rows=2, keys=70, width=64, softcap=30.0, **EDITS),
     ],
     "triton": [
         Case("random_permute", rows=70, keys=45, width=31, mask="padding", also="multiply", dtype=BFLOAT16),
         Case("multiply-scores", rows=70, keys=70, width=32, mask="padding", layout="transposed", dtype=BFLOAT16),
         Case("zero_out_max", 1, 4, 2, rows=1, keys=1001, width=64, mask="left_padding", dtype=BFLOAT16),
+        Case(rows=131, keys=133, width=64, **EDITS),
     ],
 }
 
@@ -64,6 +68,7 @@ def main(backend):
             storage.resize_(-(-storage.nbytes() // 16) * 16)
         leaves = [x.requires_grad_() for x in tensors.values() if x.is_floating_point() and backend == "triton"]
         output = evaluate(case, tensors, backend)
+        output = output.output if case.stats else output
         if leaves:
             torch.autograd.grad(output, leaves, output.detach())
         synchronize()

@@ -64,7 +64,7 @@ class Inputs(NamedTuple):
     end_row: int
     seqlen_k: int
     diagonal: int
-    edits: Edits | None
+    edits: Any  # `Edits`, or `None`
     scale: float
     mask_threshold: float
     dropout_threshold: int

@@ -88,7 +88,7 @@ class Backward:
         if self._in_bands:
             parts = self._float32(totals)
             totals = tuple(None if part is None else torch.zeros_like(part) for part in parts)
-        spread = self._spread and self._spread(call)
+        spread = None if self._spread is None else self._spread(call)
 
         for inputs, targets, sources in self._bands(call, x):
             up = tuple.__new__(Upstream, (grad, stats_view, sums, self._heads, targets, reading, None))

@@ -31,8 +31,8 @@ class Head(NamedTuple):
     """One query head of one sentence. Where a tile packs several heads, what differs among them has a value a row."""
 
     query: Matrix
-    key: Matrix
-    value: Matrix
+    key: Any  # these two are a `LateMatrix` under a window or first keys, and else a `Matrix`
+    value: Any
     mask: Matrix
     bias: Matrix
     map: Matrix
@@ -75,7 +75,7 @@ def open_head(
             key = starting_at(key, earliest)
             if x.value is not None:
                 value = starting_at(value, earliest)
-        edits = HeadEdits(
+        edits = HeadEdits(  # type: ignore[assignment]
             first_keys,
             locate_line(x.edits.key_mask, batch),
             locate_line(x.edits.query_groups, batch),

@@ -1,0 +1,96 @@
+"""Windows, caps, sinks, groups, flags and statistics on a card. The cuda backend's gradients are triton's."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import attnkern
+from attnkern import Compose, GroupMap
+from attnkern._core.stats import STATS
+from tests.cases import MODES, Case, check, evaluate, few_heads, random_edit, random_reading, tensors_of
+from tests.gpu.card import BFLOAT16, DEVICE, REHEARSAL, captured, needs_card, randn, size, sized
+
+pytestmark = needs_card
+
+DTYPES = (BFLOAT16, torch.float16, torch.float32)
+# Long enough for interior tiles. Each takes another path: the three ways to read a table, and the two to sum a mass.
+LONG = {
+    "knockout": {"mode": "add-scores", "table": (2, 2), "causal": "top_left", "packed": True},
+    "groups": {"mode": "multiply-weights", "table": (8, 32), "window": (400, 30), "softcap": 30.0},
+    "many groups": {"mode": "average-scores", "table": (45, 3), "stats": ("mass",), "groups": 45},
+    "statistics": {"stats": STATS, "groups": 8, "causal": "top_left", "sinks": True},
+    "statistics in float16": {"stats": ("entropy", "mass"), "groups": 32, "dtype": torch.float16},
+    "some keys": {"mode": "uniform", "flags": "TS", "mask": "padding"},
+}
+
+
+def long_case(name, **options):
+    return sized(
+        Case(**{"batch": 1, "rows": 700, "keys": 701, "width": 64, "dtype": BFLOAT16, **LONG[name], **options})
+    )
+
+
+@pytest.mark.parametrize("draw", [random_edit, random_reading])
+@pytest.mark.parametrize("seed", range(size(len(MODES), 2)))
+def test_random_edits_on_triton(seed, draw):
+    case = sized(draw(seed, longest=200, dtypes=DTYPES))
+    check(few_heads(case) if REHEARSAL else case, "triton", DEVICE)
+
+
+@pytest.mark.parametrize("draw", [random_edit, random_reading])
+@pytest.mark.parametrize("seed", range(size(10 * len(MODES), 2)))
+def test_random_edits_on_cuda(seed, draw):
+    case = draw(seed, longest=600, widths=(8, 31, 64, 128, 512), dtypes=DTYPES)
+    check(sized(replace(case, rows=1 + (case.rows - 1) % 4)), "cuda", DEVICE, backward=False)
+
+
+@pytest.mark.parametrize("name", LONG)
+def test_long_sentences(name, backend):
+    check(long_case(name), backend, DEVICE, backward=backend == "triton")
+
+
+@pytest.mark.parametrize("name", LONG)
+def test_repeats_give_the_same_bits_on_triton(name, monkeypatch):
+    """These are the kernels of `test_long_sentences`, on a full card."""
+    monkeypatch.setattr("tests.cases._has_clear_winners", lambda *args: True)
+    case = long_case(name, batch=32)
+    tensors = tensors_of(case, DEVICE)
+    leaves = [x.requires_grad_() for x in tensors.values() if x.is_floating_point()]
+
+    def run():
+        found = evaluate(case, tensors, "triton")
+        results = [x for x in (found if case.stats else [found]) if x is not None]
+        outputs = [x for x in results if x.requires_grad]
+        return [*results, *torch.autograd.grad(outputs, leaves, [x.detach() for x in outputs])]
+
+    first = run()
+    for _ in range(size(30, 1)):
+        assert all(map(torch.equal, run(), first))
+
+
+@pytest.mark.parametrize("options", [{"stats": STATS, "sinks": True}, {"mode": "zero_out_max", "softcap": 50.0}])
+def test_decoding_in_a_window_of_a_long_cache(options, backend):
+    shape = {"heads": 4, "key_heads": 2, "rows": 1, "keys": 9001, "width": 128, "dtype": BFLOAT16}
+    case = Case(**shape, causal="bottom_right", window=(size(4095, 9), None), **options)
+    check(sized(case), backend, DEVICE, backward=False)
+
+
+def test_the_widest_heads(backend):
+    case = Case(width=512, window=(4, 1), softcap=5.0, sinks=True, stats=STATS, dtype=BFLOAT16)
+    check(sized(case), backend, DEVICE, backward=backend == "triton")
+
+
+def test_a_cuda_graph_follows_a_table_and_its_labels(backend):
+    length = size(200, 5)
+    x, table = randn(1, 2, length, 64), randn(4, 4, dtype=torch.float32)
+    labels = torch.randint(4, (1, length), device=DEVICE)
+
+    def masses():
+        options = {"groups": labels, "num_groups": 4, "compose": Compose(GroupMap(table, labels, labels))}
+        return attnkern.attention_stats(x, x, stats=["mass"], backend=backend, **options).mass
+
+    replay = captured(masses)
+    table.normal_()
+    labels.random_(4)
+    assert torch.equal(replay(), masses())
