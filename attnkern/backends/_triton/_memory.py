@@ -24,6 +24,21 @@ class Matrix(NamedTuple):
     length: tl.tensor  # rows
 
 
+class LateMatrix(NamedTuple):
+    """A `Matrix` whose rows before `first` are out of range too. Only calls that need that test pay for it."""
+
+    data: tl.tensor
+    row: tl.tensor
+    column: tl.tensor
+    length: tl.tensor
+    first: tl.tensor
+
+
+@triton.jit
+def starting_at(x: Matrix, first: tl.tensor) -> LateMatrix:
+    return LateMatrix(x.data, x.row, x.column, x.length, first)
+
+
 @triton.jit
 def locate(view: View | None, batch: tl.tensor, head: tl.tensor, length: tl.tensor) -> Any:
     """An absent view gives a placeholder, because a function cannot return `None` inside a tuple."""
@@ -72,6 +87,8 @@ def load(x: Matrix, rows: tl.tensor, columns: tl.tensor, width: tl.tensor, inter
     inside = columns < width
     if not interior:
         inside = inside & (rows < x.length)
+        if len(x) > 4:  # a `LateMatrix`
+            inside = inside & (rows >= x.first)
     return tl.load(x.data + rows * x.row + columns * x.column, inside, other=0)
 
 
@@ -200,12 +217,12 @@ def mix(
 @triton.jit
 def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor | None, precision: tl.constexpr) -> tl.tensor:
     if precision == "tf32" and a.dtype == tl.float32:
-        a, b = _nearest_tf32(a), _nearest_tf32(b)
+        a, b = nearest_tf32(a), nearest_tf32(b)
     return tl.dot(a, b, total, input_precision=precision)
 
 
 @triton.jit
-def _nearest_tf32(x: tl.tensor) -> tl.tensor:
+def nearest_tf32(x: tl.tensor) -> tl.tensor:
     """Tensor cores drop the low 13 bits, which would shrink every product. Adding as floats keeps a NaN a NaN."""
     power = (x.to(tl.int32, bitcast=True) & -(1 << 23)).to(tl.float32, bitcast=True)
     return (tl.fma(power, 2.0**-11, x).to(tl.int32, bitcast=True) & -(1 << 13)).to(tl.float32, bitcast=True)

@@ -5,21 +5,19 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attnkern.backends._triton._memory import Matrix, products
+from attnkern.backends._triton._head import Head
 from attnkern.backends._triton._stats import Stats
 from attnkern.backends._triton._steps import (
-    Head,
     Scores,
     compose,
     compose_backward,
     counterfactual,
-    dropout,
     forbid,
     read_map,
     score,
     score_backward,
 )
-from attnkern.backends._triton._terms import Block, load_term
+from attnkern.backends._triton._terms import Block
 
 
 class Tile(NamedTuple):
@@ -37,40 +35,13 @@ def recompute(
     exists = tl.full(block.rows.shape, 1, tl.int1) if interior else block.rows < at.end_row
     allowed = forbid(at, block, interior, spec) & exists
     e = tl.where(allowed, read_map(at, block, interior, spec), 0.0)
-    scores = Scores(tl.zeros_like(e), tl.zeros_like(e))
+    scores = Scores(tl.zeros_like(e), tl.zeros_like(e), tl.zeros_like(e))
     if spec.softmax:
         scores = score(at, held, block, e, interior, spec)
     weights, p = counterfactual(at, scores.composed, allowed, block, stats, chosen, spec)
     if spec.on == "weights":
         weights = compose(at, weights, e, spec)
     return Tile(allowed, scores, e, p, weights)
-
-
-@triton.jit
-def weights_gradient(
-    at: Head,
-    tile: Tile,
-    held: tl.tensor,
-    grad: Matrix,
-    block: Block,
-    targets: tl.tensor,
-    interior: tl.constexpr,
-    spec: tl.constexpr,
-) -> tl.tensor:
-    """The gradient of a tile's weights, which land on the values `targets`."""
-    if spec.value_dim == 0:
-        # A weight that is fixed at 0 passes nothing on, not even the infinity that a logarithm gives it.
-        live = tile.allowed & ((tile.weights != 0) | at.composed) if spec.on == "weights" else tile.weights != 0
-        landed = block if spec.moves == "" else Block(block.rows, targets, None)
-        given = load_term(grad, landed, at.seqlen_k, tl.full([], 1, tl.int1), spec.grad, interior)
-        d_weights = tl.where(live, given.to(tl.float32), 0.0)
-    else:
-        d_weights = products(
-            held, grad, block.rows, at.value, targets, spec.value_dim, spec.value_chunk, interior, spec.precision
-        )
-    if spec.dropout:
-        d_weights = dropout(at, d_weights * at.dropout_gain, block.rows, targets, spec)
-    return d_weights
 
 
 @triton.jit
