@@ -79,6 +79,12 @@ def keep_freed_memory() -> None:
     libc.mallopt(mmap_max, 0)
 
 
+def return_freed_memory() -> None:
+    """Make glibc return each large block at once. Holes in its heap would otherwise vary a model's peak twofold."""
+    mmap_threshold = -3
+    ctypes.CDLL(None).mallopt(mmap_threshold, 2**20)
+
+
 def limits(device: torch.device, dtype: torch.dtype) -> dict[str, object]:
     """torch's rate on a large matrix product, and on a copy that no cache holds."""
     size = 8192 if device.type == "cuda" else 1024

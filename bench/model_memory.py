@@ -88,6 +88,7 @@ def main() -> None:
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
     options = parser.parse_args()
     torch.manual_seed(0)
+    _measure.return_freed_memory()
     rows = []
     for family in options.families:
         added = added_mib(family, options.length, options.device)

@@ -1,14 +1,19 @@
 """What recording and a knockout cost a pretrained language model, against its unchanged SDPA. Writes models-DEVICE.csv.
 
 Each job is one forward pass with no cache and only the last position's logits, so that nothing hides attention's share.
+Memory is the peak that a pass adds to what is in use, without the model's weights.
 """
 
 import argparse
+import os
 import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+# Huge pages spare every contender, and eager attention most, the page faults of fresh memory. torch reads this once.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 import torch
 from torch import Tensor
@@ -49,7 +54,8 @@ def jobs(model: Any, ids: Tensor) -> Jobs:
         found = {}
 
         def keep(module: Any, args: object, output: tuple[Tensor, Tensor]) -> None:
-            found[f"entropy of layer {module.layer_idx}"] = torch.special.entr(output[1]).sum(-1)
+            weights = output[1]
+            found[f"entropy of layer {module.layer_idx}"] = -weights.clamp(min=1e-30).log_().mul_(weights).sum(-1)
 
         hooks = [layer.self_attn.register_forward_hook(keep) for layer in model.model.layers]
         results = forward("eager")
@@ -106,7 +112,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("bench/results"), metavar="DIR")
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--length", type=int, default=4096)
-    parser.add_argument("--rounds", type=int, default=2, help="of all but eager attention, which is slow and runs once")
+    parser.add_argument("--rounds", type=int, default=1, help="of all but eager attention, which is slow and runs once")
     parser.add_argument("--no-eager", action="store_true", help="run eager attention only in the check beforehand")
     parser.add_argument("--cpu-time", action="store_true", help="count CPU seconds, for one thread on a busy machine")
     options = parser.parse_args()
@@ -114,6 +120,7 @@ def main() -> None:
         parser.error(f"--rounds must be at least 1, and --length at least {CHECKED_LENGTH}")
     device, clock = options.device, time.process_time if options.cpu_time else time.perf_counter
 
+    _measure.return_freed_memory()
     model = attnkern.patch(AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(device))
     ids = AutoTokenizer.from_pretrained(MODEL)(TEXT.read_text("utf-8"), return_tensors="pt").input_ids
     ids = ids.repeat(1, 1 + options.length // ids.shape[1])[:, : options.length].to(device)
