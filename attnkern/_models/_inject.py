@@ -24,13 +24,21 @@ def inject(
     unpadded source, or one zero-padded `[B, rows, S]` tensor as wide as `input_ids`. `save_pretrained` keeps the
     injection, and `attnkern.hf.load` restores it.
 
+    Maps are tensors or arrays of any float dtype, and may require gradients. Rows beyond a map's last are zeros, and
+    rows that do not fit are unused. The tokens of a prefix need columns of their own. `attention_mask` places the maps
+    of a list, under left padding too. One tensor avoids a wait for the card, and `torch.compile(fullgraph=True)` and
+    `DataParallel` need it. `model.get_encoder()` takes `attribution=` too. GPT-2 takes no maps in its cross-attention.
+
+    An encoder that is saved alone keeps its injection. A model of which only a part was passed here does not.
+
     Args:
-        model: the whole model, before anything but PEFT wraps it.
+        model: the whole model, before DDP or `torch.compile` wraps it. A `PeftModel` is fine, except under prompt or
+            prefix tuning, whose virtual tokens would shift the maps.
         op: `"add"`, `"multiply"`, `"average"` or `"replace"`.
         site: `"encoder"` or `"cross"`. Each can be injected once, and both then read the same maps.
         heads: head indices or a slice; `None` is all of them.
         layers: layer indices, negative ones too, or a slice; `None` is all of them.
-        on: `"scores"` or `"weights"`.
+        on: `"scores"`, or `"weights"`: after the softmax, with no renormalising.
         rows: in the encoder, query `i` and key `j` read `map[j, i]` under `"source"`, and `map[i, j]` under `"target"`.
     """
     check_module(model)

@@ -40,6 +40,13 @@ def intervene(
             or `"cross"` if it has several.
         layers: the model's own layer indices, negative ones too, or a slice; `None` is all of them.
 
+    Attention is at `"cross"` if its layer hands it another sequence. Self-attention is at `"decoder"` if it is causal
+    or part of a model's decoder, and otherwise at `"encoder"`; so BERT has the other two when it is configured as a
+    decoder, and GPT-2 has `"cross"` under `add_cross_attention`. Torch's layers count in order, through all the stacks
+    of an `nn.Sequential`. Attention outside the layers, such as a pooling head, is chosen only by `layers=None`. A
+    layer that runs several times is changed each time. `heads` and `layers` raise if they choose nothing, or hold a
+    dict, bools, or a 0 or 1 for each.
+
     Flags, labels and maps are read by column of the whole sequence, padding and generated tokens included. Past their
     end, flags are false and labels 0; a dense map raises, unless it broadcasts along that axis. With `B / n` rows for
     a Hugging Face model's batch of `B`, each serves `n` rows in a row, as `generate` lays out beams and samples.

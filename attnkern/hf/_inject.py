@@ -65,7 +65,8 @@ def inject(
 def load(path: str | os.PathLike[str], **options: Any) -> Any:
     """The model that `save_pretrained` wrote to `path`, patched, and with its injection if it had one.
 
-    `options` go to `from_pretrained`: `dtype=`, `device_map=`, `revision=`, changes to the config and so on.
+    `options` go to `from_pretrained`: `dtype=`, `device_map=`, `revision=`, changes to the config and so on. A
+    format that is newer than this package is refused. Tokenizers load from the folder as usual, and `Trainer` resumes.
     """
     location = {name: options[name] for name in _LOCATION if name in options}
     config = AutoConfig.from_pretrained(path, **location)

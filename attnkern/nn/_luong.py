@@ -71,7 +71,7 @@ class LuongAttention(nn.Module):
         softcap: float | None = None,
         sinks: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """The context `[B, T, memory_dim]` and, if `need_weights`, the weights `[B, T, S]`.
+        """The context `[B, T, memory_dim]` and, if `need_weights`, the weights `[B, T, S]`, which its gradient reaches.
 
         Args:
             query: `[B, T, query_dim]`, or `[B, query_dim]` for one step, whose results then have no `T` axis either.

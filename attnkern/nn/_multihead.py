@@ -20,7 +20,7 @@ class MultiheadAttention(nn.MultiheadAttention):
     """`torch.nn.MultiheadAttention`, with its constructor, state dict and masks, plus the keywords that edit it.
 
     Three things differ: a query with no allowed key attends to nothing instead of giving NaN, the returned weights are
-    those before dropout, and `is_causal=True` needs no `attn_mask`.
+    those before dropout, and `is_causal=True` needs no `attn_mask`. Torch's encoder layer never bypasses it.
     """
 
     def __init__(
