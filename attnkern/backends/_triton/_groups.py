@@ -81,15 +81,22 @@ def sum_by_group(
 ) -> tl.tensor:
     """`[M, G]` from a tile `[M, N]`, the labels `[N, 1]` of its keys, and the groups `[1, G]`.
 
-    With `exact`, what rounding takes from `x` gets products of its own. Callers add the result to their sums
-    themselves, because tensor cores round a running sum towards zero.
+    With `exact`, `x` is cut into parts that tensor cores take without rounding, and the smallest goes first. Callers
+    add the result to their sums themselves, because tensor cores round a running sum towards zero.
     """
-    high, total = as_factor(at, x, spec), None
-    members = one_hot(labels, groups, high.dtype)
-    if exact and spec.precision == "tf32":
-        rest = x - high.to(tl.float32)
-        middle = as_factor(at, rest, spec)
-        if high.dtype == tl.bfloat16:
-            total = tl.dot((rest - middle.to(tl.float32)).to(tl.bfloat16), members)
-        total = tl.dot(middle, members, total, input_precision=spec.precision)
-    return tl.dot(high, members, total, input_precision=spec.precision)
+    factor, total = as_factor(at, x, spec), None
+    members = one_hot(labels, groups, factor.dtype)
+    if exact and factor.dtype == tl.bfloat16:
+        high = _first_8_bits(x)
+        middle = _first_8_bits(x - high)
+        total = tl.dot(middle.to(tl.bfloat16), members, tl.dot((x - high - middle).to(tl.bfloat16), members))
+        factor = high.to(tl.bfloat16)
+    elif exact and spec.precision == "tf32":
+        total = tl.dot(nearest_tf32(x - factor), members, input_precision="tf32")
+    return tl.dot(factor, members, total, input_precision=spec.precision)
+
+
+@triton.jit
+def _first_8_bits(x: tl.tensor) -> tl.tensor:
+    """Of its significand. A mask is one fast instruction, where a conversion to bfloat16 and back is two or three."""
+    return (x.to(tl.int32, bitcast=True) & -(1 << 16)).to(tl.float32, bitcast=True)

@@ -10,7 +10,7 @@ from attnkern.backends._triton._arguments import Inputs, View
 from attnkern.backends._triton._assignment import Assignment, assign
 from attnkern.backends._triton._head import Head, open_head
 from attnkern.backends._triton._labels import load_line, locate_line
-from attnkern.backends._triton._memory import hold, locate, locate_fields, peel, round_down, store, store_field
+from attnkern.backends._triton._memory import hold, locate, locate_fields, peel, round_down, store
 from attnkern.backends._triton._ranges import Range, extent, key_range, query_range, step, tile_start
 from attnkern.backends._triton._read_scan import NO_KEY, RowSums, merge_row_sums, read_pass, store_row_sums
 from attnkern.backends._triton._split import Parts, split_range
@@ -122,7 +122,7 @@ def _write(
     end_row = tl.where((place.chunk == 0) & (group_chunk == 0), at.end_row, 0)
     store_stats(locate_fields(read.stats, batch, head, end_row), rows, stats)
     if spec.top_weight:
-        store_field(locate(read.top_key, batch, head, end_row), rows, 0, top.to(tl.int64))
+        tl.store(locate(read.top_key, batch, head, end_row).data + rows, top.to(tl.int64), rows < end_row)
     store(locate(read.rows, batch, head, end_row), rows, columns, MASS, scalars)
     if spec.groups > 0:
         masses = masses_of(locate(read.rows, batch, head, tl.where(place.chunk == 0, at.end_row, 0)))

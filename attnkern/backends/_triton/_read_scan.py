@@ -75,11 +75,12 @@ def read_pass(
             logs, log_fade = log2_ratio(at, scores - base[:, None], spec), log2_ratio(at, old_max - base, spec)
             r, fade = tl.exp2(logs), tl.exp2(log_fade)
             if spec.entropy:
-                weighted_logs = _faded_logs(weighted_logs, row_sum, log_fade) + tl.sum(r * _floored(logs), 1)
+                logs = _floored(logs)
+                weighted_logs = _faded_logs(weighted_logs, row_sum, log_fade) + tl.sum(r * logs, 1)
             row_sum = tl.fma(row_sum, fade, tl.sum(r, 1))
             if spec.top_weight:  # the edges come before the interior, so a tie may go to the later tile
                 places = tl.arange(0, scores.shape[1])[None, :]
-                first = block.start + tl.min(tl.where(scores == base[:, None], places, NO_KEY), 1)
+                first = block.start + tl.min(tl.where(logs == 0, places, NO_KEY), 1)
                 top = tl.where(row_max > old_max, first, tl.minimum(top, first))
             if spec.weight_at:
                 weight_at = tl.fma(weight_at, fade, tl.sum(tl.where(is_key(block, asked_key), r, 0.0), 1))
