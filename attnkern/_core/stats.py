@@ -39,8 +39,14 @@ class Read(NamedTuple):
     top: bool = False  # asks for `top_key` and `top_weight`
     received: bool = False
 
+    @property
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self[:3]
 
-READ_TENSORS = slice(3)
+    @property
+    def settings(self) -> tuple[int, ...]:
+        return self[3:]
+
 
 # The columns of `Readings.rows`. The groups' masses follow them. `Column` in csrc/contract.h has the same order.
 # The log-sum-exp is `row_max + ln(row_sum)`, left in two parts because float32 would round away too much of it.

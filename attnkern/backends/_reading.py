@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from attnkern._core.call import DIFFERENTIABLE, TENSORS, Call
-from attnkern._core.stats import READ_TENSORS, Read, Readings
+from attnkern._core.stats import Read, Readings
 from attnkern.backends import _buffers, _operators, _vmap
 from attnkern.backends.plan import plan_for
 from attnkern.backends.select import load, runs_while_tracing
@@ -76,8 +76,8 @@ def _backward(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
     call, wanted, backend = _unpack(inputs)
-    ctx.save_for_backward(*output[:4], *call.tensors, *wanted[READ_TENSORS])
-    ctx.settings, ctx.read_settings = call.settings, (*wanted[READ_TENSORS.stop :], backend)
+    ctx.save_for_backward(*output[:4], *call.tensors, *wanted.tensors)
+    ctx.settings, ctx.read_settings = call.settings, (*wanted.settings, backend)
     ctx.mark_non_differentiable(output[1], *output[3:], *(output[:1] if call.value is None else ()))
     ctx.set_materialize_grads(False)
 

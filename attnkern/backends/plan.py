@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from attnkern._core.call import Call, Gradients
-from attnkern._core.stats import READ_TENSORS, Read, Readings
+from attnkern._core.stats import Read, Readings
 from attnkern.backends import _buffers
 from attnkern.backends._protocol import Backward, Forward
 from attnkern.backends._signature import signature
@@ -67,7 +67,7 @@ class Plan:
 
     def _run(self, prepare: Callable[..., Callable[..., None]], call: Call, wanted: Read, *rest: Any) -> None:
         tensors = [x if x is not None and x.numel() > 0 else None for x in (*rest[:-1], *rest[-1])]
-        key = signature((*call.tensors, *wanted[READ_TENSORS], *tensors), wanted[READ_TENSORS.stop :])
+        key = signature((*call.tensors, *wanted.tensors, *tensors), wanted.settings)
         run = self._reads.get(key) or self._reads.keep(key, prepare(call, wanted, *rest))
         run(call, wanted, *rest)
 
