@@ -219,7 +219,7 @@ def active_blocks(module: nn.Module, query: Tensor) -> tuple[ActiveBlocks | None
         block = blocks.of_call()
     else:
         block = blocks.innermost()
-        if torch.is_grad_enabled() and not torch.compiler.is_exporting():
+        if torch.is_grad_enabled() and not _is_exporting():
             query = query + _zero_unless_misplayed()  # a training graph drops what no output depends on
     if block is None and not blocks.taps:
         return None, query
@@ -231,6 +231,12 @@ def _note_compiling() -> bool:
     """torch.compile runs this as it traces, and leaves it out of the graph."""
     tally.misses_some = True
     return True
+
+
+@torch.compiler.assume_constant_result
+def _is_exporting() -> bool:
+    """Asked outside the trace, in which torch 2.11 answers yes under torch.compile too."""
+    return torch.compiler.is_exporting()
 
 
 @torch.library.custom_op("attnkern::zero_unless_misplayed", mutates_args=())
