@@ -47,6 +47,13 @@ def _faded_logs(weighted_logs: tl.tensor, row_sum: tl.tensor, log_fade: tl.tenso
 
 
 @triton.jit
+def _first_zero(logs: tl.tensor) -> tl.tensor:
+    """The place of each row's first +0, or `NO_KEY`. Read as unsigned bits, every negative number is above that."""
+    places = tl.arange(0, logs.shape[1])[None, :].to(tl.uint32)
+    return tl.minimum(tl.min(logs.to(tl.uint32, bitcast=True) + places, 1), NO_KEY).to(tl.int32)
+
+
+@triton.jit
 def read_pass(
     at: Head,
     rows: tl.tensor,
@@ -79,11 +86,13 @@ def read_pass(
                 weighted_logs = _faded_logs(weighted_logs, row_sum, log_fade) + tl.sum(r * logs, 1)
             row_sum = tl.fma(row_sum, fade, tl.sum(r, 1))
             if spec.top_weight:  # the edges come before the interior, so a tie may go to the later tile
-                places = tl.arange(0, scores.shape[1])[None, :]
-                first = block.start + tl.min(tl.where(logs == 0, places, NO_KEY), 1)
+                first = block.start + _first_zero(logs)
                 top = tl.where(row_max > old_max, first, tl.minimum(top, first))
             if spec.weight_at:
                 weight_at = tl.fma(weight_at, fade, tl.sum(tl.where(is_key(block, asked_key), r, 0.0), 1))
+            if spec.groups > 0 and (spec.entropy or spec.top_weight):
+                # Never true. It makes the compiler finish these sums before the products, and so free their registers.
+                r = tl.where(((row_sum < 0) | (weighted_logs > 0) | (top < 0))[:, None], 0.0, r)
             if spec.groups > 0:
                 key_groups = load_labels(labels, tl.trans(block.keys), at.seqlen_k, num_groups, interior)
                 mass = tl.fma(mass, fade[:, None], sum_by_group(at, r, key_groups, groups, True, spec))

@@ -152,8 +152,8 @@ def _to_base_2(at: Head, spec: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def log2_ratio(at: Head, difference: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    """The logarithm to base 2 of `exp` of the same."""
-    return difference * _to_base_2(at, spec)
+    """The logarithm to base 2 of `exp` of the same. Adding 0 costs nothing, and turns -0 into +0."""
+    return tl.fma(difference, _to_base_2(at, spec), 0.0)
 
 
 @triton.jit

@@ -176,7 +176,7 @@ def _registers(kernel: str, capability: int, work: Work, shape: _Shape) -> float
         per_score += 1.5 * (len(work.terms) > 1) + 3 * (sum(reach == "unaligned" for reach, _ in work.terms) > 1)
     per_score += sum(_PER_SCORE_OF_EXTRA.get(name, 0) for name in work.extras) * (1.5 if kernel == "keys" else 1)
     if kernel == "forward":  # the compiler delays these sums behind the products, and so keeps their terms
-        per_score += 0.65 * len({"entropy", "top_weight", "weight_at"}.intersection(work.extras))
+        per_score += 0.55 * len({"entropy", "top_weight", "weight_at"}.intersection(work.extras))
     registers += (24 if in_registers else 16) * ("mass" in work.extras)
     per_score += work.top and kernel == "queries" and not long
     per_score += 0 if work.aligned else shape.chunk / 8

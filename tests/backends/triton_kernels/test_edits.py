@@ -68,6 +68,13 @@ def test_the_first_of_tied_keys_is_the_top_key(rows, device):
     assert (attnkern.attention_stats(query, key, stats=["top_key"], backend="triton").top_key == 20).all()
 
 
+@pytest.mark.parametrize("sign", [1.0, -1.0])
+def test_zeros_of_either_sign_tie_for_the_top_key(sign, device):
+    query, key = torch.zeros(1, 1, 1, 2, device=device), torch.ones(1, 1, 3, 2, device=device)
+    signs = attnkern.Compose(torch.tensor([[[-sign, sign, sign]]], device=device), "multiply")
+    assert attnkern.attention_stats(query, key, stats=["top_key"], compose=signs, backend="triton").top_key == 0
+
+
 @pytest.mark.parametrize("packed", [False, True], ids=["window", "first keys"])
 def test_nan_beside_the_keys_that_are_seen_reaches_no_result_or_gradient(packed, device):
     """The keys from 19 to 39 are seen, so both ends lie inside a tile."""
