@@ -48,7 +48,7 @@ class CallReader {
     }
     c.mask = view_from_python(mask.read(call));
     c.bias = view_from_python(bias.read(call));
-    c.map = view_from_python(map.read(call));
+    c.map = map_view(map.read(call));
     c.permute_seeds = seeds(permute_seeds.read(call)), c.dropout_seeds = seeds(dropout_seeds.read(call));
     c.key_mask = view_from_python(key_mask.read(call)), c.first_keys = view_from_python(first_keys.read(call));
     c.key_groups = view_from_python(key_groups.read(call));
@@ -65,6 +65,17 @@ class CallReader {
   const Selection selection;
 
  private:
+  // A repeated call may pass a map that the heads share as it was given, [B, T, S], which spares torch a view of it.
+  static View map_view(pybind11::handle x) {
+    if (x.is_none()) return {};
+    TensorInfo map = tensor_from_python(x);
+    if (map.rank != 3) return view_of(map);
+    const int64_t shape[] = {map.shape[0], 1, map.shape[1], map.shape[2]};
+    const int64_t strides[] = {map.strides[0], 0, map.strides[1], map.strides[2]};
+    map.rank = 4, map.shape = shape, map.strides = strides;
+    return view_of(map);
+  }
+
   static const int64_t* seeds(pybind11::handle x) {
     return x.is_none() ? nullptr : static_cast<const int64_t*>(tensor_from_python(x).address());
   }

@@ -17,7 +17,7 @@ from torch.autograd import forward_ad
 from attnkern._core.call import Call, Gradients
 from attnkern._core.interventions import Compose, Counterfactual
 from attnkern._core.seeds import Seeds
-from attnkern.backends._eager import Eager, is_traced
+from attnkern.backends._eager import Eager, is_recorded, is_traced
 from attnkern.backends._signature import PLAIN_TYPES, signature
 from attnkern.backends.plan import repeats
 
@@ -44,7 +44,8 @@ def remember(key: bytes, tensors: tuple[Any, ...], call: Call, seeds: Seeds, eag
         if given is getattr(call, name):
             continue
         if name == "map":
-            lifts.append((place, operator.methodcaller("unsqueeze", 1)))
+            if eager.plan.backend != "cpu" or is_recorded(call):  # the CPU's forward pass adds the axis itself
+                lifts.append((place, operator.methodcaller("unsqueeze", 1)))
         elif name == "mask":
             lifts.append((place, operator.itemgetter((None,) * (4 - given.dim()))))
         else:
