@@ -53,6 +53,18 @@ def test_a_repeat_that_trains_meets_the_accuracy_rule(mode, checked):
         assert "cpu" not in checked
 
 
+@pytest.mark.parametrize("shape", [(3, 5, 13), (1, 5, 13), (3, 1, 13), (3, 5, 1)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_repeat_reads_a_3d_map_by_sentence(shape, transposed, checked):
+    """With as many heads as sentences, so that reading it by head would fit too."""
+    x = [torch.randn(3, 3, length, 8) for length in (5, 13, 13)]
+    for _ in range(2):
+        map_ = torch.rand(shape).mT.contiguous().mT if transposed else torch.rand(shape)
+        output = attention(*x, compose=Compose(map_, "multiply"))
+    assert len(checked) == 1
+    assert_close(output, attention(*x, compose=Compose(map_[:, None], "multiply"), backend="reference"))
+
+
 def test_a_growing_cache_is_checked_a_few_times_for_each_doubling(checked):
     query, cache = torch.randn(1, 4, 1, 8), torch.randn(1, 2, 1024, 8)
     for keys in range(513, 1025):
