@@ -13,6 +13,7 @@ from torch import Tensor
 from attnkern._core import hashing
 from attnkern._core.kinds import KINDS as KINDS
 from attnkern._core.kinds import TABLE
+from attnkern._core.tuples import replaced
 
 # Kernels know these by position. csrc/contract.h lists them in the same order.
 OPS = ("add", "multiply", "average", "replace")
@@ -113,16 +114,16 @@ class Call(NamedTuple):
         if seeds is not None:
             seeds = seeds[indices[0]][None] if len(indices) == 1 else torch.stack([seeds[index] for index in indices])
         flags = [flag for index in indices for flag in self.heads_of(index)]
-        return self._replace(permute_seeds=seeds, kinds=[self.kinds[index] for index in indices], kind_heads=flags)
+        return replaced(self, permute_seeds=seeds, kinds=[self.kinds[index] for index in indices], kind_heads=flags)
 
     def plain(self) -> "Call":
         """The call with one output, and no counterfactual."""
-        return self._replace(permute_seeds=None, kinds=[0], kind_heads=[0] * len(self.compose_heads))
+        return replaced(self, permute_seeds=None, kinds=[0], kind_heads=[0] * len(self.compose_heads))
 
     def without_map(self) -> "Call":
         no_heads = [0] * len(self.compose_heads)
-        return self._replace(
-            map=None, query_groups=None, key_groups=None, op=0, on_weights=False, compose_heads=no_heads
+        return replaced(
+            self, map=None, query_groups=None, key_groups=None, op=0, on_weights=False, compose_heads=no_heads
         )
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from attnkern._core.call import MASK_THRESHOLD, Packed
 from attnkern._core.interventions import Compose, Counterfactual, GroupMap, head_flags
 from attnkern._core.stats import AttentionStats
+from attnkern._core.tuples import replaced
 from attnkern._patching.edits import Edit, combined, dense, group_heads, is_on_scores, merged
 from attnkern.functional import attention, attention_stats, attention_weights
 
@@ -37,7 +38,7 @@ class Operands(NamedTuple):
             if dropout_p is not None and not x._has_maps_on_both_sides():
                 return attention_stats(x.query, x.key, value=x.value, dropout_p=dropout_p, **x._keywords(), **wanted)
             found = attention_stats(x.query, x.key, **x._up_to_softmax()._keywords(), **wanted)
-            return found if dropout_p is None else found._replace(output=x.output(dropout_p))
+            return found if dropout_p is None else replaced(found, output=x.output(dropout_p))
 
         return AttentionStats(*self._by_heads(run))
 
@@ -50,7 +51,7 @@ class Operands(NamedTuple):
 
         def select(x: Any) -> Any:
             if isinstance(x, Packed):
-                return x._replace(mask=select(x.mask))
+                return replaced(x, mask=select(x.mask))
             return x if x is None or x.dim() < 3 or x.shape[-3] == 1 else x[..., heads, :, :]
 
         options = {**self.options, **{name: select(self.options.get(name)) for name in ("attn_mask", "bias")}}
@@ -73,13 +74,13 @@ class Operands(NamedTuple):
         bias = _select_rows(self.options.get("bias"), rows)
         options = {**self.options, "attn_mask": allowed, "bias": bias, "is_causal": False, "window": None}
         edits = tuple(_edit_on_rows(edit, rows) for edit in self.edits)
-        return self._replace(query=self.query[:, :, rows], options=options, edits=edits)
+        return replaced(self, query=self.query[:, :, rows], options=options, edits=edits)
 
     def with_queries(self, flags: Tensor) -> "Operands":
         """The call in which only the flagged queries, `[B, T]`, have any key to attend to."""
         bias = self.query.new_zeros(flags.shape).masked_fill(~flags, -torch.inf)[:, None, :, None]
         given = self.options.get("bias")
-        return self._replace(options={**self.options, "bias": bias if given is None else given + bias})
+        return replaced(self, options={**self.options, "bias": bias if given is None else given + bias})
 
     def unmasked_keys(self) -> Tensor:
         """Bool `[B, S]`: false for a key that the mask hides from every query, as it does padding."""
@@ -122,7 +123,7 @@ class Operands(NamedTuple):
         return maps <= 1 and len(self.edits) - maps <= 1
 
     def _up_to_softmax(self) -> "Operands":
-        return self._replace(edits=tuple(edit for edit in self.edits if is_on_scores(edit)))
+        return replaced(self, edits=tuple(edit for edit in self.edits if is_on_scores(edit)))
 
     def _has_maps_on_both_sides(self) -> bool:
         return len({edit.on for edit in self.edits if isinstance(edit, Compose)}) == 2

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from attnkern._core.interventions import Compose, Counterfactual
+from attnkern._core.tuples import replaced
 from attnkern._patching import checkpoints, positions
 from attnkern._patching.edits import Edit
 from attnkern._patching.operands import Operands
@@ -31,7 +32,7 @@ def attend(
     if any(isinstance(edit, Counterfactual) for edit in call.edits):
         edits = tuple(edit for edit in edits if isinstance(edit, Compose))
     edits = tuple(positions.lined_up(edit, span, call.query, call.key, has_beams) for edit in edits)
-    call = call._replace(edits=(*call.edits, *edits))
+    call = replaced(call, edits=(*call.edits, *edits))
     if blocks.scope is not None and not torch.compiler.is_compiling():
         blocks.scope.note(span, call.query.shape[2])
     output = _record(blocks.taps, call, span, dropout_p, has_beams) if blocks.taps else None

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from attnkern._core.call import OPS, Call, Partial
 from attnkern._core.stats import COLUMNS, AttentionStats, Read
+from attnkern._core.tuples import replaced
 from attnkern.backends import _reading
 from attnkern.backends.reference import combine, on_heads
 
@@ -24,7 +25,7 @@ def attend(call: Call, partial: Partial, backend: str, run: Run) -> list[Tensor]
     if not (rescales and call.on_weights and OPS[call.op] != "multiply"):
         return [x.to(call.query.dtype) for x in _from_parts(call, partial, backend, run)]
     # What such a map adds to the weights takes no share. An output is linear in the weights, so it is added last.
-    (of_map,) = run(call.plain()._replace(op=OPS.index("replace")))
+    (of_map,) = run(replaced(call.plain(), op=OPS.index("replace")))
     return [
         on_heads(call.compose_heads, combine(call.op, x, of_map), x).to(call.query.dtype)
         for x in _from_parts(call.without_map(), partial, backend, run)
@@ -35,7 +36,7 @@ def read(call: Call, partial: Partial | None, wanted: Read, backend: str, run: R
     """The statistics, and the output if there is a value."""
     sinks = None if partial is None else partial.sinks
     if sinks is not None and wanted.received:
-        wanted = wanted._replace(sinks=sinks.detach().contiguous())
+        wanted = replaced(wanted, sinks=sinks.detach().contiguous())
     output, (rows, top_key, received) = _reading.read(_readable(call), wanted, backend)
     row_max, row_sum, entropy, top_weight, weight_at, mass = rows.split([1] * len(COLUMNS) + [wanted.num_groups], -1)
     lse = _lse(row_max, row_sum)
@@ -66,7 +67,7 @@ def _from_parts(call: Call, partial: Partial, backend: str, run: Run) -> list[Te
         if first in outputs:
             continue
         indices = [index for index, other in enumerate(partial.keys) if other is keys]
-        flagged, queries = call.only(*indices)._replace(key_mask=keys), [partial.queries[index] for index in indices]
+        flagged, queries = replaced(call.only(*indices), key_mask=keys), [partial.queries[index] for index in indices]
         if keys is None and partial.sinks is None:
             outputs.update(zip(indices, _on_queries(flagged, queries, run), strict=True))
             continue
@@ -75,7 +76,7 @@ def _from_parts(call: Call, partial: Partial, backend: str, run: Run) -> list[Te
             (log_share,), _ = _log_shares([lse], partial.sinks)
             results = [log_share.exp().float() * x for x in results]
         else:
-            (others,), others_lse = _part(call.plain()._replace(key_mask=~keys), [None], backend, run)
+            (others,), others_lse = _part(replaced(call.plain(), key_mask=~keys), [None], backend, run)
             share, others_share = (x.exp().float() for x in _log_shares([lse, others_lse], partial.sinks)[0])
             rest = others_share * others
             results = [torch.addcmul(rest, share, x) for x in results]
@@ -101,7 +102,7 @@ def _on_queries(call: Call, queries: Sequence[Tensor | None], run: Run) -> Seque
         return run(call)
     seeds = None if call.permute_seeds is None else torch.cat([call.permute_seeds, call.permute_seeds[:1]])
     kinds, kind_heads = [*call.kinds, 0], [*call.kind_heads, *call.plain().kind_heads]
-    *changed, plain = run(call._replace(kinds=kinds, kind_heads=kind_heads, permute_seeds=seeds))
+    *changed, plain = run(replaced(call, kinds=kinds, kind_heads=kind_heads, permute_seeds=seeds))
     return [x if flags is None else torch.where(flags, x, plain) for x, flags in zip(changed, queries, strict=True)]
 
 
@@ -110,7 +111,7 @@ def _readable(call: Call) -> Call:
     plain = call.plain()
     if len(call.kinds) == 1 and call.kinds[0] == 0 and not call.on_weights and call.dropout_seeds is None:
         return plain
-    return (plain.without_map() if call.on_weights else plain)._replace(value=None, dropout_seeds=None, dropout_p=0.0)
+    return replaced(plain.without_map() if call.on_weights else plain, value=None, dropout_seeds=None, dropout_p=0.0)
 
 
 def _log_shares(lses: Sequence[Tensor], sinks: Tensor | None) -> tuple[Sequence[Tensor], Tensor]:

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
+from attnkern._core.tuples import replaced
+
 
 class VisibleKeys(NamedTuple):
     """Query `q` sees the keys from `q - left` to `q + right` that are in its own sentence. `None` is no limit."""
@@ -55,7 +57,7 @@ def _both(first: Callable[..., Any], second: Callable[..., Any]) -> VisibleKeys 
         rule = recognise(first)
         if rule is None or rule.sentences is not None:
             return None
-        return rule._replace(sentences=_closure(second)["packed_sequence_mask"])
+        return replaced(rule, sentences=_closure(second)["packed_sequence_mask"])
     one, other = recognise(first), recognise(second)
     if one is None or other is None or one.sentences is not None or other.sentences is not None:
         return None

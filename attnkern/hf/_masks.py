@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import masking_utils
 
+from attnkern._core.tuples import replaced
 from attnkern.hf import _families
 from attnkern.hf._mask_rules import VisibleKeys, recognise
 
@@ -60,7 +61,7 @@ def build(**request: Any) -> CompactMask | Tensor | None:
         return mask
     if padding.shape[1] < first_key + seqlen_k:
         padding = F.pad(padding, (0, first_key + seqlen_k - padding.shape[1]))
-    return mask._replace(attn_mask=padding[:, None, None, first_key : first_key + seqlen_k].bool())
+    return replaced(mask, attn_mask=padding[:, None, None, first_key : first_key + seqlen_k].bool())
 
 
 def _place(rule: VisibleKeys, shift: int | Tensor, seqlen_q: int, seqlen_k: int) -> CompactMask | None:
@@ -106,11 +107,11 @@ def keep_apart(mask: CompactMask, query: Tensor, key: Tensor, keywords: dict[str
     sentences = _sentences(query, key, keywords)
     if mask.is_causal:
         first_keys = _first_keys(sentences)
-        return mask._replace(first_keys=first_keys if mask.first_keys is None else first_keys.maximum(mask.first_keys))
+        return replaced(mask, first_keys=first_keys if mask.first_keys is None else first_keys.maximum(mask.first_keys))
     together, given = sentences[:, None, :, None] == sentences[:, None, None, :], mask.attn_mask
     if given is not None:
         together = given & together if given.dtype == torch.bool else torch.where(together, given, -torch.inf)
-    return mask._replace(attn_mask=together)
+    return replaced(mask, attn_mask=together)
 
 
 def _sentences(query: Tensor, key: Tensor, keywords: dict[str, Any]) -> Tensor:

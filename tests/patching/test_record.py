@@ -211,7 +211,6 @@ def test_layers_that_share_a_module_are_told_apart():
     assert_close([found.weights for found in log.values()], list(expected))
 
 
-@pytest.mark.slow
 def test_a_compiled_model_is_recorded():
     model, ids = attnkern.patch(build("llama", num_hidden_layers=1)), sentences((6, 6))[0]
     compiled, cache = torch.compile(model, backend="eager"), tf.StaticCache(model.config, 8)
@@ -221,6 +220,17 @@ def test_a_compiled_model_is_recorded():
         model(ids)
     torch.compiler.reset()
     assert_close(*(sequence[0].entropy for sequence in log.sequences), **CLOSE)
+
+
+def test_a_compiled_model_is_recorded_under_padding_and_an_edit():
+    model, inputs = attnkern.patch(build("llama", num_hidden_layers=1)), batch("llama")
+    edit = attnkern.Counterfactual("uniform", heads=[0], keys=inputs["input_ids"] % 2 == 0)
+    with torch.no_grad(), attnkern.intervene(model, edit), attnkern.record(model, "weights") as log:
+        model(**inputs)
+        with warnings.catch_warnings(action="ignore"):
+            torch.compile(model, backend="eager")(**inputs)
+    torch.compiler.reset()
+    assert_close(*(sequence[0].weights for sequence in log.sequences), **CLOSE)
 
 
 def test_a_block_that_would_miss_its_calls_raises_and_a_copy_is_free():
