@@ -1,6 +1,7 @@
 """Whole training runs, patched against unpatched."""
 
 import copy
+import gc
 import os
 import subprocess
 import sys
@@ -119,6 +120,9 @@ def run_rank(rank, folder):
             result = gradients(parallel, {name: x.chunk(2)[rank] for name, x in inputs.items()})
         found.append(result)
     torch.save(found, f"{folder}/{rank}.pt")
+    # If DDP is the last to hold the group, it waits with the GIL for gloo's threads, which may be waiting for the GIL.
+    del parallel
+    gc.collect()
     dist.destroy_process_group()
 
 
