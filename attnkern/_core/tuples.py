@@ -7,5 +7,4 @@ T = TypeVar("T", bound=NamedTuple)
 
 def replaced(record: T, **changes: Any) -> T:
     """`record._replace(**changes)`, whose own result torch 2.11 cannot carry out of a graph."""
-    values = [changes.pop(name, getattr(record, name)) for name in record._fields]
-    return type(record)(*values, **changes)  # type: ignore[call-overload]
+    return type(record)(*record._replace(**changes))  # type: ignore[call-overload]
