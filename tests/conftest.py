@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from attnkern.backends import _buffers, plan
+from attnkern.report import _figures
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when triton is first imported
@@ -47,6 +48,20 @@ def _poison_buffers(monkeypatch):
         return buffer.fill_(torch.nan if buffer.is_floating_point() else -1)
 
     monkeypatch.setattr(_buffers, "empty", poisoned)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_figures():
+    """A run's figures take a second to draw, and hundreds of tests make a run. Those that ask for `figures` get them."""
+    real = _figures.render
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_figures, "render", lambda drawing: [])
+        yield real
+
+
+@pytest.fixture
+def figures(_no_figures, monkeypatch):
+    monkeypatch.setattr(_figures, "render", _no_figures)
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from attnkern._fitting._loop import fit
 from attnkern._fitting._loss import Prediction
 from attnkern._fitting._result import TrainResult
 from attnkern._fitting._splits import KEYWORDS, check_split, held_out
+from attnkern._fitting._trackers import choose_trackers, tracking
 
 __all__ = [
     "CHECKPOINT",
@@ -24,7 +25,9 @@ __all__ = [
     "TrainResult",
     "check_seed",
     "check_split",
+    "choose_trackers",
     "fit",
     "held_out",
     "join",
+    "tracking",
 ]  # fmt: skip

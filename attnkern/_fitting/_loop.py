@@ -16,6 +16,7 @@ from attnkern._fitting._checkpoint import CHECKPOINT, State
 from attnkern._fitting._distributed import ProcessGroup
 from attnkern._fitting._dropout import Draws, Dropout, draws
 from attnkern._fitting._loss import summed_loss
+from attnkern._fitting._trackers import Log
 from attnkern._studies.runs import Json
 from attnkern._studies.transfer import upload
 
@@ -32,12 +33,13 @@ def fit(
     checkpoint_steps: int = 500,
     progress: bool = True,
     on_start: Callable[[], object] = lambda: None,
+    log: Log = lambda values, step: None,
 ) -> list[Json]:
     """Train `model` in place, from the checkpoint in `folder` if there is one, and leave it with its best weights.
 
     `model(**batch)` returns a `Prediction`, and takes all its randomness from `Dropout` modules. Every rank calls this,
     with the same initial weights. The result has each epoch's `step`, `train_loss` and `valid_loss`, for a token.
-    `on_start` is called once the checkpoint has been accepted.
+    `on_start` is called once the checkpoint has been accepted. `log` is given those losses, and each step's own.
     """
     model.to(group.device)
     weights: dict[str, Tensor] = {name: x for name, x in model.named_parameters() if x.requires_grad}
@@ -58,11 +60,13 @@ def fit(
             batches = epoch_batches(train.lengths, recipe.batch_size, seed, epoch)[: steps - epoch * each]
             model.train()
             for count, batch in enumerate(batches[done:], done + 1):
-                trainer.step(shared, train, batch, recipe.rate(state.step, steps))
+                measured = trainer.step(shared, train, batch, recipe.rate(state.step, steps))
+                log(measured, state.step)
                 bar.update()
                 if group.is_main and state.step % checkpoint_steps == 0 and count < len(batches):
                     state.save(path)
             trainer.end_epoch(sum(_tokens(train, batch) for batch in batches), valid)
+            log({name: state.epochs[-1][name] for name in ("train_loss", "valid_loss")}, state.step)
             bar.set_postfix(epoch=epoch + 1, valid_loss=f"{state.epochs[-1]['valid_loss']:.3f}")
             if group.is_main:
                 state.save(path)
@@ -100,7 +104,7 @@ class _Trainer:
     seed: int
     checkpoint: Path
 
-    def step(self, shared: nn.Module, examples: Dataset, batch: Sequence[int], rate: float) -> None:
+    def step(self, shared: nn.Module, examples: Dataset, batch: Sequence[int], rate: float) -> dict[str, float]:
         state, group = self.state, self.group
         idle = group.rank >= len(batch)  # it must still take part in the backward pass
         local = slice(1) if idle else group.share(len(batch))
@@ -118,6 +122,7 @@ class _Trainer:
         state.optimiser.zero_grad()
         state.step += 1
         state.loss += total
+        return {"loss": total / _tokens(examples, batch), "gradient_norm": size, "learning_rate": rate}
 
     @torch.no_grad()
     def end_epoch(self, tokens: int, valid: Dataset) -> None:

@@ -1,4 +1,4 @@
-"""What both the writer of a store of maps and the students that read it know of its folder."""
+"""What the writer of a store of maps, its report and the students that read it all know of its folder."""
 
 from pathlib import Path
 
@@ -7,6 +7,25 @@ from attnkern._studies.checksums import digest
 from attnkern._studies.runs import SKIPPED, Json, read_log
 
 ATTRIBUTE_AGAIN = "Run the same `attnkern attribute` command again."
+
+_FLAGGED = {
+    "noise": "are rounding noise: their terms cancel (try the l2 reduction)",
+    "constant": "are constant",
+    "unconverged": "did not converge (try more steps)",
+    "saturated": "are over 1% off, as Inseq's are, because their probability is near 1 (try the exact softmax)",
+    "cut": "belong to targets that were cut at a length limit",
+    "truncated": "belong to sources that were truncated",
+}
+
+
+def flagged_rows(summary: Json) -> list[str]:
+    """A sentence for each method and each flag that some of its rows have."""
+    return [
+        f"{method}: {count['rows']:,} of {summary['rows']:,} rows, in {count['maps']:,} maps, {_FLAGGED[name]}."
+        for method, flags in summary["flagged"].items()
+        for name, count in flags.items()
+        if count["rows"]
+    ]
 
 
 def skipped_lines(folder: Path, summary: Json) -> set[int]:

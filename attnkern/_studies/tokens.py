@@ -30,9 +30,17 @@ class Pair:
         return dataclasses.replace(self, target=target, cut=cut)
 
 
+def vocabularies(tokenizer: Any) -> tuple[dict[str, int], dict[str, int]]:
+    """The second is empty, unless this is a Marian tokenizer with another for the target."""
+    return tokenizer.get_vocab(), getattr(tokenizer, "target_encoder", {})
+
+
+def tables_digest(tables: Sequence[dict[str, int]]) -> str:
+    return hashlib.sha256(repr([sorted(one.items()) for one in tables]).encode()).hexdigest()
+
+
 def vocabulary_digest(tokenizer: Any) -> str:
-    vocabularies = [tokenizer.get_vocab(), getattr(tokenizer, "target_encoder", {})]  # Marian may have two
-    return hashlib.sha256(repr([sorted(one.items()) for one in vocabularies]).encode()).hexdigest()
+    return tables_digest(vocabularies(tokenizer))
 
 
 def common_start(*sequences: Sequence[int]) -> int:

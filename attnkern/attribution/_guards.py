@@ -12,8 +12,6 @@ from attnkern._studies.tokens import Pair
 from attnkern._studies.transfer import Readback
 from attnkern.attribution._methods import MethodScores
 
-FLAGS = ("noise", "constant", "unconverged", "saturated", "cut", "truncated")  # in the order of their stored bits
-
 _NOISE = 1e-5  # of the terms that a mean was taken over. Unrelated signs leave about 1 / sqrt(width) of them.
 _CONSTANT = 1e-6  # of the row's largest value
 _UNCONVERGED = 0.05

@@ -12,16 +12,19 @@ from pathlib import Path
 from tqdm import tqdm
 
 from attnkern._core.errors import InputError
+from attnkern._studies import shards
 from attnkern._studies.ranks import Worker, joining
-from attnkern._studies.runs import SKIPPED, SUMMARY, Json, open_run, write_bytes
+from attnkern._studies.runs import MANIFEST, SKIPPED, SUMMARY, Json, open_run, write_bytes
 from attnkern._studies.teacher import Teacher
 from attnkern._studies.tokens import Pair
 from attnkern._studies.transfer import Readback
-from attnkern.attribution import _shards
+from attnkern._studies.vocabulary import VOCABULARY, save_vocabulary
 from attnkern.attribution._guards import reduce_all
 from attnkern.attribution._methods import AttributionEngine, MethodScores
+from attnkern.attribution._packing import pack
 from attnkern.attribution._result import AttributionResult, finish
 from attnkern.corpus.pairs import Filters, Pairs, TextPair
+from attnkern.report import for_store
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,9 @@ class AttributionJob:
         extra = self.teacher.extra_settings(corpus)
         with joining(folder, overwrite) as worker:
             with worker.turn():
-                outputs = [SUMMARY, SKIPPED, *sorted(path.name for path in folder.glob(_shards.PATTERN))]
+                outputs = [SUMMARY, SKIPPED, VOCABULARY, *sorted(path.name for path in folder.glob(shards.PATTERN))]
+                if (folder / MANIFEST).exists():  # a report must not outlive the maps that `overwrite` discards
+                    outputs += for_store.OUTPUTS
                 with open_run(
                     folder, "attribute", self.settings, inputs=inputs, logs=[], outputs=outputs,
                     extra_settings=extra, overwrite=overwrite,
@@ -44,6 +49,7 @@ class AttributionJob:
                     if not (folder / SUMMARY).exists():
                         run.save()
                     manifest = run.manifest
+                    save_vocabulary(folder, self.teacher.tokenizer)
             worker.admit_others()
             self._work(corpus, worker, progress)
             with worker.turn():
@@ -55,9 +61,9 @@ class AttributionJob:
     def _work(self, corpus: Pairs, worker: Worker, progress: bool) -> None:
         folder, rank, world_size = worker.folder, worker.rank, worker.world_size
         size, methods = self.settings["shard_size"], len(self.settings["methods"])
-        assigned = worker.share(range(_shards.shard_count(self.settings)))
+        assigned = worker.share(range(shards.shard_count(self.settings)))
         lines = {index: min(size, self.settings["lines"] - index * size) for index in assigned}
-        wanted = {index for index in assigned if not _shards.is_whole(folder, self.settings, index)}
+        wanted = {index for index in assigned if not shards.is_whole(folder, self.settings, index)}
         done = sum(lines[index] for index in assigned if index not in wanted)
         label = ("Resuming" if done else "Attributing") + (f" on rank 0 of {world_size}" if world_size > 1 else "")
         with tqdm(
@@ -68,7 +74,7 @@ class AttributionJob:
             for index in range(max(wanted, default=-1) + 1):
                 window = list(itertools.islice(texts, size))
                 if index in wanted:
-                    write_bytes(_shards.shard_path(folder, index), self._shard(index, window, bar.update))
+                    write_bytes(shards.shard_path(folder, index), self._shard(index, window, bar.update))
 
     def _shard(self, index: int, texts: Sequence[TextPair], advance: Callable[[int], object]) -> bytes:
         tokenised = {text.number: self.teacher.tokenise(text, self.filters) for text in texts}
@@ -86,4 +92,4 @@ class AttributionJob:
             self.engine.check(pairs[0], readback)
         maps = reduce_all(counted(), self.settings["reduce"], readback)
         notes = {"skipped": skipped, "environment": self.engine.environment}
-        return _shards.pack(self.settings, index, pairs, maps, notes)
+        return pack(self.settings, index, pairs, maps, notes)

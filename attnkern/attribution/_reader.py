@@ -5,19 +5,26 @@ import itertools
 import json
 import operator
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import InitVar, dataclass
 from pathlib import Path
 from typing import Any, overload
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from attnkern._core.errors import InputError, check_format
 from attnkern._studies.runs import FORMAT_VERSION, MANIFEST, SUMMARY, Json
+from attnkern._studies.shards import read_pairs
 from attnkern._studies.stores import ATTRIBUTE_AGAIN
-from attnkern.attribution import _shards
-from attnkern.attribution._guards import FLAGS
+from attnkern._studies.vocabulary import StoredVocabulary
+from attnkern.report import _frames, _heat_maps
+
+# Of `Maps.to_pandas`, with their types.
+_COLUMNS = {
+    "line": "int32", "target_position": "int32", "target_token": "category",
+    "source_position": "int32", "source_token": "category", "score": "float32",
+}  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +36,39 @@ class AttributionMap:
     target_ids: list[int]
     map: Tensor
     flags: tuple[str, ...]  # those of noise, constant, unconverged, saturated, cut and truncated that apply to any row
+    _vocabulary: InitVar[StoredVocabulary | None] = None  # no field, so `dataclasses.astuple` gives the five above
+
+    def __post_init__(self, vocabulary: StoredVocabulary | None) -> None:
+        object.__setattr__(self, "_vocabulary", vocabulary)
+
+    @property
+    def source_tokens(self) -> list[str]:
+        """`source_ids` as the teacher's tokenizer spells them."""
+        return self._tokens("source", self.source_ids)
+
+    @property
+    def target_tokens(self) -> list[str]:
+        """`target_ids` as the teacher's tokenizer spells them."""
+        return self._tokens("target", self.target_ids)
+
+    def plot(self, ax: Any = None, *, scale_rows: bool = True) -> Any:
+        """Draw the map with its tokens, and return the matplotlib `Axes`.
+
+        Args:
+            ax: where to draw. By default in a new figure, which is one column wide unless the tokens need more.
+            scale_rows: divide each row by its largest magnitude, since the sizes of a gradient's rows differ widely.
+        """
+        source, target, values = self.source_tokens, self.target_tokens, self.map.detach().cpu().numpy()
+        values = _heat_maps.scale_rows(values) if scale_rows else values
+        ax = _heat_maps.new_axes(source, target)[0] if ax is None else ax
+        mesh = _heat_maps.draw(ax, values, source, target, np.abs(values).max() or 1)
+        _heat_maps.add_scale(mesh, ax, "score ÷ the row's largest" if scale_rows else "score")
+        return ax
+
+    def _tokens(self, side: str, ids: Sequence[int]) -> list[str]:
+        if (vocabulary := getattr(self, "_vocabulary", None)) is None:
+            raise InputError("this map was not read from a store, so it has ids and no tokens.")
+        return vocabulary.tokens(side, ids)
 
 
 class Maps(Sequence[AttributionMap]):
@@ -62,34 +102,31 @@ class Maps(Sequence[AttributionMap]):
     def __repr__(self) -> str:
         return f"<{len(self):,} {self.method} maps in {self.folder}>"
 
+    def to_pandas(self, lines: Iterable[int] | None = None) -> Any:
+        """A `pandas.DataFrame` with a row for each cell of each map, or of the maps of these input lines."""
+        pandas = _frames.pandas()
+        wanted = None if lines is None else set(lines)
+        entries = [entry for entry in self if wanted is None or entry.line in wanted]
+        if missing := sorted((wanted or set()) - {entry.line for entry in entries}):
+            raise InputError(f"{self.folder} has no map for line {missing[0]}.")
+        cells = [_cells(entry) for entry in entries]
+        frame = pandas.DataFrame({name: np.concatenate([[], *(x[name] for x in cells)]) for name in _COLUMNS})
+        frame.insert(0, "method", self.method)
+        return frame.astype({"method": "category", **_COLUMNS})
+
     def _read(self, shard: int, rows: Sequence[int]) -> list[AttributionMap]:
-        verify = len(rows) > 1 or shard not in self._verified
-        with _shards.opened(self.folder, self.summary["settings"], shard, verify) as file:
-            self._verified.add(shard)
-            lines, widths, heights = file.get_tensor("index").long().T
-            if len(lines) != self.summary["shards"][shard]:
-                raise InputError(f"{self.folder / SUMMARY} is damaged. {ATTRIBUTE_AGAIN}")
-            sizes = torch.stack([widths, heights, widths * heights], 1)
-            places = torch.cat([lines[:, None], sizes, sizes.cumsum(0) - sizes], 1)
-            return [self._entry(file, shard, row, places[row].tolist()) for row in rows]
+        verify, method = len(rows) > 1 or shard not in self._verified, self.method
+        pairs = read_pairs(self.folder, self.summary, shard, rows, [method], verify)
+        self._verified.add(shard)
+        vocabulary = StoredVocabulary.of(self.folder, self.summary)
+        return [AttributionMap(*pair[:3], pair.maps[method], pair.flags[method], vocabulary) for pair in pairs]
 
-    def _entry(self, file: Any, shard: int, row: int, place: list[int]) -> AttributionMap:
-        def part(name: str, first: int, count: int) -> Tensor:
-            return file.get_slice(name)[first : first + count]
 
-        line, width, height, size, first_source, first_target, first_cell = place
-        cells = part(f"maps.{self.method}", first_cell, size)
-        if len(cells) != size or not cells.isfinite().all():
-            path = _shards.shard_path(self.folder, shard)
-            raise InputError(f"{path} is damaged. Delete it, and run the same `attnkern attribute` command again.")
-        bits = int(part(f"flags.{self.method}", row, 1))
-        return AttributionMap(
-            line,
-            part("source_ids", first_source, width).tolist(),
-            part("target_ids", first_target, height).tolist(),
-            cells.view(height, width).clone(),  # a view would keep the file mapped
-            tuple(name for bit, name in enumerate(FLAGS) if bits >> bit & 1),
-        )
+def _cells(entry: AttributionMap) -> dict[str, np.ndarray]:
+    rows, columns = np.indices(entry.map.shape, np.int32).reshape(2, -1)
+    target, source = (np.array(tokens, object) for tokens in (entry.target_tokens, entry.source_tokens))
+    values = np.full_like(rows, entry.line), rows, target[rows], columns, source[columns], entry.map.numpy().ravel()
+    return dict(zip(_COLUMNS, values, strict=True))
 
 
 def open_maps(folder: str | os.PathLike[str], method: str | None = None) -> Maps:

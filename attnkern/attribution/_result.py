@@ -2,22 +2,19 @@
 
 import json
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from attnkern._core.errors import InputError
+from attnkern._studies import shards
 from attnkern._studies.checksums import digest
 from attnkern._studies.runs import FORMAT_VERSION, SKIPPED, SUMMARY, Json, write_json, write_text
-from attnkern.attribution import _shards
-from attnkern.attribution._guards import FLAGS
-
-_FLAGGED = {
-    "noise": "are rounding noise: their terms cancel (try the l2 reduction)",
-    "constant": "are constant",
-    "unconverged": "did not converge (try more steps)",
-    "saturated": "are over 1% off, as Inseq's are, because their probability is near 1 (try the exact softmax)",
-    "cut": "belong to targets that were cut at a length limit",
-    "truncated": "belong to sources that were truncated",
-}
+from attnkern._studies.shards import FLAGS
+from attnkern._studies.stores import flagged_rows
+from attnkern.attribution._reader import open_maps
+from attnkern.report import _frames
 
 
 @dataclass(frozen=True)
@@ -27,33 +24,35 @@ class AttributionResult:
     folder: Path
     summary: Json | None
 
+    def to_pandas(self, lines: Iterable[int] | None = None) -> Any:
+        """`Maps.to_pandas` of all the store's methods, one below the other."""
+        if self.summary is None:
+            raise InputError("this rank has only its share of the store. Call `open_maps` once all ranks are done.")
+        wanted = None if lines is None else list(lines)
+        parts = [open_maps(self.folder, method).to_pandas(wanted) for method in self.summary["settings"]["methods"]]
+        return _frames.pandas().concat(parts, ignore_index=True).astype({"method": "category"})
+
     def __str__(self) -> str:
         if self.summary is None:
             return f"This rank's share of {self.folder} is done. The last rank to finish completes the store."
-        pairs, rows, settings = self.summary["pairs"], self.summary["rows"], self.summary["settings"]
+        pairs, settings = self.summary["pairs"], self.summary["settings"]
         lines = [
             f"Stored {', '.join(settings['methods'])} for {pairs:,} of {settings['lines']:,} lines in {self.folder}"
         ]
         if skipped := ", ".join(f"{reason} {count:,}" for reason, count in self.summary["skipped"].items()):
             lines.append(f"Skipped: {skipped}. {SKIPPED} lists the lines.")
-        for method, flags in self.summary["flagged"].items():
-            lines += [
-                f"{method}: {count['rows']:,} of {rows:,} rows, in {count['maps']:,} maps, {_FLAGGED[name]}."
-                for name, count in flags.items()
-                if count["rows"]
-            ]
-        return "\n".join(lines)
+        return "\n".join([*lines, *flagged_rows(self.summary)])
 
 
 def finish(folder: Path, manifest: Json) -> AttributionResult:
     """Write the summary, which marks the store as complete, if every shard is there."""
     settings = manifest["settings"]
     flagged = {method: {name: Counter(maps=0, rows=0) for name in FLAGS} for method in settings["methods"]}
-    shards, rows, environments, skipped = [], 0, [], []
-    for index in range(_shards.shard_count(settings)):
-        if (notes := _shards.read_notes(folder, settings, index)) is None:
+    counts, rows, environments, skipped = [], 0, [], []
+    for index in range(shards.shard_count(settings)):
+        if (notes := shards.read_notes(folder, settings, index)) is None:
             return AttributionResult(folder, None)
-        shards.append(notes["pairs"])
+        counts.append(notes["pairs"])
         rows += notes["rows"]
         skipped += notes["skipped"]
         if notes["environment"] not in environments:
@@ -67,11 +66,11 @@ def finish(folder: Path, manifest: Json) -> AttributionResult:
         **{name: manifest[name] for name in ("command", "inputs", "settings")},
         "extra_settings": manifest.get("extra_settings", {}),
         "environments": environments,
-        "pairs": sum(shards),
+        "pairs": sum(counts),
         "rows": rows,
         "skipped": Counter(reason for _, reason in skipped),
         "flagged": flagged,
-        "shards": shards,
+        "shards": counts,
         "skipped_digest": digest(sorted(line for line, _ in skipped)),
     }
     write_json(folder / SUMMARY, summary)

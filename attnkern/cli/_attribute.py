@@ -1,6 +1,7 @@
 """`attnkern attribute`. Its options are the keywords of `attnkern.attribution.attribute`, with its defaults."""
 
 import inspect
+import shlex
 from typing import Any
 
 from attnkern._core.errors import InputError
@@ -82,9 +83,12 @@ def run(**options: Any) -> int:
     from attnkern.attribution import attribute, import_inseq
 
     if files is None:
-        print(attribute(**{**options, "inseq_options": dict(options.get("inseq_options", ()))}))
+        result = attribute(**{**options, "inseq_options": dict(options.get("inseq_options", ()))})
     elif extra := [name for name in options if name not in inspect.signature(import_inseq).parameters]:
         raise InputError(f"--{extra[0].replace('_', '-')} does not apply to --from-inseq.")
     else:
-        print(import_inseq(files=files, **options))
+        result = import_inseq(files=files, **options)
+    print(result)
+    if result.summary:
+        print(f"To see the maps: attnkern report {shlex.quote(str(result.folder))}")
     return 0

@@ -86,6 +86,7 @@ def add(commands: Any) -> None:
 def add_running_options(option: Callable[..., object]) -> None:
     option("--device", help="such as cpu or cuda:1 (default: the GPU if there is one)")
     option("--precision", choices=["auto", "float32", "bfloat16"], help="auto is mixed bfloat16 on a GPU (default)")
+    option("--log-with", choices=["tensorboard", "wandb"], action="append", help="log the losses there as well")
     option("--no-progress", dest="progress", action="store_false", help="show no progress")
 
 

@@ -3,7 +3,7 @@
 from attnkern.probing._faithful import counterfactual_logits, faithfulness_loss
 from attnkern.probing._lstm.saved import load_lstm
 from attnkern.probing._probe import probe
-from attnkern.probing._result import ProbeResult
+from attnkern.probing._result import ProbeResult, open_probe
 from attnkern.probing._train import train_lstm
 from attnkern.probing._translator import Translator
 
@@ -13,6 +13,7 @@ __all__ = [
     "counterfactual_logits",
     "faithfulness_loss",
     "load_lstm",
+    "open_probe",
     "probe",
     "train_lstm",
 ]

@@ -1,15 +1,20 @@
 """A finished run."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from attnkern._studies.runs import REPORT, SUMMARY, read_log, read_manifest, write_json
-from attnkern.report import for_probe
+import numpy as np
+
+from attnkern._core.errors import InputError
+from attnkern._studies.runs import REPORT, SUMMARY, Json, read_log, read_manifest, read_summary, write_json
+from attnkern.report import _frames, _sentence, for_probe
+from attnkern.report._rebuild import check_probe_finished, refusing_damage
 from attnkern.report.for_probe import OUTPUTS, TOKENS
 
-__all__ = ["OUTPUTS", "TOKENS", "ProbeResult", "finish"]
+__all__ = ["OUTPUTS", "TOKENS", "ProbeResult", "finish", "open_probe"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,6 +33,50 @@ class ProbeResult:
         """The records of `tokens.jsonl`, read one at a time."""
         return read_log(self.folder / TOKENS)
 
+    def to_pandas(self) -> Any:
+        """A `pandas.DataFrame` with a row for each token and kind, the aggregate among them.
+
+        The rates of the tables are the means of `preserved` over the rows that are `counted`.
+        """
+        pandas, kinds = _frames.pandas(), self._kinds
+        rows = (row for record in self.sentences() for row in _sentence.rows(record, kinds))
+        return pandas.DataFrame(rows, columns=list(_sentence.COLUMNS)).astype(_sentence.COLUMNS)
+
+    def attention(self, line: int | Mapping[str, Any], kind: str | None = None) -> np.ndarray:
+        """A sentence's weights, float32 `[tokens, source_tokens]`, averaged over the changed layers and heads.
+
+        They were stored in a byte each, so they are within 0.004 of the model's.
+
+        Args:
+            line: the number of an input line, from 1, or a record of `sentences()`, which saves searching for it.
+            kind: a counterfactual. Row t is then what step t was given when it was tested. By default the original.
+        """
+        return _sentence.attention(self._record(line), self._kinds, kind)
+
+    def plot(self, line: int | Mapping[str, Any], token: int, kind: str | None = None) -> Any:
+        """A matplotlib `Figure` of the original and the counterfactual heat map for one token, side by side.
+
+        Args:
+            line: as in `attention`.
+            token: its position in the translation, from 0.
+            kind: by default a part of the aggregate, and one that preserved the token if any did.
+        """
+        return _sentence.plot(self._record(line), self._kinds, token, kind)
+
+    @property
+    def _kinds(self) -> list[str]:
+        if not self.summary:
+            raise InputError("this rank has only its share of the run. Call `open_probe` once all ranks are done.")
+        return self.summary["settings"]["kinds"]
+
+    def _record(self, line: int | Mapping[str, Any]) -> Json:
+        if isinstance(line, Mapping):
+            return dict(line)
+        record = next((record for record in self.sentences() if record["line"] >= line), None)
+        if record is None or record["line"] != line:
+            raise InputError(f"line {line} is not in {self.folder}: it was skipped, or the input has no such line.")
+        return record
+
     def __repr__(self) -> str:
         if not self.summary:
             return f"This rank's share of {self.folder} is done. The last rank to finish writes the report."
@@ -37,8 +86,21 @@ class ProbeResult:
         return for_probe.fragment(self.summary, self.folder / REPORT) if self.summary else None
 
 
+def open_probe(folder: str | os.PathLike[str]) -> ProbeResult:
+    """The result that `probe` stored in `folder`, counted afresh from its logs. It needs no model, and writes nothing.
+
+    Raises:
+        ValueError: if the folder holds something else, or a run that is unfinished, damaged or of a newer format.
+    """
+    folder = Path(folder)
+    manifest = read_manifest(folder, "probe")
+    check_probe_finished(folder, manifest, read_summary(folder))
+    with refusing_damage(folder):
+        return ProbeResult(folder, for_probe.read(folder, manifest))
+
+
 def finish(folder: Path) -> ProbeResult:
-    """Write the summary, the page and the tables of a run whose logs are complete."""
+    """Write the summary, the page, the tables and the figures of a run whose logs are complete."""
     summary = for_probe.read(folder, read_manifest(folder, "probe"))
     write_json(folder / SUMMARY, summary)
     for_probe.write(folder, summary)

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +11,17 @@ import torch
 
 from attnkern._core.errors import InputError, check_choices, check_counts
 from attnkern._core.tf32 import cudnn_as_matmul
-from attnkern._fitting import CHECKPOINT, Recipe, TrainResult, check_seed, check_split, fit, join
+from attnkern._fitting import (
+    CHECKPOINT,
+    Recipe,
+    TrainResult,
+    check_seed,
+    check_split,
+    choose_trackers,
+    fit,
+    join,
+    tracking,
+)
 from attnkern._studies.checksums import digest
 from attnkern._studies.loading import weights_digest
 from attnkern._studies.metrics import score
@@ -43,6 +53,7 @@ from attnkern.probing._lstm.saved import (
     save_lstm,
 )
 from attnkern.probing._recurrent import DEFAULT_SOURCE_LIMIT, RecurrentEngine, rules_of
+from attnkern.report import for_training
 
 TRANSLATIONS = "translations.txt"
 
@@ -90,6 +101,7 @@ def train_lstm(
     device: str | torch.device | None = None,
     precision: str = "auto",
     checkpoint_steps: int = 500,
+    log_with: str | Sequence[str] | None = None,
     overwrite: bool = False,
     progress: bool = True,
 ) -> TrainResult:
@@ -113,6 +125,7 @@ def train_lstm(
         device: by default the GPU if there is one, and under torchrun the rank's own.
         precision: `"float32"`, which `"auto"` means here, or `"bfloat16"` for all but the recurrent layers.
         checkpoint_steps: steps between checkpoints. One is also written after each epoch.
+        log_with: `"tensorboard"`, `"wandb"` or a list of both, to log the losses there as well.
         overwrite: discard the run that `out` holds.
         progress: show a progress bar on standard error.
 
@@ -122,6 +135,7 @@ def train_lstm(
     check_choices(size=(size, tuple(SIZES)), objective=(objective, OBJECTIVES))
     check_counts(checkpoint_steps=checkpoint_steps)
     check_seed(seed)
+    trackers = choose_trackers(log_with)
     start = None if init is None else _starting_model(Path(init), Path(out), source_lang, target_lang)
     if start is not None:
         source_lang, target_lang = start.source_lang, start.target_lang
@@ -152,7 +166,7 @@ def train_lstm(
             os.fspath(init),
         )
 
-    folder, outputs = Path(out), [CHECKPOINT, CONFIG, WEIGHTS, TRANSLATIONS, SUMMARY]
+    folder, outputs = Path(out), [CHECKPOINT, CONFIG, WEIGHTS, TRANSLATIONS, SUMMARY, *for_training.OUTPUTS]
     extra = {CURLY: curly, "token_ids": digest([texts["train"].sources, texts["train"].targets])}
     opening = open_run(
         folder, COMMAND, settings, inputs=inputs, logs=[], outputs=outputs, extra_settings=extra, overwrite=overwrite
@@ -163,10 +177,11 @@ def train_lstm(
             if run is not None:
                 check_lstm(run)
             return TrainResult(folder, read_summary(folder) if group.is_main else None)
-        history = fit(
-            model, examples["train"], examples["valid"], recipe, seed=seed, folder=folder, group=group,
-            checkpoint_steps=checkpoint_steps, progress=progress,
-        )  # fmt: skip
+        with tracking(trackers if group.is_main else (), folder, settings) as log:
+            history = fit(
+                model, examples["train"], examples["valid"], recipe, seed=seed, folder=folder, group=group,
+                checkpoint_steps=checkpoint_steps, progress=progress, log=log,
+            )  # fmt: skip
         if run is None:
             return TrainResult(folder, None)
         save_lstm(model, folder)
@@ -185,6 +200,7 @@ def train_lstm(
             summary["test"] = _test(model, texts["test"], examples["test"], lines, folder)
         write_json(folder / SUMMARY, summary)
         (folder / CHECKPOINT).unlink()
+        for_training.write(folder, summary)
         return TrainResult(folder, summary)
 
 

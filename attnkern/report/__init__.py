@@ -1,4 +1,4 @@
-"""Pages and tables, made from a run's stored files alone."""
+"""Pages, tables and figures, made from a run's stored files alone."""
 
 from attnkern.report._rebuild import report
 

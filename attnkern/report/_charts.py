@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from attnkern._studies.runs import Json
+from attnkern.report._kinds import KEEPS_TOP, OTHER_WAY, class_name, marked
 from attnkern.report._tables import figure
 
 
@@ -20,13 +21,14 @@ class Bar(NamedTuple):
 
 class Chart(NamedTuple):
     title: str
-    labels: list[str]  # the classes that have bars
+    labels: dict[str, str]  # the classes that have bars, and their names in the legend
     marks: str  # what they stand for, if there are any
     ticks: list[tuple[str, float]]
     rows: dict[str, list[Bar]]
+    note: str
 
 
-def bars(title: str, records: Sequence[Json], name: str, span: tuple[float, float] | None = None) -> Chart:
+def bars(title: str, records: Sequence[Json], name: str, unit: str, span: tuple[float, float] | None = None) -> Chart:
     """`record[name]` for function and content words by kind, with its interval and any figure of the paper's."""
     labels = [label for label in ("function", "content") if any(x["class"] == label for x in records)] or ["all"]
     records = [record for record in records if record["class"] in labels and record[name] is not None]
@@ -41,11 +43,13 @@ def bars(title: str, records: Sequence[Json], name: str, span: tuple[float, floa
         start, end = sorted([place(0), place(record[name])])
         interval = None if record["low"] is None else (place(record["low"]), place(record["high"]))
         mark = None if record.get("paper") is None else place(record["paper"])
-        hint = f"{record['kind']}, {record['class']} words: {figure(record[name], '.2f')}"
+        hint = f"{record['kind']}, {class_name(record['class'], unit)}: {figure(record[name], '.2f')}"
         bar = Bar(record["class"], start, round(end - start, 2), interval, mark, hint)
-        rows.setdefault(record["kind"], []).append(bar)
-    marks = "the paper" if any(record.get("paper") is not None for record in records) else ""
-    return Chart(title, labels, marks, [(figure(tick, ".4g"), place(tick)) for tick in ticks], rows)
+        rows.setdefault(marked(record["kind"]), []).append(bar)
+    marks = "the paper's LSTM" if any(record.get("paper") is not None for record in records) else ""
+    legend = {label: class_name(label, unit) for label in labels}
+    note = OTHER_WAY if any(record["kind"] in KEEPS_TOP for record in records) else ""
+    return Chart(title, legend, marks, [(figure(tick, ".4g"), place(tick)) for tick in ticks], rows, note)
 
 
 def _ticks(low: float, high: float) -> list[float]:

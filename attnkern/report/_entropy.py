@@ -1,16 +1,18 @@
 """How spread out each method's maps are: a table, paired tests between the methods, and violins."""
 
-import base64
-import io
 import itertools
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from attnkern._studies.runs import Json
-from attnkern.report._student_tables import CAVEAT
+from attnkern.report import _figures
 from attnkern.report._tables import Cell, Column, Sheet, Table, figure
 from attnkern.report._variants import LEVEL
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def _samples(task: Json) -> dict[str, np.ndarray]:
@@ -24,11 +26,12 @@ def _samples(task: Json) -> dict[str, np.ndarray]:
     return dict(sorted(zip(task["entropy"], bits, strict=True), key=lambda entry: entry[1].mean()))
 
 
-def entropy(task: Json) -> Sheet:
+def entropy(task: Json, caveat: str) -> Sheet:
+    """`task` is a sweep's, or anything else with a `name` and each method's `entropy`."""
     records: list[Json] = [
         {"task": task["name"], "method": method, "maps": len(bits), "mean": float(bits.mean())}
         | dict(zip(("q1", "median", "q3"), np.percentile(bits, [25, 50, 75]).tolist(), strict=True))
-        | {"note": CAVEAT}
+        | {"note": caveat}
         for method, bits in _samples(task).items()
     ]
     names = ("mean", "q1", "median", "q3")
@@ -42,7 +45,7 @@ def entropy(task: Json) -> Sheet:
         [
             "Each min-maxed row is scaled to sum to 1, and a map's entropy is the mean over its rows that are not all "
             "zero. The paper found that the better methods have lower entropy.",
-            CAVEAT,
+            caveat,
         ],
     )
     return Sheet(records, [table] if records else [])
@@ -65,7 +68,7 @@ def _wilcoxon(differences: np.ndarray) -> tuple[float, float]:
     return float(result.statistic), float(result.pvalue)
 
 
-def entropy_tests(task: Json) -> Sheet:
+def entropy_tests(task: Json, caveat: str) -> Sheet:
     samples = _samples(task)
     pairs = {pair: samples[pair[1]] - samples[pair[0]] for pair in itertools.combinations(samples, 2)}
     tests = [_wilcoxon(differences) for differences in pairs.values()]
@@ -74,14 +77,16 @@ def entropy_tests(task: Json) -> Sheet:
         shift = float(np.median(pairs[lower, higher]))
         records.append(
             {"task": task["name"], "lower": lower, "higher": higher, "median_difference": shift}
-            | {"statistic": statistic, "p": p, "p_holm": corrected, "note": CAVEAT}
+            | {"statistic": statistic, "p": p, "p_holm": corrected, "note": caveat}
         )
         figures = figure(shift, "+.2f"), figure(statistic), _p(p), _p(corrected) + "*" * (corrected < LEVEL)
-        rows.append([Cell(lower), Cell(higher), *map(Cell, figures)])
-    columns = [Column("lower mean", text=True), Column("higher mean", text=True)]
-    columns += map(Column, ("median difference", "W", "p", "corrected p"))
-    note = f"Two-sided, on the same pairs. * Below {LEVEL} after Holm's correction for all the rows of this table."
-    table = Table(f"{task['name']}: Wilcoxon signed-rank tests of entropy", columns, rows, [note, CAVEAT])
+        rows.append([Cell(lower, f"under {higher}"), *map(Cell, figures)])
+    columns = [Column("lower mean", text=True), *map(Column, ("gap", "W", "p", "Holm's p"))]
+    note = (
+        "Two-sided, on the same pairs. The gap is the median difference. "
+        f"* Below {LEVEL} after Holm's correction for all the rows of this table."
+    )
+    table = Table(f"{task['name']}: Wilcoxon signed-rank tests of entropy", columns, rows, [note, caveat], stacked=True)
     return Sheet(records, [table] if rows else [])
 
 
@@ -89,33 +94,5 @@ def _p(value: float) -> str:
     return "< 0.001" if value < 0.001 else figure(value, ".3f")
 
 
-def violins(task: Json) -> str | None:
-    """An SVG picture, as a data address."""
-    if not (samples := _samples(task)):
-        return None
-    import matplotlib
-    from matplotlib.figure import Figure
-
-    ink, blue = "#77828c", "#3f83c4"  # legible on a light page and on a dark one
-    style = {
-        "svg.hashsalt": "attnkern",  # the same file every time
-        "text.parse_math": False,
-        "text.usetex": False,
-        "font.size": 9,
-        **dict.fromkeys(("axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"), ink),
-    }
-    with matplotlib.rc_context(style):  # type: ignore[arg-type]
-        picture = Figure(figsize=(8, 0.7 + 0.5 * len(samples)), layout="constrained")
-        axes = picture.subplots()
-        for place, bits in enumerate(samples.values()):
-            if np.ptp(bits) > 1e-9:  # equal values have no density
-                parts = axes.violinplot(bits, [place], orientation="horizontal", widths=0.85, showextrema=False)
-                parts["bodies"][0].set(facecolor=blue, alpha=0.4)  # type: ignore[index]
-            low, median, high = np.percentile(bits, [25, 50, 75])
-            axes.plot([low, high], [place, place], color=blue, linewidth=3)
-            axes.plot(median, place, "o", color="white", markeredgecolor=blue, markersize=6)
-        axes.set_yticks(range(len(samples)), list(samples))
-        axes.set(xlabel="entropy of a map, in bits", ylim=(len(samples) - 0.4, -0.6))
-        axes.spines[["top", "right"]].set_visible(False)
-        picture.savefig(file := io.BytesIO(), format="svg", transparent=True, metadata={"Date": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(file.getvalue()).decode()
+def violins(task: Json) -> "Figure | None":
+    return _figures.violins(_samples(task), "entropy of a map (bits)")

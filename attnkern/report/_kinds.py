@@ -7,7 +7,10 @@ import numpy as np
 from attnkern._studies.runs import Json
 
 CLASSES = ("function", "content", "all")
+UNITS = {"tokens": "tokens", "words": "whole words"}
 AGGREGATED = ("random_permute", "uniform", "zero_out_max")
+KEEPS_TOP = ("only_max", "keep_max_uniform")
+OTHER_WAY = "† Keeps the top source token, so it reads the other way: little change speaks for attention."
 MEAN_RATE = "random_permute_mean"  # a fraction for each token, so it has no whole words and no top tokens
 
 MEANINGS = {
@@ -30,17 +33,32 @@ PAPER = {
     "uniform": {"function": 53, "content": 11},
     "zero_out_max": {"function": 52, "content": 15},
     "aggregate": {"function": 68, "content": 21},
-    "zero_out": {"function": 9, "content": 0},
     "last_state": {"function": 20, "content": 2},
     "only_max": {"function": 71, "content": 83},
     "keep_max_uniform": {"function": 86, "content": 86},
 }
+PAPER_ZERO_OUT = (
+    "Its zero_out (9 and 0) is another test and is left out: its code zeroes the whole attentional state, and not the "
+    "weights alone."
+)
 PAPER_SHARES = {"function": 68, "content": 32, "all": 100}
 
 
 def classes(summary: Json) -> Sequence[str]:
     """The columns to show. A run without a list of function words has only the last."""
     return CLASSES if is_classified(summary["settings"]) else CLASSES[2:]
+
+
+def marked(kind: str) -> str:
+    """A row's name, with the mark that `OTHER_WAY` explains."""
+    return kind + "†" * (kind in KEEPS_TOP)
+
+
+def class_name(label: str, unit: str) -> str:
+    """For a legend. A rate over tokens can be twice the rate over whole words, so the unit is always named."""
+    if label == "all":
+        return f"all {UNITS[unit]}"
+    return f"tokens of {label} words" if unit == "tokens" else f"whole {label} words"
 
 
 def is_classified(settings: Json) -> bool:

@@ -1,12 +1,21 @@
 """Fills the templates, which escape every value that they are given."""
 
+import base64
 import functools
-from collections.abc import Iterator
+import itertools
+import json
+import zlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import jinja2
 
+from attnkern._studies.runs import Json
+
 TEMPLATES = Path(__file__).with_name("templates")
+
+_PACK = 50  # sentences that are compressed together, and unpacked when one of them is opened
+_SEARCHED = ("line", "source", "translation")
 
 
 @functools.cache
@@ -23,3 +32,12 @@ def _environment() -> jinja2.Environment:
 def render(template: str, **values: object) -> Iterator[str]:
     """The page in pieces, so that a long one is never held whole."""
     return _environment().get_template(template).generate(values)
+
+
+def packs(records: Iterable[Json]) -> Iterator[tuple[list[list[object]], str]]:
+    """For each pack, the text that is searched, and all the rest in a form that the page need not parse to load."""
+    records = iter(records)
+    while pack := list(itertools.islice(records, _PACK)):
+        details = [{name: value for name, value in record.items() if name not in _SEARCHED} for record in pack]
+        packed = zlib.compress(json.dumps(details, separators=(",", ":")).encode(), level=3)
+        yield [[record[name] for name in _SEARCHED] for record in pack], base64.b64encode(packed).decode()

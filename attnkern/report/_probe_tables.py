@@ -1,15 +1,27 @@
 """The probe's tables, from its summary."""
 
+import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from urllib.parse import urlencode
 
 from attnkern._studies.runs import Json
 from attnkern.report._bootstrap import RESAMPLES
-from attnkern.report._kinds import CLASSES, PAPER, PAPER_SHARES, classes, is_classified
+from attnkern.report._kinds import (
+    CLASSES,
+    KEEPS_TOP,
+    OTHER_WAY,
+    PAPER,
+    PAPER_SHARES,
+    PAPER_ZERO_OUT,
+    UNITS,
+    classes,
+    is_classified,
+    marked,
+)
 from attnkern.report._summary import RARE
-from attnkern.report._tables import Cell, Column, Sheet, Table, counted, figure
+from attnkern.report._tables import Cell, Column, Sheet, Table, counted, estimate, figure
 
-UNITS = {"tokens": "tokens", "words": "whole words"}
 _PAPER = "The paper is Moradi, Kambhatla and Sarkar (2019): an LSTM on IWSLT 2014, German to English."
 _BRACKETS = f"Brackets are 95% intervals, from {RESAMPLES:,} resamples of the sentences."
 _WHOLE = "A subword takes the class of its word, and a whole word is preserved when all its tokens are."
@@ -23,9 +35,24 @@ def _bounds(interval: Sequence[float] | None) -> Json:
     return dict(zip(("low", "high"), interval or (None, None), strict=True))
 
 
-def _estimate(record: Json, name: str, form: str = ".1f") -> Cell:
-    interval = "" if record["low"] is None else f"[{figure(record['low'], form)}, {figure(record['high'], form)}]"
-    return Cell(figure(record[name], form), interval)
+def _kind_row(kind: str, figures: Iterable[Cell]) -> list[Cell]:
+    """The aggregate is the study's main figure, so it is in bold."""
+    return [cell._replace(bold=kind == "aggregate") for cell in (Cell(marked(kind)), *figures)]
+
+
+def _other_way(kinds: Iterable[str]) -> list[str]:
+    return [OTHER_WAY] if set(KEEPS_TOP) & set(kinds) else []
+
+
+def _without_paper(table: Table) -> Table:
+    kept = [index for index, column in enumerate(table.columns) if column.group != "the paper"]
+    columns = [table.columns[index] for index in kept]
+    return dataclasses.replace(
+        table,
+        columns=[column._replace(group="") if column.group == "here" else column for column in columns],
+        rows=[[row[index] for index in kept] for row in table.rows],
+        notes=[note for note in table.notes if note not in (_PAPER, PAPER_ZERO_OUT)],
+    )
 
 
 def shares(summary: Json) -> Sheet:
@@ -45,13 +72,14 @@ def shares(summary: Json) -> Sheet:
     ]
     rows = []
     for label in CLASSES:
-        pairs = ((Cell(f"{r['counted']:,}"), _estimate(r, "percent")) for r in records if r["class"] == label)
+        pairs = ((Cell(f"{r['counted']:,}"), estimate(r, "percent")) for r in records if r["class"] == label)
         rows.append([Cell(label), *itertools.chain(*pairs), Cell(str(PAPER_SHARES[label]))])
     columns = [Column(label, name) for name in UNITS.values() for label in ("count", "%")]
     columns = [Column("class", text=True), *columns, Column("%", "the paper")]
     words = summary["inputs"]["function_words"] or "the bundled, model-written list"
     notes = [f"Function words are the closed classes, punctuation and the end token, by {words}.", _BRACKETS]
-    return Sheet(records, [Table("Shares of function and content words", columns, rows, notes)])
+    table = Table("Shares of function and content words", columns, rows, [*notes, _PAPER])
+    return Sheet(records, [table], [_without_paper(table)])
 
 
 def preservation(summary: Json) -> Sheet:
@@ -75,14 +103,16 @@ def preservation(summary: Json) -> Sheet:
             ]
             records += found
             theirs = [Cell(str(published.get(label, ""))) for label in compared]
-            rows.append([Cell(kind), *(_estimate(record, "percent") for record in found), *theirs])
+            rows.append(_kind_row(kind, [*(estimate(record, "percent") for record in found), *theirs]))
         totals = [Cell(f"{counts['counted'][label]:,}") for label in classes(summary)]
         rows.append([Cell("out of"), *totals, *(Cell("") for _ in compared)])
         columns = [Column("counterfactual", text=True), *(Column(label, "here") for label in classes(summary))]
         columns += [Column(label, "the paper") for label in compared]
-        notes = [_BRACKETS, _WHOLE, _PAPER] if compared else [_BRACKETS]
+        notes = [_BRACKETS, *_other_way(counts["preserved"])]
+        if compared:
+            notes += [_WHOLE, _PAPER, *([PAPER_ZERO_OUT] if "zero_out" in counts["preserved"] else [])]
         tables.append(Table(f"Per cent of {name} preserved", columns, rows, notes, choice={"Count": name}))
-    return Sheet(records, tables)
+    return Sheet(records, tables, [_without_paper(table) for table in tables if compared])
 
 
 def without_repeats(summary: Json) -> Sheet:
@@ -100,7 +130,7 @@ def without_repeats(summary: Json) -> Sheet:
     percents = {(record["kind"], record["unit"], record["class"]): record["percent"] for record in records}
     places = list(itertools.product(UNITS, classes(summary)))
     rows = [
-        [Cell(kind), *(Cell(figure(percents.get((kind, *place)))) for place in places)]
+        _kind_row(kind, (Cell(figure(percents.get((kind, *place)))) for place in places))
         for kind in units["tokens"]["preserved"]
     ]
     rows.append([Cell("out of"), *(Cell(f"{units[unit]['counted'][label]:,}") for unit, label in places)])
@@ -108,7 +138,7 @@ def without_repeats(summary: Json) -> Sheet:
     title = (
         f"Per cent preserved, without the {counted(summary['repeats']['sentences'], 'translation')} caught in a loop"
     )
-    return Sheet(records, [Table(title, columns, rows)])
+    return Sheet(records, [Table(title, columns, rows, _other_way(units["tokens"]["preserved"]))])
 
 
 def logprob_change(summary: Json) -> Sheet:
@@ -122,8 +152,9 @@ def logprob_change(summary: Json) -> Sheet:
             for label in classes(summary)
         ]
         records += found
-        rows.append([Cell(kind), *(_estimate(record, "mean", "+.2f") for record in found)])
+        rows.append(_kind_row(kind, (estimate(record, "mean", "+.2f") for record in found)))
     notes = ["Counterfactual minus original, in nats: below 0, the token became less likely.", _BRACKETS]
+    notes += _other_way(changes["mean"])
     if (known := records[-1]["counted"]) < (total := summary["tokens"]["counted"]["all"]):
         notes.append(f"It was recorded for {known:,} of the {total:,} tokens.")
     columns = [Column("counterfactual", text=True), *map(Column, classes(summary))]
@@ -134,7 +165,7 @@ def top(summary: Json) -> Sheet:
     records, tables = [], []
     note = (
         f"Coverage is times preserved over times seen, for what was seen more than {RARE} times. "
-        "What was never preserved is not listed."
+        "What was never preserved is not listed, nor is a token that is only a space."
     )
     for unit, name in UNITS.items():
         for kind, by_class in sorted(summary["top"][unit].items(), key=lambda entry: entry[0] != "aggregate"):
@@ -144,7 +175,8 @@ def top(summary: Json) -> Sheet:
                     group = f"{label}, by {ranking}"
                     measure = "preserved" if ranking == "count" else "%"
                     columns += [Column(unit.removesuffix("s"), group, text=True), Column(measure, group)]
-                    lists.append([_ranked(ranking, *entry) for entry in entries])
+                    place = {"unit": unit, "class": label, "kind": kind}
+                    lists.append([_ranked(ranking, place, *entry) for entry in entries])
                     records += [
                         {"unit": unit, "kind": kind, "class": label, "by": ranking, "rank": rank, "text": text}
                         | {"preserved": preserved, "seen": seen, "coverage": percentage(preserved, seen)}
@@ -157,9 +189,10 @@ def top(summary: Json) -> Sheet:
     return Sheet(records, tables)
 
 
-def _ranked(ranking: str, text: str, preserved: int, seen: int) -> list[Cell]:
+def _ranked(ranking: str, place: Json, text: str, preserved: int, seen: int) -> list[Cell]:
+    """The text links to its sentences, by an address that browser.js reads."""
     return [
-        Cell(text),
+        Cell(text, link="#" + urlencode({"with": text, **place}, errors="replace")),
         Cell(f"{preserved:,}" if ranking == "count" else figure(100 * preserved / seen), f"of {seen:,}"),
     ]
 
@@ -209,7 +242,7 @@ def _heat_map(kind: str | None, label: str, records: Sequence[Json]) -> Table:
         list(rows.values()),
         [note],
         stacked=True,
-        choice={**({"Counterfactual": kind} if kind else {}), "Words": label},
+        choice={**({"Counterfactual": kind} if kind else {}), "Tokens": label},
     )
 
 

@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Sequence
 
 from attnkern._studies.runs import Json
+from attnkern.report._finding import finding
 from attnkern.report._kinds import classes, is_classified
 from attnkern.report._probe_tables import percentage, sweep, without_repeats
-from attnkern.report._tables import counted, figure, to_text
+from attnkern.report._tables import counted, figure, to_text, wrapped
 
 
 def spans(indices: Sequence[int]) -> str:
@@ -58,6 +59,14 @@ def _keys(summary: Json) -> str:
     text += f"; {figure(100 * outside['weight'])}% of the weight lay outside the sentence"
     partial = outside["counted"] < summary["tokens"]["counted"]["all"]
     return f"{text}, in the {counted(outside['counted'], 'token')} that recorded it" if partial else text
+
+
+def subject(summary: Json) -> str:
+    """The model, for a caption. Whose weights were changed can decide the finding, so that is named too."""
+    settings = summary["settings"]
+    task = "" if "template" in settings else f", {settings['source_lang']} to {settings['target_lang']}"
+    keys = ", on the sentence alone" if settings.get("keys") == "sentence" else ""
+    return f"{summary['inputs']['model']}{task}{keys}"
 
 
 def remarks(summary: Json) -> list[str]:
@@ -118,6 +127,7 @@ def describe(summary: Json) -> str:
     for row in units[0]["preserved"]:
         lines.append(line(row, (figure(share(unit, row, label)) for unit in units for label in labels)))
     lines.append(line("out of", (f"{unit['counted'][label]:,}" for unit in units for label in labels)))
+    lines += ["", wrapped(finding(summary))]
     for table in (*without_repeats(summary).tables, *sweep(summary).tables[:1]):
         lines += ["", to_text(table, details=False)]
     if found := remarks(summary):

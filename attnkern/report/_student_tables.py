@@ -14,11 +14,12 @@ REFERENCE = {
     "length": "The test maps took only their length from the reference.",
     "no": "Nothing was taken from the reference.",
 }
-_MARKS = {"yes": "†", "length": "‡", "no": ""}
+MARKS = {"yes": "†", "length": "‡", "no": ""}
 LEGEND = (f"† {REFERENCE['yes']} ‡ {REFERENCE['length']} Unmarked scores took nothing from it.", CAVEAT)
 READING = (
     "Scores are the mean ± standard deviation over seeds, and gains are over the baseline's mean. "
-    f"* Every seed differs from its baseline in that direction, with p < {LEVEL} in a paired bootstrap (uncorrected)."
+    f"* Every seed differs from its baseline in that direction, with p < {LEVEL} in a paired bootstrap (uncorrected). "
+    "Two starred scores need not differ from each other."
 )
 RESULT_COLUMNS = (
     "task", *Setting._fields, "seed", "bleu", "chrf", "bleu_interval", "bleu_p", "chrf_p", "epochs",
@@ -35,6 +36,8 @@ _PAPER = {
     ("value_zeroing", "multiply", "encoder"): (35.01, 49.14, 51.64),
     ("saliency", "multiply", "encoder"): (27.98, 38.54, 43.74),
     ("input_x_gradient", "multiply", "encoder"): (21.59, 29.29, 37.06),
+    ("layer_gradient_x_activation", "multiply", "encoder"): (None, None, None),
+    ("deeplift", "multiply", "encoder"): (None, None, None),
     ("attention", "add", "encoder"): (31.58, None, None),
     ("attention", "average", "encoder"): (30.47, None, None),
     ("attention", "replace", "encoder"): (31.57, None, None),
@@ -93,7 +96,7 @@ def _grid(task: Json, metric: str, departures: str, variants: Sequence[Variant],
     rows: dict[str, list[Cell]] = {}
     for variant in variants:
         setting = variant.setting
-        cell = _score(variant, metric)._replace(shade=(variant.scores[metric].gain or 0) / widest)
+        cell = score_cell(variant, metric)._replace(shade=(variant.scores[metric].gain or 0) / widest)
         if setting.method == BASELINE:
             rows[setting.label] = [cell] * max(len(places), 1)
         else:
@@ -109,11 +112,11 @@ def _grid(task: Json, metric: str, departures: str, variants: Sequence[Variant],
     )
 
 
-def _score(variant: Variant, metric: str) -> Cell:
+def score_cell(variant: Variant, metric: str) -> Cell:
     score = variant.scores[metric]
     spread = "" if score.spread is None else f" ± {figure(score.spread)}"
     gain = "" if score.gain is None else figure(score.gain, "+.1f") + "*" * score.significant
-    return Cell(figure(score.mean) + spread + _MARKS[variant.uses_reference], gain)
+    return Cell(figure(score.mean) + spread + MARKS[variant.uses_reference], gain)
 
 
 def _naming(setting: Setting) -> list[Cell]:
@@ -128,18 +131,23 @@ def listing(task: Json, variants: Sequence[Variant]) -> Table:
     for variant in variants:
         row = [*_naming(variant.setting), Cell(variant.setting.departures), Cell(str(variant.seeds))]
         for metric, score in variant.scores.items():
-            cell = _score(variant, metric)
+            cell = score_cell(variant, metric)
             row += [Cell(cell.text), Cell(cell.detail), Cell("" if score.p is None else figure(score.p, ".3f"))]
         rows.append(row)
     return Table(f"{task['name']}: every setting", columns, rows, [READING, *LEGEND])
 
 
 def paper(task: Json, variants: Sequence[Variant]) -> Sheet:
-    """The settings for which the paper's BLEU is at hand, whether or not they were run here."""
+    """The settings for which the paper's BLEU is at hand, whether or not they were run here.
+
+    Of two more methods, only its finding is: that they teach nothing.
+    """
     here = {variant.setting[:3]: variant for variant in variants if not variant.setting.departures}
     records, rows = [], []
     for key, published in _PAPER.items():
         setting, variant = Setting(*key), here.get(key)
+        if variant is None and not any(published):
+            continue
         uses_reference = "no" if setting.method == BASELINE else "yes"
         records.append(
             {
@@ -151,19 +159,22 @@ def paper(task: Json, variants: Sequence[Variant]) -> Sheet:
                 **disclosure(uses_reference),
             }
         )
-        row = [*_naming(setting), _score(variant, "bleu") if variant else Cell("")]
+        name = Cell(setting.label, "" if setting.op is None else f"{setting.op}, {setting.site}")
+        row = [name, score_cell(variant, "bleu") if variant else Cell("")]
         for bleu, base in zip(published, _PAPER_BASELINE, strict=True):
             gain = "" if bleu is None or setting.method == BASELINE else figure(bleu - base, "+.1f")
-            row.append(Cell("" if bleu is None else figure(bleu, ".2f") + _MARKS[uses_reference], gain))
+            row.append(Cell("" if bleu is None else figure(bleu, ".2f") + MARKS[uses_reference], gain))
         rows.append(row)
-    columns = [*_NAMING, Column(task["name"], "here"), *(Column(name, "the paper") for name in _PAPER_TASKS)]
+    columns = [_NAMING[0], Column(task["name"], "here"), *(Column(name, "the paper") for name in _PAPER_TASKS)]
     origin = (
         "The paper (a later version is Nourbakhsh, Lamsiyah, Danilov and Schommer, arXiv 2603.11342) trains students "
         "of Opus-MT's size on 200,000 pairs, with Opus-MT teachers. On other data, compare the gains' order and not "
         "the scores."
     )
+    if any(record["paper_de-en"] is None for record in records):
+        origin += " A row without its figures is of a method that it found to teach nothing."
     title = f"{task['name']}: BLEU and its gain, beside the paper's"
-    return Sheet(records, [Table(title, columns, rows, [origin, READING, *LEGEND, *cautions(task)])])
+    return Sheet(records, [Table(title, columns, rows, [origin, READING, *LEGEND, *cautions(task)], stacked=True)])
 
 
 def heads(task: Json, variants: Sequence[Variant]) -> Sheet:
@@ -181,7 +192,7 @@ def heads(task: Json, variants: Sequence[Variant]) -> Sheet:
         for metric in METRICS:
             whole, part = every.scores[metric].mean, some.scores[metric].mean
             record |= {f"{metric}_all_heads": whole, metric: part, f"{metric}_difference": part - whole}
-            row += [Cell(_score(variant, metric).text) for variant in (every, some)]
+            row += [Cell(score_cell(variant, metric).text) for variant in (every, some)]
             row.append(Cell(figure(part - whole, "+.1f")))
         records.append(record | disclosure(some.uses_reference))
         rows.append(row)

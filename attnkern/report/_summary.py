@@ -17,6 +17,7 @@ from attnkern.report._repeats import repeats_itself
 TOP = 20
 RARE = 20  # coverage ranks only what was seen more often than this
 _LINES_LISTED = 100
+_SPACES = frozenset("▁ĠĊĉč \n\t\r")  # white space as SentencePiece and byte-level BPE spell it, and as it is
 
 
 def summarise(sentences: Iterable[Json], skipped: Iterable[Json], settings: Json) -> Json:
@@ -119,7 +120,7 @@ class _Totals:
         by_word = np.array([whole[:, word].min(axis=1) for word in words]).reshape(len(words), len(whole)).T
         token_classes = [sentence["classes"][step] for step in steps]
         word_classes = [sentence["classes"][word[0]] for word in words]
-        self._note("tokens", token_classes, [sentence["tokens"][step] for step in steps], whole[:, steps])
+        self._note("tokens", token_classes, [_listed(sentence, step) for step in steps], whole[:, steps])
         self._note("words", word_classes, [_spelling(sentence, word) for word in words], by_word)
 
         parts = []
@@ -146,7 +147,8 @@ class _Totals:
         seen = self._vocabulary[unit]
         counts = np.concatenate([flags, np.ones((1, len(texts)))]).T.astype(np.int64)
         for key, count in zip(zip(classes, texts, strict=True), counts, strict=True):
-            seen[key] = seen.get(key, 0) + count
+            if key[1]:
+                seen[key] = seen.get(key, 0) + count
 
     def without_repeats(self) -> Json:
         return self._counts(np.split(self._without_repeats, self._sections[:-1], axis=1))
@@ -210,8 +212,15 @@ def _members(classes: Sequence[str]) -> np.ndarray:
     )
 
 
+def _listed(sentence: Json, step: int) -> str:
+    """The token, or nothing if it is only a space. That takes the class of the next word, but is no word to list."""
+    token = sentence["tokens"][step]
+    is_space = sentence["pieces"][step].isspace() and _SPACES.issuperset(token)
+    return "" if is_space or token == "▁" else token  # at the start of a sentence, ▁ adds no text at all
+
+
 def _spelling(sentence: Json, word: Sequence[int]) -> str:
-    return "".join(sentence["pieces"][step] for step in word).strip() or sentence["tokens"][word[0]]
+    return "".join(sentence["pieces"][step] for step in word).strip() or _listed(sentence, word[0])
 
 
 def _top(seen: dict[tuple[str, str], np.ndarray], label: str, row: int) -> Json:

@@ -1,4 +1,4 @@
-"""One description of a table, and its forms: plain text, CSV and LaTeX. Whatever a cell holds stays text in each."""
+"""One description of a table, with its forms as plain text and CSV. Whatever a cell holds stays text in each."""
 
 import csv
 import io
@@ -8,13 +8,9 @@ import textwrap
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
-from attnkern._studies.runs import Json, write_text
-
-FOLDER = "tables"
-_PREAMBLE = "% Needs \\usepackage{booktabs}, and with pdfLaTeX \\usepackage[T1]{fontenc}.\n"
+from attnkern._studies.runs import Json
 
 
 class Column(NamedTuple):
@@ -27,6 +23,8 @@ class Cell(NamedTuple):
     text: str
     detail: str = ""  # in small type
     shade: float = 0.0  # from -1 to 1, on a page
+    bold: bool = False
+    link: str = ""  # an address within the page
 
 
 @dataclass(frozen=True)
@@ -37,6 +35,7 @@ class Table:
     notes: Sequence[str] = ()
     stacked: bool = False  # details stand below their text, and not beside it
     choice: Mapping[str, str] = field(default_factory=dict)  # picks it from its siblings, on a page
+    subject: str = ""  # the model that it is about, for a caption that stands far from the report
 
     @property
     def groups(self) -> list[tuple[str, int]]:
@@ -50,6 +49,7 @@ class Sheet(NamedTuple):
 
     records: Sequence[Json]
     tables: Sequence[Table]
+    without_paper: Sequence[Table] = ()  # the same tables, without the columns that a paper gave
 
 
 def figure(value: float | None, form: str = ".1f") -> str:
@@ -59,25 +59,19 @@ def figure(value: float | None, form: str = ".1f") -> str:
     return format(round(value, 9) + 0.0, form).replace("-", "−")
 
 
+def estimate(record: Json, name: str, form: str = ".1f") -> Cell:
+    """`record[name]`, with the interval from its `low` to its `high`."""
+    interval = "" if record["low"] is None else f"[{figure(record['low'], form)}, {figure(record['high'], form)}]"
+    return Cell(figure(record[name], form), interval)
+
+
+def slug(text: str) -> str:
+    """For a file's name or a LaTeX label."""
+    return re.sub(r"[^A-Za-z0-9_]+", "-", text).strip("-")
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def file_names(names: Iterable[str]) -> list[str]:
-    return [f"{FOLDER}/{name}.{suffix}" for name in names for suffix in ("csv", "tex")]
-
-
-def write_sheets(folder: Path, sheets: Mapping[str, Sheet]) -> None:
-    """An empty sheet has no files, and loses those that an earlier report left."""
-    (folder / FOLDER).mkdir(exist_ok=True)
-    for name, sheet in sheets.items():
-        values, typeset = (folder / path for path in file_names([name]))
-        if sheet.records:
-            write_text(values, to_csv(list(sheet.records[0]), sheet.records))
-            write_text(typeset, _PREAMBLE + "\n".join(map(to_latex, sheet.tables)))
-        else:
-            values.unlink(missing_ok=True)
-            typeset.unlink(missing_ok=True)
 
 
 def to_text(table: Table, details: bool = True) -> str:
@@ -106,72 +100,10 @@ def _for_spreadsheet(value: object) -> object:
         return float(f"{value:.10g}")  # drops the noise of subtracting two scores
     if not isinstance(value, str):
         return value
-    text = _visible(value)
+    text = visible(value)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def _visible(text: str) -> str:
+def visible(text: str) -> str:
     """Control characters and line breaks as Python writes them, such as `\\n`."""
     return "".join(repr(mark)[1:-1] if unicodedata.category(mark) in ("Cc", "Zl", "Zp") else mark for mark in text)
-
-
-_LATEX = str.maketrans(
-    {
-        **{mark: f"\\{mark}" for mark in "#$%&_{}"},
-        **{mark: f"{{{mark}}}" for mark in "[]*`"},  # or they would join a \\ or a ! before them
-        "\\": r"\textbackslash{}",
-        "^": r"\textasciicircum{}",
-        "~": r"\textasciitilde{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-        '"': r"\texttt{\char34}",
-        "▁": r"\textvisiblespace{}",
-        "±": r"$\pm$",
-        "−": "$-$",
-        "†": r"\dag{}",
-        "‡": r"\ddag{}",
-    }
-)
-
-
-def _tex(text: str) -> str:
-    return re.sub(r"([-',])(?=\1)", r"\1{}", _visible(text).translate(_LATEX))  # no dashes or quotes from pairs
-
-
-def to_latex(table: Table) -> str:
-    def cell(entry: Cell, column: Column) -> str:
-        if not entry.detail:
-            return _tex(entry.text)
-        parts = _tex(entry.text), rf"{{\scriptsize {_tex(entry.detail)}}}"
-        if table.stacked:
-            return rf"\begin{{tabular}}[t]{{@{{}}{_side(column)}@{{}}}}{parts[0]}\\{parts[1]}\end{{tabular}}"
-        return " ".join(parts)
-
-    head = [[rf"\multicolumn{{{width}}}{{c}}{{{_tex(name)}}}" for name, width in table.groups]] if table.groups else []
-    head.append([_tex(column.label) for column in table.columns])
-    body = [list(map(cell, row, table.columns)) for row in table.rows]
-    sides = [
-        r"p{0.5\linewidth}" if any(len(row[index].text) > 80 for row in table.rows) else _side(column)
-        for index, column in enumerate(table.columns)
-    ]
-    size = r"\scriptsize" if len(table.columns) > 8 else r"\footnotesize"
-    lines = [
-        r"\begin{table*}",
-        rf"\centering{size}\setlength{{\tabcolsep}}{{3pt}}",
-        rf"\caption{{{_tex(table.title)}}}\smallskip",
-        rf"\begin{{tabular}}{{{''.join(sides)}}}",
-        r"\toprule",
-        *(" & ".join(row) + r" \\" for row in head),
-        r"\midrule",
-        *(" & ".join(row) + r" \\" for row in body),
-        r"\bottomrule",
-        r"\end{tabular}",
-    ]
-    if table.notes:
-        lines.append(rf"\par\smallskip\parbox{{\linewidth}}{{\scriptsize {_tex(' '.join(table.notes))}}}")
-    return "\n".join([*lines, r"\end{table*}", ""])
-
-
-def _side(column: Column) -> str:
-    return "l" if column.text else "r"

@@ -50,6 +50,7 @@ class Variant(NamedTuple):
     seeds: int
     uses_reference: str
     scores: dict[str, Score]  # by metric
+    cells: dict[int, Json]  # by seed
 
 
 def finished(task: Json) -> list[Json]:
@@ -68,6 +69,7 @@ def variants(task: Json) -> list[Variant]:
             len(cells),
             max((cell["uses_reference"] for cell in cells), key=("no", "length", "yes").index),
             {metric: _score(metric, cells, () if setting.method == BASELINE else baselines) for metric in METRICS},
+            {cell["seed"]: cell for cell in cells},
         )
         for setting, cells in groups.items()
     ]

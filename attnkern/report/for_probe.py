@@ -1,31 +1,28 @@
 """The probe's report, from a run's manifest and logs alone."""
 
-import base64
 import heapq
-import itertools
-import json
-import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from attnkern._core.errors import InputError
 from attnkern._studies.runs import FORMAT_VERSION, REPORT, SKIPPED, SUMMARY, Json, check_records, read_log, write_text
-from attnkern.report import _probe_tables
+from attnkern.report import _probe_figures, _probe_tables
 from attnkern.report._charts import Chart, bars
-from attnkern.report._kinds import AGGREGATED, MEANINGS, row_names
-from attnkern.report._pages import render
+from attnkern.report._exports import Exports, about, file_names
+from attnkern.report._finding import finding
+from attnkern.report._kinds import AGGREGATED, MEANINGS, UNITS, row_names
+from attnkern.report._pages import packs, render
 from attnkern.report._probe_text import describe as describe
-from attnkern.report._probe_text import facts, remarks
+from attnkern.report._probe_text import facts, remarks, subject
 from attnkern.report._summary import summarise
-from attnkern.report._tables import Sheet, file_names, write_sheets
+from attnkern.report._tables import Sheet
 
 TOKENS = "tokens.jsonl"
-OUTPUTS = (SUMMARY, REPORT, *file_names(_probe_tables.SHEETS))
+OUTPUTS = (SUMMARY, REPORT, *file_names(_probe_tables.SHEETS, _probe_figures.NAMES))
 
-_PACK = 50  # sentences that are compressed together, and unpacked when one of them is opened
 _SHOWN = (
-    "tokens", "pieces", "words", "classes", "forced", "cut", "replaced_by", "source_tokens", "source_cut", "attention",
-    "logprob", "logprob_change", "predicted", "permutations_preserved",
+    "line", "source", "translation", "tokens", "pieces", "words", "classes", "forced", "cut", "replaced_by",
+    "source_tokens", "source_cut", "attention", "logprob", "logprob_change", "predicted", "permutations_preserved",
 )  # fmt: skip
 
 
@@ -64,23 +61,31 @@ def check_lines(folder: Path, manifest: Json, sizes: Mapping[str, int]) -> None:
 
 
 def write(folder: Path, summary: Json) -> Path:
-    """Write the page and the tables, and return the page's path."""
-    sheets = {name: build(summary) for name, build in _probe_tables.SHEETS.items()}
+    """Write the page, the tables and the figures, and return the page's path."""
+    sheets = {name: about(subject(summary), build(summary)) for name, build in _probe_tables.SHEETS.items()}
+    exports = Exports(sheets, _probe_figures.drawings(sheets))
     settings = summary["settings"]
     page = render(
         "probe.html",
         summary=summary,
+        finding=finding(summary),
+        exports=exports,
         facts=facts(summary),
         remarks=remarks(summary),
         sheets=sheets,
         charts=_charts(sheets),
         meanings={row: MEANINGS.get(row, "") for row in summary["tokens"]["preserved"]},
         choices=row_names(settings["kinds"]),
-        study={"kinds": settings["kinds"], "aggregated": AGGREGATED, "permutations": settings.get("permutations")},
-        packs=_packs(read_log(folder / TOKENS)),
+        study={
+            "kinds": settings["kinds"],
+            "aggregated": AGGREGATED,
+            "permutations": settings.get("permutations"),
+            "lines": sum(summary["sentences"][fate] for fate in ("probed", "blank", "too_long")),
+        },
+        packs=packs({name: record[name] for name in _SHOWN if name in record} for record in read_log(folder / TOKENS)),
     )
     write_text(folder / REPORT, page)
-    write_sheets(folder, sheets)
+    exports.write(folder)
     return folder / REPORT
 
 
@@ -89,25 +94,22 @@ def fragment(summary: Json, page: Path) -> str:
     whole = ("preservation", "without_repeats", "logprob_change")
     sheets = {name: _probe_tables.SHEETS[name](summary) for name in (*whole, "sweep")}
     tables = [*(table for name in whole for table in sheets[name].tables), *sheets["sweep"].tables[:1]]
-    charts = [_charts(sheets)["preservation"]]
-    about = {**facts(summary), "Report": str(page)}
-    return "".join(render("notebook.html", facts=about, remarks=remarks(summary), charts=charts, tables=tables))
+    pieces = render(
+        "notebook.html",
+        finding=finding(summary),
+        facts={**facts(summary), "Report": str(page)},
+        remarks=remarks(summary),
+        charts=[_charts(sheets)["words"]],
+        tables=tables,
+    )
+    return "".join(pieces)
 
 
 def _charts(sheets: dict[str, Sheet]) -> dict[str, Chart]:
-    tokens = [record for record in sheets["preservation"].records if record["unit"] == "tokens"]
+    """The rates for each unit, and the change in log-probability."""
     changes = sheets["logprob_change"].records
-    return {
-        "preservation": bars("Per cent of tokens preserved, with 95% intervals", tokens, "percent", (0, 100)),
-        "logprob_change": bars("Mean change in nats, with 95% intervals", changes, "mean"),
-    }
-
-
-def _packs(records: Iterable[Json]) -> Iterator[tuple[list[list[object]], str]]:
-    """For each pack, the text that is searched, and all the rest in a form that the page need not parse to load."""
-    records = iter(records)
-    while pack := list(itertools.islice(records, _PACK)):
-        details = [{name: record[name] for name in _SHOWN if name in record} for record in pack]
-        packed = zlib.compress(json.dumps(details, separators=(",", ":")).encode(), level=3)
-        index = [[record["line"], record["source"], record["translation"]] for record in pack]
-        yield index, base64.b64encode(packed).decode()
+    charts = {"logprob_change": bars("Mean change in nats, with 95% intervals", changes, "mean", "tokens")}
+    for unit, name in UNITS.items():
+        records = [record for record in sheets["preservation"].records if record["unit"] == unit]
+        charts[unit] = bars(f"Per cent of {name} preserved, with 95% intervals", records, "percent", unit, (0, 100))
+    return charts

@@ -1,23 +1,24 @@
 """The student study's report, from a sweep's `summary.json` alone."""
 
-import json
+import functools
+import re
 from pathlib import Path
 
 from attnkern._studies.methods import BASELINE
-from attnkern._studies.runs import REPORT, SUMMARY, Json, write_text
-from attnkern.report import _entropy, _student_tables
+from attnkern._studies.runs import REPORT, Json, write_bytes, write_text
+from attnkern.report import _entropy, _ranking, _student_tables
 from attnkern.report._cautions import cautions
+from attnkern.report._exports import Drawing, Exports, about, data_address
 from attnkern.report._pages import render
-from attnkern.report._student_tables import LEGEND, READING
-from attnkern.report._tables import Sheet, counted, to_csv, to_text, wrapped, write_sheets
+from attnkern.report._student_tables import CAVEAT, LEGEND, READING
+from attnkern.report._tables import Sheet, counted, to_csv, to_text, wrapped
 from attnkern.report._variants import variants
 
 RESULTS = "results.csv"
 
 
-def write(folder: Path) -> Path:
-    """Write the page, `results.csv` and the tables, and return the page's path."""
-    summary = json.loads((folder / SUMMARY).read_bytes())
+def write(folder: Path, summary: Json) -> Path:
+    """Write the page, `results.csv`, the tables and the figures, and return the page's path."""
     tasks = [_section(task) for task in summary["tasks"]]
     records = [record for task in summary["tasks"] for record in _student_tables.results(task)]
     sheets: dict[str, Sheet] = {}
@@ -25,9 +26,13 @@ def write(folder: Path) -> Path:
         for name, sheet in task["sheets"].items():
             before = sheets.get(name, Sheet([], []))
             sheets[name] = Sheet([*before.records, *sheet.records], [*before.tables, *sheet.tables])
-    write_text(folder / REPORT, render("student.html", summary=summary, tasks=tasks, legend=LEGEND))
-    write_text(folder / RESULTS, to_csv(_student_tables.RESULT_COLUMNS, records))
-    write_sheets(folder, sheets)
+    exports = Exports(sheets, dict(item for task in summary["tasks"] for item in _drawings(task).items()))
+    results = to_csv(_student_tables.RESULT_COLUMNS, records).encode(errors="backslashreplace")
+    address = data_address(RESULTS, results)
+    page = render("sweep.html", summary=summary, tasks=tasks, legend=LEGEND, exports=exports, results=address)
+    write_text(folder / REPORT, page)
+    write_bytes(folder / RESULTS, results)
+    exports.write(folder)
     return folder / REPORT
 
 
@@ -37,6 +42,7 @@ def describe(summary: Json) -> str:
     for task in summary["tasks"]:
         if found := variants(task):
             parts.append(to_text(_student_tables.listing(task, found)))
+        parts += [wrapped([sentence]) for sentence in _ranking.sentences(task)]
         failed = [f"  {cell['name']}: {cell['error']}" for cell in task["cells"] if cell["status"] == "failed"]
         parts.append("\n".join([f"{task['name']}: {_progress(task)}", *failed, *cautions(task)]))
     return "\n\n".join([*parts, wrapped([READING, *LEGEND])])
@@ -47,6 +53,7 @@ def fragment(summary: Json) -> str:
     tables = [table for task in summary["tasks"] for table in _student_tables.scores(task, variants(task)).tables]
     pieces = render(
         "notebook.html",
+        finding=[f"{task['name']}: {text}" for task in summary["tasks"] for text in _ranking.sentences(task)[:1]],
         facts={"Study": summary["title"], **{task["name"]: _progress(task) for task in summary["tasks"]}},
         remarks=[] if tables else LEGEND,
         charts=[],
@@ -64,11 +71,29 @@ def _progress(task: Json) -> str:
     return text
 
 
+def _figure_name(kind: str, task: Json) -> str:
+    return kind + "." + re.sub(r"[^\w-]", "_", task["name"])  # which changes no name that a study may give
+
+
+def _drawings(task: Json) -> dict[str, Drawing]:
+    drawings = {"ranking": _ranking.chart, "entropy": _entropy.violins}
+    return {_figure_name(kind, task): functools.partial(draw, task) for kind, draw in drawings.items()}
+
+
 def _section(task: Json) -> Json:
     found = variants(task)
     pairs = ", ".join(f"{count:,} {split}" for split, count in task["pairs"].items() if count is not None)
     if skipped := task["skipped_test_lines"]:
         pairs += f"; {counted(skipped, 'test line')} skipped"
+    sheets = {
+        "ranking": _ranking.sheet(task),
+        "scores": _student_tables.scores(task, found),
+        "paper": _student_tables.paper(task, found),
+        "heads": _student_tables.heads(task, found),
+        "entropy": _entropy.entropy(task, CAVEAT),
+        "entropy_tests": _entropy.entropy_tests(task, CAVEAT),
+        "unfinished": _student_tables.unfinished(task),
+    }
     return {
         "name": task["name"],
         "facts": {
@@ -79,13 +104,7 @@ def _section(task: Json) -> Json:
         },
         "signatures": {name: text for name, text in (task["signatures"] or {}).items() if text},
         "listing": _student_tables.listing(task, found),
-        "violins": _entropy.violins(task),
-        "sheets": {
-            "scores": _student_tables.scores(task, found),
-            "paper": _student_tables.paper(task, found),
-            "heads": _student_tables.heads(task, found),
-            "entropy": _entropy.entropy(task),
-            "entropy_tests": _entropy.entropy_tests(task),
-            "unfinished": _student_tables.unfinished(task),
-        },
+        "finding": _ranking.sentences(task),
+        "figures": {kind: _figure_name(kind, task) for kind in ("ranking", "entropy")},
+        "sheets": {name: about(f"{task['size']} students of {task['teacher']}", x) for name, x in sheets.items()},
     }

@@ -2,20 +2,23 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from attnkern._fitting import CHECKPOINT, ProcessGroup, Recipe, TrainResult, fit
+from attnkern._fitting import CHECKPOINT, ProcessGroup, Recipe, TrainResult, fit, tracking
+from attnkern._studies.map_rows import normalise
 from attnkern._studies.methods import BASELINE
 from attnkern._studies.runs import FORMAT_VERSION, SUMMARY, Json, Run, open_run, versions, write_json
 from attnkern._studies.seq2seq.sides import target_tokenizer
 from attnkern._studies.teacher import Teacher
 from attnkern._studies.tensor_files import check_tensors
 from attnkern.backends.select import resolve
-from attnkern.student._maps import Guided, normalise, teacher_behaviour
+from attnkern.report import for_training
+from attnkern.student._maps import Guided, teacher_behaviour
 from attnkern.student._marian import StudentDataset, build, learning
 from attnkern.student._options import Guidance, MarianShape
 from attnkern.student._splits import tokens_digest
@@ -64,6 +67,7 @@ class StudentJob:
         overwrite: bool = False,
         checkpoint_steps: int = 500,
         progress: bool = True,
+        trackers: Sequence[str] = (),
     ) -> TrainResult:
         # Whatever can be refused is read before the folder is touched.
         settings, test = self.settings, self.test
@@ -79,7 +83,7 @@ class StudentJob:
                 check_student(run)
             group.wait()
             if untrained:
-                self._fit(folder, maps, run, group, checkpoint_steps, progress)
+                self._fit(folder, maps, run, group, checkpoint_steps, progress, trackers)
             if run is None:
                 return TrainResult(folder, None)
             scores = None
@@ -103,6 +107,7 @@ class StudentJob:
                 "test": scores,
             }
             write_json(folder / SUMMARY, summary)
+            for_training.write(folder, summary)
         return TrainResult(folder, summary)
 
     @property
@@ -137,6 +142,7 @@ class StudentJob:
         group: ProcessGroup,
         every: int,
         progress: bool,
+        trackers: Sequence[str],
     ) -> None:
         source, target = vocabularies = self._vocabularies()
         train, valid = (
@@ -162,10 +168,11 @@ class StudentJob:
                 run.commit({}, {}, environment)
                 run.seal([])
 
-        with learning(model) as learner:
+        with learning(model) as learner, tracking(trackers if group.is_main else (), folder, self.settings) as log:
             epochs = fit(
                 learner, train, valid, self.recipe,
                 seed=self.seed, folder=folder, group=group, checkpoint_steps=every, progress=progress, on_start=start,
+                log=log,
             )  # fmt: skip
         if run is not None:
             run.commit({}, {"epochs": epochs}, environment)
@@ -210,4 +217,5 @@ def check_student(run: Run) -> None:
 
 
 def _results(folder: Path) -> list[str]:
-    return [SUMMARY, *(f"{TRANSLATIONS}/{path.name}" for path in (folder / TRANSLATIONS).glob("*"))]
+    translations = (f"{TRANSLATIONS}/{path.name}" for path in (folder / TRANSLATIONS).glob("*"))
+    return [SUMMARY, *for_training.OUTPUTS, *translations]

@@ -1,7 +1,6 @@
 """The map that goes with each pair: from a store that was made for it, or drawn as a control."""
 
 import dataclasses
-import math
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -26,23 +25,6 @@ _PER_SPLIT = (
     "source", "target", "lines", "methods", "filters", "shard_size", "max_length", "generated", "decoding",
     "scores", "constrained_decoding",  # of maps that Inseq saved: their digest, and its word for gold targets
 )  # fmt: skip
-
-
-def normalise(map_: Tensor, how: str) -> Tensor:
-    """Each row of `[target, source]`. Under `minmax` a constant row becomes zeros."""
-    if how == "none":
-        return map_
-    if how == "minmax":
-        map_ = map_ - map_.amin(1, keepdim=True)
-    size = map_.amax(1, keepdim=True) if how == "minmax" else map_.abs().sum(1, keepdim=True)
-    return map_ / size.masked_fill(size == 0, 1)
-
-
-def entropy(map_: Tensor) -> float | None:
-    """In bits, of the min-maxed rows scaled to sum to 1, averaged over those that are not all zero."""
-    rows = normalise(normalise(map_.double(), "minmax"), "sum")
-    rows = rows[rows.any(1)]
-    return torch.special.entr(rows).sum(1).mean().item() / math.log(2) if len(rows) else None
 
 
 def open_store(folder: str | os.PathLike[str], method: str | None) -> Maps:

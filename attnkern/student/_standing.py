@@ -1,8 +1,10 @@
 """How a sweep stands: its summary.json, from which the report is made."""
 
 import contextlib
+import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from attnkern._core.errors import InputError
 from attnkern._studies.methods import BASELINE, DRAWN, uses_reference
@@ -18,7 +20,10 @@ from attnkern._studies.runs import (
     versions,
     write_json,
 )
+from attnkern.report import _frames
 from attnkern.report import for_sweep as report
+from attnkern.report._ranking import neighbours
+from attnkern.report._variants import Setting
 from attnkern.student._job import check_student
 from attnkern.student._study import GridCell, Study, Task
 from attnkern.student._task import OpenTask
@@ -42,11 +47,32 @@ class SweepResult:
         cells = ((task["name"], cell) for task in self.summary["tasks"] for cell in task["cells"])
         return {f"{task}/{cell['name']}": cell["error"] for task, cell in cells if cell["status"] == "failed"}
 
+    def to_pandas(self) -> Any:
+        """A `pandas.DataFrame` with a row for each cell of each task. One that is not done has no scores."""
+        names = ["task", "name", *Setting._fields, "seed", "status", "error", "uses_reference", *_OUTCOME]
+        rows = [{"task": task["name"], **cell} for task in self.summary["tasks"] for cell in task["cells"]]
+        numbers = dict.fromkeys(_OUTCOME[:-1], "float64") | dict.fromkeys(("epochs", "cut"), "Int64")
+        return _frames.pandas().DataFrame(rows, columns=names).astype(numbers)
+
     def __str__(self) -> str:
         return f"{report.describe(self.summary)}\n\nThe report is {self.folder / REPORT}"
 
     def _repr_html_(self) -> str:
         return report.fragment(self.summary)
+
+
+def open_sweep(folder: str | os.PathLike[str]) -> SweepResult:
+    """The results that `sweep` has stored in `folder` so far.
+
+    Raises:
+        ValueError: if the folder holds something else, or a sweep that has no results yet.
+    """
+    folder = Path(folder)
+    summary = read_summary(folder)
+    if summary is None or summary["command"] != "sweep":
+        read_manifest(folder, "sweep")  # says what the folder holds instead
+        raise InputError(f"the sweep in {folder} has no results yet. The same `attnkern sweep` command resumes it.")
+    return SweepResult(folder, summary)
 
 
 def finished(task: OpenTask, cell: GridCell) -> Json | None:
@@ -69,14 +95,19 @@ def is_intact(folder: Path) -> bool:
     return True
 
 
-def record(folder: Path, study: Study, task: OpenTask, entropies: bool = False) -> Json:
-    """Bring one task's part of the summary up to date. The entropies take long, so they are kept unless asked for."""
-    bits = task.entropies() if entropies else None
+def record(folder: Path, study: Study, task: OpenTask, last: bool = False) -> Json:
+    """Bring one task's part of the summary up to date.
+
+    The entropies take long, and the ranking changes with each student, so only the `last` call computes and tests them.
+    """
+    bits = task.entropies() if last else None
     with taking_turns(folder):
         entries, name = _stored(folder), task.task.name
         if bits is None:
             bits = entries.get(name, {}).get("entropy", {})
         entries[name] = {**_entry(study, task), "entropy": bits}
+        if last:
+            entries[name]["comparisons"] = _comparisons(study, task, entries[name])
         return _write(folder, study, entries)
 
 
@@ -132,6 +163,17 @@ def _untouched(study: Study, task: Task) -> Json:
             for cell in study.cells
         ],
     }
+
+
+def _comparisons(study: Study, task: OpenTask, entry: Json) -> list[Json]:
+    """The paired bootstrap of each student against the one that has its seed and the next method in the ranking."""
+    cells, found = {cell.name: cell for cell in study.cells}, []
+    for higher, lower in neighbours(entry):
+        if summary := finished(task, cells[higher]):
+            translations = task.student(cells[higher]) / summary["test"]["translations"]
+            paired = task.test.against(translations, task.test.translations_of(task.student(cells[lower])))
+            found.append({"cells": [higher, lower], "bleu_p": paired["bleu_p"], "chrf_p": paired["chrf_p"]})
+    return found
 
 
 def _entry(study: Study, task: OpenTask) -> Json:

@@ -14,9 +14,9 @@ import torch
 from tqdm import tqdm
 
 from attnkern._core.errors import InputError, is_disk_full, is_out_of_memory
-from attnkern._fitting import ProcessGroup, join
+from attnkern._fitting import ProcessGroup, choose_trackers, join
 from attnkern._studies.ranks import Worker, claiming, joining, rank_device
-from attnkern._studies.runs import REPORT, SUMMARY, Json, write_text
+from attnkern._studies.runs import REPORT, SUMMARY, Json, read_summary, write_text
 from attnkern.report import for_sweep as report
 from attnkern.student._standing import FAILURE, SweepResult, finished, is_intact, record, record_failure
 from attnkern.student._study import GridCell, Study, Task, read_study
@@ -31,6 +31,7 @@ def sweep(
     only: str | Sequence[str] = "*",
     device: str | torch.device | None = None,
     precision: str = "auto",
+    log_with: str | Sequence[str] | None = None,
     overwrite: bool = False,
     progress: bool = True,
 ) -> SweepResult:
@@ -45,6 +46,7 @@ def sweep(
         only: shell patterns for `TASK/CELL`, such as `"de-en/attention.*"`. Other cells are left as they are.
         device: by default the GPU if there is one, and under torchrun the rank's own.
         precision: as in `train`.
+        log_with: as in `train`. Each student is a run of its own.
         overwrite: discard the students that `out` holds. Their maps are kept. It is refused while another process
             of the sweep is running.
         progress: show progress on standard error.
@@ -59,12 +61,12 @@ def sweep(
         raise InputError(f"`only` matches no cell of this study. Its cells have names such as {example}.")
     if overwrite and sum(map(len, chosen.values())) < len(plan.tasks) * len(plan.cells):
         raise InputError("`overwrite` discards every student. To train only some again, delete their folders.")
-    device = rank_device(device)
+    device, trackers = rank_device(device), choose_trackers(log_with)
     with _alone():
         group = join(device, precision)
 
     with joining(folder, overwrite, claims_work=True) as worker, _alone():
-        trainer = _CellTrainer(plan, worker, group, progress and worker.rank == 0)
+        trainer = _CellTrainer(plan, worker, group, progress and worker.rank == 0, trackers)
         mark(folder, plan.settings, inputs={}, outputs=[SUMMARY, REPORT, report.RESULTS], overwrite=overwrite)
         errors = []
         for task in (task for task in plan.tasks if task.name in chosen):
@@ -78,7 +80,7 @@ def sweep(
                     worker.admit_others()
                 summary = trainer.work(opened, chosen[task.name])
             with worker.turn():
-                report.write(folder)
+                report.write(folder, read_summary(folder) or summary)  # another process may have added to it
     if errors:
         raise InputError(" ".join(map(str, errors)))
     return SweepResult(folder, summary)
@@ -90,6 +92,7 @@ class _CellTrainer:
     worker: Worker
     group: ProcessGroup
     progress: bool
+    trackers: Sequence[str]
 
     def work(self, task: OpenTask, cells: Sequence[GridCell]) -> Json:
         """This rank's share, then any cell that no process is busy with. Then wait for the rest, which may fail."""
@@ -101,7 +104,7 @@ class _CellTrainer:
                 busy.append(cell)
         for cell in busy:
             self._train(task, cell, wait=True)
-        return record(self.worker.folder, self.study, task, entropies=True)
+        return record(self.worker.folder, self.study, task, last=True)
 
     def _train(self, task: OpenTask, cell: GridCell, wait: bool) -> None:
         folder = task.student(cell)
@@ -111,7 +114,7 @@ class _CellTrainer:
             (folder / FAILURE).unlink(missing_ok=True)
             self._say(f"{task.task.name}/{cell.name}")
             try:
-                task.job(cell, wait).run(folder, self.group, progress=self.progress)
+                task.job(cell, wait).run(folder, self.group, progress=self.progress, trackers=self.trackers)
             except filelock.Timeout:
                 raise
             except Exception as error:

@@ -12,6 +12,7 @@ import torch
 
 from attnkern._core.errors import InputError
 from attnkern._studies.loading import resolve_model
+from attnkern._studies.map_rows import entropy
 from attnkern._studies.methods import BASELINE, CONTROLS, DRAWN, FORWARD_ONLY, GENERATED, ONE_PASS
 from attnkern._studies.ranks import claiming
 from attnkern._studies.runs import MANIFEST, SUMMARY, Json, open_run, read_summary, taking_turns
@@ -19,7 +20,7 @@ from attnkern._studies.teacher import Teacher
 from attnkern.attribution import Maps, attribute, open_maps
 from attnkern.corpus.pairs import Filters, open_pairs
 from attnkern.student._job import StudentJob
-from attnkern.student._maps import Guided, entropy
+from attnkern.student._maps import Guided
 from attnkern.student._splits import read_split, tokens_digest
 from attnkern.student._study import SPLITS, GridCell, Study, Task, Text
 from attnkern.student._testing import Test

@@ -1,7 +1,7 @@
 """`train`: from a user's files and options to a job."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 
 from attnkern._core.errors import InputError, check_counts
 from attnkern._core.selection import Selection
-from attnkern._fitting import KEYWORDS, TrainResult, check_seed, check_split, join
+from attnkern._fitting import KEYWORDS, TrainResult, check_seed, check_split, choose_trackers, join
 from attnkern._studies.loading import resolve_model
 from attnkern._studies.methods import BASELINE, DRAWN
 from attnkern._studies.runs import Json
@@ -65,6 +65,7 @@ def train(
     device: str | torch.device | None = None,
     precision: str = "auto",
     checkpoint_steps: int = 500,
+    log_with: str | Sequence[str] | None = None,
     overwrite: bool = False,
     progress: bool = True,
 ) -> TrainResult:
@@ -99,6 +100,7 @@ def train(
         device: by default the GPU if there is one, and under torchrun the rank's own.
         precision: `"float32"` or `"bfloat16"` (mixed). `"auto"` is mixed on a GPU that has bfloat16.
         checkpoint_steps: steps between checkpoints. One is also written after each epoch.
+        log_with: `"tensorboard"`, `"wandb"` or a list of both, to log the losses there as well.
         overwrite: discard the run that `out` holds.
         progress: show a progress bar on standard error.
 
@@ -109,6 +111,7 @@ def train(
         size, shape, epochs=epochs, batch_size=batch_size, learning_rate=learning_rate, patience=patience
     )
     check_seed(seed)
+    trackers = choose_trackers(log_with)
     check_counts(beams=beams, checkpoint_steps=checkpoint_steps)
     given = {
         "train": (source, target, maps),
@@ -146,7 +149,7 @@ def train(
     job = StudentJob(name, loaded, parts["train"], parts["valid"], test, guidance, chosen, recipe, seed)
     return job.run(
         Path(out), group, baseline=None if baseline is None else Path(baseline), overwrite=overwrite,
-        checkpoint_steps=checkpoint_steps, progress=progress,
+        checkpoint_steps=checkpoint_steps, progress=progress, trackers=trackers,
     )  # fmt: skip
 
 

@@ -15,7 +15,8 @@ import safetensors.torch
 import torch
 
 from attnkern._core.errors import InputError
-from attnkern.attribution import _shards, open_maps
+from attnkern._studies.shards import shard_path
+from attnkern.attribution import open_maps
 from attnkern.cli import main
 from tests.attribution.teachers import corpus
 from tests.damage import refused, zero_block
@@ -119,8 +120,8 @@ def test_a_rank_takes_only_its_share_and_one_process_can_finish(command, tmp_pat
 @pytest.mark.parametrize("fault", ["missing", "damaged", "belongs to another run"])
 def test_a_bad_shard_is_named_and_computed_again(run, fault):
     folder, clean = (run(*corpus(4), out=name, shard_size=2).folder for name in ("maps", "clean"))
-    path = _shards.shard_path(folder, 1)
-    content = {"damaged": path.read_bytes()[:-9], "belongs to another run": _shards.shard_path(folder, 0).read_bytes()}
+    path = shard_path(folder, 1)
+    content = {"damaged": path.read_bytes()[:-9], "belongs to another run": shard_path(folder, 0).read_bytes()}
     path.unlink() if fault == "missing" else path.write_bytes(content[fault])
     maps = open_maps(folder)
     assert maps[0].line == 1  # only the shard that is asked for is read
@@ -145,7 +146,7 @@ def test_a_cell_takes_four_bytes(run):
     maps = open_maps(run(*corpus(100)).folder)
     cells = sum(one.map.numel() for one in maps)
     ids = sum(len(one.source_ids) + len(one.target_ids) for one in maps)
-    content = _shards.shard_path(maps.folder, 0).read_bytes()
+    content = shard_path(maps.folder, 0).read_bytes()
     header = 8 + int.from_bytes(content[:8], "little")
     assert header < 1024
     assert len(content) - header == 4 * cells + 4 * ids + 13 * len(maps)
@@ -191,7 +192,7 @@ def test_the_command_names_what_is_missing_or_out_of_place(arguments, message, t
 def test_zeros_inside_a_shard_are_noticed(run, checksum, at):
     text = corpus(40, shortest=6)
     folder, clean = (run(*text, out=name).folder for name in ("maps", "clean"))
-    path = _shards.shard_path(folder, 0)
+    path = shard_path(folder, 0)
     if not checksum:
         with safetensors.safe_open(path, "pt") as file:
             metadata = {name: value for name, value in file.metadata().items() if name != "crc32"}

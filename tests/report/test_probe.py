@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -28,10 +29,11 @@ def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("[!.]*.*")}
 
 
-def test_the_command_writes_what_the_probe_wrote(tmp_path, capsys):
+def test_the_command_writes_what_the_probe_wrote(tmp_path, capsys, figures):
     finish(probe_folder(tmp_path, swept([0, 1]), sweep="heads"))
     written = contents(tmp_path)
-    unwritten = {"tables/without_repeats.csv", "tables/without_repeats.tex"}  # no translation is caught in a loop
+    # No translation is caught in a loop, and only two tables have columns of the paper's.
+    unwritten = {name for name in OUTPUTS if "without_" in name and not name.startswith(("tables/sh", "tables/pres"))}
     assert set(written) == {*OUTPUTS, "run.json", "tokens.jsonl", "skipped.jsonl"} - unwritten
     for name in OUTPUTS:
         (tmp_path / name).unlink(missing_ok=name in unwritten)
@@ -64,9 +66,10 @@ def test_the_tables_give_the_figures_beside_the_papers(tmp_path):
     row = rows["tokens", "aggregate", "function"]
     assert [row[name] for name in ("percent", "low", "high", "paper")] == ["25.0", "0.0", "50.0", "68"]
     typeset = (tmp_path / "tables/preservation.tex").read_text()
-    assert r"aggregate & 25.0 {\scriptsize {[}0.0, 50.0{]}} & 50.0" in typeset
-    assert "& 68 & 21 \\\\" in typeset
-    printed = {line.split()[0]: line.split()[1:] for line in str(result).splitlines() if line}
+    [aggregate, _] = [line for line in typeset.splitlines() if line.startswith(r"\textbf{aggregate}")]
+    assert re.findall(r"\d+\.?\d*(?=\}|,|\{)", aggregate)[:4] == ["25.0", "0.0", "50.0", "50.0"]
+    assert r"& \textbf{68} & \textbf{21} \\" in aggregate
+    printed = {line.split()[0]: line.split()[1:] for line in reversed(str(result).splitlines()) if line}
     assert printed["aggregate"] == printed["uniform"] == ["25.0", "50.0", "33.3"] * 2
     assert {"25.0 ", "[0.0, 50.0]", "68"} <= set(Page(result._repr_html_()).texts)
 
@@ -103,7 +106,7 @@ def test_users_text_stays_text(tmp_path):
 
 
 def test_memory_does_not_grow_with_the_corpus(tmp_path, monkeypatch):
-    monkeypatch.setattr("attnkern.report.for_probe._PACK", 5)
+    monkeypatch.setattr("attnkern.report._pages._PACK", 5)
     monkeypatch.setattr("attnkern.report._bootstrap._BLOCK", 10)
 
     def peak(count):
@@ -131,7 +134,7 @@ def test_bars_run_from_zero_in_either_direction():
         {"kind": "uniform", "class": label, "mean": mean, "low": mean - 0.5, "high": mean + 0.5}
         for label, mean in (("function", -3.5), ("content", 0.5), ("all", 99))
     ]
-    chart = bars("", records, "mean")
+    chart = bars("", records, "mean", "tokens")
     assert chart.ticks == [("−4", 0), ("−3", 20), ("−2", 40), ("−1", 60), ("0", 80), ("1", 100)]
     assert [bar[1:4] for bar in chart.rows["uniform"]] == [(10, 70, (0, 20)), (80, 10, (80, 100))]
 

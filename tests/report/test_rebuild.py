@@ -20,6 +20,10 @@ def remove(*names):
     return lambda folder: [(folder / name).unlink() for name in names]
 
 
+def unfinished(command):
+    return lambda folder: [change("run.json", command=command)(folder), remove("summary.json")(folder)]
+
+
 def keep_first_sentence(folder):
     (folder / "tokens.jsonl").write_bytes((folder / "tokens.jsonl").read_bytes().splitlines(keepends=True)[0])
 
@@ -36,9 +40,11 @@ CASES = {
     "unfinished": (change("run.json", progress={"lines": 3, "total": 9}), "is not finished: 3 of 9 lines are done"),
     "newer": (change("run.json", format_version=2), "newer attnkern"),
     "newer summary": (change("summary.json", format_version=2), "newer attnkern"),
-    "maps": (change("run.json", command="attribute"), "a store of maps"),
-    "student": (change("run.json", command="train"), "`attnkern sweep` trains"),
-    "lstm": (change("run.json", command="train --arch lstm"), "`attnkern probe --model`"),
+    "bad store": (change("run.json", command="attribute"), "is damaged"),
+    "bad student": (change("run.json", command="train"), "is damaged"),
+    "unfinished store": (unfinished("attribute"), "is not finished. The same `attnkern attribute`"),
+    "unfinished LSTM": (unfinished("train --arch lstm"), "is not finished. The same `attnkern train`"),
+    "another command": (change("run.json", command="other"), "which has no report"),
     "bad manifest": (write("run.json", "{"), "run.json is damaged"),
     "bad summary": (write("summary.json", "[]"), "summary.json is damaged"),
     "no manifest": (remove("run.json"), "lost its run.json"),

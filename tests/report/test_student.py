@@ -80,23 +80,23 @@ def test_heads_and_the_paper_meet_only_their_like():
     [half] = heads(task(CELLS), found).records
     assert (half["heads"], half["bleu_all_heads"], half["bleu"], half["bleu_difference"]) == ("even", 30, 28.5, -1.5)
     rows = cells_of(paper(task(CELLS), found).tables[0])
-    assert rows[1][3:] == ["30.0 ± 1.4† +8.0*", "35.08† +12.2", "49.31† +20.5", "51.53† +34.7"]
-    assert [row[3] for row in rows if row[3]] == ["22.0 ± 1.0", "30.0 ± 1.4† +8.0*", "12.0† −10.0*"]
+    assert rows[1][1:] == ["30.0 ± 1.4† +8.0*", "35.08† +12.2", "49.31† +20.5", "51.53† +34.7"]
+    assert [row[1] for row in rows if row[1]] == ["22.0 ± 1.0", "30.0 ± 1.4† +8.0*", "12.0† −10.0*"]
 
 
 def test_wilcoxon_tests_are_paired_and_corrected():
     """Six differences of one sign have the exact two-sided p = 2 / 2**6, however much the samples overlap."""
     bits = {name: [*values, 1.0] for name, values in ENTROPY.items()} | {"copy": [*ENTROPY["saliency"], None]}
-    lowest = entropy(task([], entropy=bits)).records[0]
+    lowest = entropy(task([], entropy=bits), "").records[0]
     assert (lowest["method"], lowest["maps"], lowest["mean"]) == ("attention", 6, pytest.approx(4.15))
-    tests = {(row["lower"], row["higher"]): row for row in entropy_tests(task([], entropy=bits)).records}
+    tests = {(row["lower"], row["higher"]): row for row in entropy_tests(task([], entropy=bits), "").records}
     assert [tests["attention", "saliency"][name] for name in ("p", "p_holm")] == pytest.approx([1 / 32, 3 / 32])
     assert tests["attention", "saliency"]["median_difference"] == pytest.approx(0.35)
     assert tests["saliency", "copy"]["p_holm"] == 1
     assert holm([0.04, 0.01, 0.03, 0.005]) == pytest.approx([0.06, 0.03, 0.06, 0.02])
 
 
-def test_every_form_says_what_the_reference_gave(tmp_path):
+def test_every_form_says_what_the_reference_gave(tmp_path, figures):
     study = task(CELLS, entropy={**ENTROPY, "flat": [1.0] * 6})
     page = Page(report(sweep_folder(tmp_path, study, task([cell("none", 9.0)], "fr-en"))).read_text("utf-8"))
     results = read_csv(tmp_path / "results.csv")
@@ -106,19 +106,20 @@ def test_every_form_says_what_the_reference_gave(tmp_path):
     assert ",".join(results[1][name] for name in wanted) == "none,,,,,0,21.0,42.0,no"
 
     files = [tmp_path / "results.csv", *tmp_path.glob("tables/*")]
-    assert len(files) == 13
+    assert len(files) == 15
     assert all(CAVEAT in path.read_text("utf-8") for path in files)
-    for name in ("results", "tables/scores", "tables/paper", "tables/heads"):
+    for name in ("results", "tables/ranking", "tables/scores", "tables/paper", "tables/heads"):
         assert all(REFERENCE[row["uses_reference"]] in row["note"] for row in read_csv(tmp_path / f"{name}.csv"))
-    forms = [(tmp_path / f"tables/{name}.tex").read_text() for name in ("scores", "paper", "heads")]
+    forms = [(tmp_path / f"tables/{name}.tex").read_text() for name in ("ranking", "scores", "paper", "heads")]
     forms += ["".join(page.texts), describe(sweep_summary(study)), fragment(sweep_summary(study))]
     for text in (" ".join(form.split()) for form in forms):
         assert CAVEAT in text
         assert REFERENCE["yes"] in text
     assert {"the loss is not finite", "failed", "pending"} <= set(page.texts)
     assert "saliency.seed0: the loss is not finite" in describe(sweep_summary(study))
-    [picture] = [attrs["src"] for tag, attrs in page.tags if tag == "img"]
-    assert b"<!-- saliency -->" in base64.b64decode(picture.partition(",")[2])
+    ranking, violins = (base64.b64decode(attrs["src"].partition(",")[2]) for tag, attrs in page.tags if tag == "img")
+    assert "<!-- † The test maps were made from the reference. -->" in ranking.decode()
+    assert b"<!-- saliency -->" in violins
 
 
 @pytest.mark.parametrize("cells", [[cell("none", None)], [cell("attention", 30.0, p=None)]])

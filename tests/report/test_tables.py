@@ -3,7 +3,8 @@ import io
 
 import pytest
 
-from attnkern.report._tables import Cell, Column, Table, figure, to_csv, to_latex
+from attnkern.report._latex import to_latex
+from attnkern.report._tables import Cell, Column, Table, figure, to_csv
 
 
 @pytest.mark.parametrize(
@@ -35,8 +36,8 @@ def test_a_spreadsheet_gets_text_as_text_and_numbers_as_numbers(value, written):
     ],
 )
 def test_latex_gets_text_as_text_in_every_place(text, typeset):
-    table = Table(text, [Column(text, group=text)], [[Cell(text, detail=text)]], [text])
-    assert to_latex(table).count(typeset) == 6
+    table = Table(text, [Column(text, group=text)], [[Cell(text, detail=text)]], [text], subject=text)
+    assert to_latex("name", [table]).count(typeset) == 7
 
 
 def test_a_loss_that_rounds_to_zero_keeps_its_sign():

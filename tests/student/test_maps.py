@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from attnkern.student._maps import _diagonal, _random, entropy, normalise
+from attnkern._studies.map_rows import entropy, normalise
+from attnkern.student._maps import _diagonal, _random
 from attnkern.student._splits import Example
 
 MAP = torch.tensor([[-1.0, 0.0, 3.0], [2.0, 2.0, 2.0], [0.0, 0.0, 0.0]])

@@ -1,25 +1,32 @@
-"""One shard of the store: the maps of consecutive input lines, as a safetensors file (see docs/formats.md)."""
+"""Reading a shard of a store: the maps of consecutive input lines, as a safetensors file (see docs/formats.md)."""
 
 import contextlib
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from attnkern._core.errors import InputError
 from attnkern._studies.checksums import digest
-from attnkern._studies.runs import FORMAT_VERSION, Json
-from attnkern._studies.tensor_files import matches_checksum, with_checksum
-from attnkern._studies.tokens import Pair
-from attnkern.attribution._guards import FLAGS, Reduced
+from attnkern._studies.runs import FORMAT_VERSION, SUMMARY, Json
+from attnkern._studies.stores import ATTRIBUTE_AGAIN
+from attnkern._studies.tensor_files import matches_checksum
 
 PATTERN = "shard-*.safetensors"
+FLAGS = ("noise", "constant", "unconverged", "saturated", "cut", "truncated")  # in the order of their stored bits
+
+
+class StoredPair(NamedTuple):
+    line: int
+    source_ids: list[int]
+    target_ids: list[int]
+    maps: dict[str, Tensor]  # by method, [target, source]
+    flags: dict[str, tuple[str, ...]]
 
 
 def shard_path(folder: Path, index: int) -> Path:
@@ -30,33 +37,9 @@ def shard_count(settings: Json) -> int:
     return -(-settings["lines"] // settings["shard_size"])
 
 
-def _identity(settings: Json, index: int) -> dict[str, str]:
+def identity(settings: Json, index: int) -> dict[str, str]:
     """Tells the shard from one of another run, or from another place in this one."""
     return {"format_version": str(FORMAT_VERSION), "run": digest(settings), "shard": str(index)}
-
-
-def pack(
-    settings: Json, index: int, pairs: Sequence[Pair], maps: Mapping[tuple[int, str], Reduced], notes: Json
-) -> bytes:
-    """The file's bytes. `maps` is keyed by line and method."""
-    sources = [[pair.source[column] for column in pair.columns] for pair in pairs]
-    entries = [(pair.line, len(source), len(pair.target)) for pair, source in zip(pairs, sources, strict=True)]
-    tensors = {
-        "index": torch.tensor(entries, dtype=torch.int32).reshape(-1, 3),
-        "source_ids": torch.tensor([token for source in sources for token in source], dtype=torch.int32),
-        "target_ids": torch.tensor([token for pair in pairs for token in pair.target], dtype=torch.int32),
-    }
-    flagged = {}
-    for method in settings["methods"]:
-        found = [maps[pair.line, method] for pair in pairs]
-        bits = [sum(1 << FLAGS.index(name) for name in one.flagged) for one in found]
-        tensors[f"maps.{method}"] = torch.cat([torch.empty(0, dtype=torch.float32), *(x.map.flatten() for x in found)])
-        tensors[f"flags.{method}"] = torch.tensor(bits, dtype=torch.uint8)
-        counts = {name: [one.flagged[name] for one in found if name in one.flagged] for name in FLAGS}
-        flagged[method] = {name: {"maps": len(rows), "rows": sum(rows)} for name, rows in counts.items() if rows}
-    notes = {"pairs": len(pairs), "rows": len(tensors["target_ids"]), "flagged": flagged, **notes}
-    metadata = {**_identity(settings, index), "notes": json.dumps(notes, sort_keys=True)}
-    return safetensors.torch.save(tensors, with_checksum(tensors, metadata))
 
 
 @contextlib.contextmanager
@@ -66,7 +49,7 @@ def opened(folder: Path, settings: Json, index: int, verify: bool = False) -> It
     remedy = "Run the same `attnkern attribute` command again to compute it."
     try:
         with safetensors.safe_open(path, "pt") as file:
-            if not _identity(settings, index).items() <= (file.metadata() or {}).items():
+            if not identity(settings, index).items() <= (file.metadata() or {}).items():
                 raise InputError(f"{path} belongs to another run. {remedy}")
             if verify and not _is_intact(file, settings["methods"]):
                 raise InputError(f"{path} is damaged. {remedy}")
@@ -75,6 +58,36 @@ def opened(folder: Path, settings: Json, index: int, verify: bool = False) -> It
         raise InputError(f"{path} is missing. {remedy}") from None
     except safetensors.SafetensorError as error:
         raise InputError(f"{path} is damaged. {remedy}") from error
+
+
+def read_pairs(
+    folder: Path, summary: Json, index: int, rows: Sequence[int], methods: Sequence[str], verify: bool = True
+) -> list[StoredPair]:
+    """Some of a shard's pairs, by their places in it."""
+    with opened(folder, summary["settings"], index, verify) as file:
+        lines, widths, heights = file.get_tensor("index").long().T
+        if len(lines) != summary["shards"][index]:
+            raise InputError(f"{folder / SUMMARY} is damaged. {ATTRIBUTE_AGAIN}")
+        sizes = torch.stack([widths, heights, widths * heights], 1)
+        places = torch.cat([lines[:, None], sizes, sizes.cumsum(0) - sizes], 1)
+        return [_read_pair(file, shard_path(folder, index), methods, row, places[row].tolist()) for row in rows]
+
+
+def _read_pair(file: Any, path: Path, methods: Sequence[str], row: int, place: list[int]) -> StoredPair:
+    def part(name: str, first: int, count: int) -> Tensor:
+        return file.get_slice(name)[first : first + count]
+
+    line, width, height, size, first_source, first_target, first_cell = place
+    maps, flags = {}, {}
+    for method in methods:
+        cells = part(f"maps.{method}", first_cell, size)
+        if len(cells) != size or not cells.isfinite().all():
+            raise InputError(f"{path} is damaged. Delete it, and run the same `attnkern attribute` command again.")
+        maps[method] = cells.view(height, width).clone()  # a view would keep the file mapped
+        bits = int(part(f"flags.{method}", row, 1))
+        flags[method] = tuple(name for bit, name in enumerate(FLAGS) if bits >> bit & 1)
+    source, target = part("source_ids", first_source, width), part("target_ids", first_target, height)
+    return StoredPair(line, source.tolist(), target.tolist(), maps, flags)
 
 
 def is_whole(folder: Path, settings: Json, index: int) -> bool:

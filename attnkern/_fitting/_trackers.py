@@ -1,0 +1,55 @@
+"""Logging a run's losses to TensorBoard or Weights & Biases, through Accelerate's trackers."""
+
+import contextlib
+import importlib.util
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from attnkern._core.errors import InputError, check_choices
+from attnkern._studies.runs import Json
+
+TRACKERS = ("tensorboard", "wandb")  # each is also the name of its package
+
+Log = Callable[[Mapping[str, float], int], None]  # takes values by name, and the step
+
+
+def choose_trackers(log_with: str | Sequence[str] | None) -> tuple[str, ...]:
+    """Accelerate would pass over a tracker that is not installed, and a long run would end with no curves."""
+    names = tuple(dict.fromkeys([log_with] if isinstance(log_with, str) else log_with or ()))
+    for name in names:
+        check_choices(log_with=(name, TRACKERS))
+        if importlib.util.find_spec(name) is None:
+            raise InputError(f"logging to {name} needs its package: pip install {name}")
+    return names
+
+
+@contextlib.contextmanager
+def tracking(names: Sequence[str], folder: Path, settings: Json) -> Iterator[Log]:
+    """For the main rank alone. Trackers are used without an `Accelerator`, which would set state for the process."""
+    with contextlib.ExitStack() as stack:
+        trackers = []
+        for name in names:
+            trackers.append(tracker := _start(name, folder, settings))
+            stack.callback(tracker.finish)
+
+        def log(values: Mapping[str, float], step: int) -> None:
+            for tracker in trackers:
+                tracker.log(dict(values), step=step)
+
+        yield log
+
+
+def _start(name: str, folder: Path, settings: Json) -> Any:
+    from accelerate.tracking import LOGGER_TYPE_TO_CLASS
+
+    # Otherwise each call looks for other ranks, which in a sweep are busy with students of their own.
+    alone = type("Alone", (LOGGER_TYPE_TO_CLASS[name],), {"main_process_only": False})
+    if name == "tensorboard":
+        tracker = alone("tensorboard", folder)
+    else:
+        tracker = alone(os.environ.get("WANDB_PROJECT", "attnkern"), name=folder.name, dir=folder, config=settings)
+    if hasattr(tracker, "start"):  # before Accelerate 1.8, a tracker starts when it is made
+        tracker.start()
+    return tracker
