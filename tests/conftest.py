@@ -52,7 +52,7 @@ def _poison_buffers(monkeypatch):
 
 @pytest.fixture(autouse=True, scope="session")
 def _no_figures():
-    """A run's figures take a second to draw, and hundreds of tests make a run. Those that ask for `figures` get them."""
+    """A run's figures take a second to draw, and hundreds of tests make a run. Ask for `figures` to get them."""
     real = _figures.render
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_figures, "render", lambda drawing: [])

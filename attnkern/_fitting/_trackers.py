@@ -27,8 +27,10 @@ def choose_trackers(log_with: str | Sequence[str] | None) -> tuple[str, ...]:
 
 @contextlib.contextmanager
 def tracking(names: Sequence[str], folder: Path, settings: Json) -> Iterator[Log]:
-    """For the main rank alone. Trackers are used without an `Accelerator`, which would set state for the process."""
+    """For the rank that writes the run's files."""
     with contextlib.ExitStack() as stack:
+        if names:
+            stack.enter_context(_accelerate_state())
         trackers = []
         for name in names:
             trackers.append(tracker := _start(name, folder, settings))
@@ -41,10 +43,25 @@ def tracking(names: Sequence[str], folder: Path, settings: Json) -> Iterator[Log
         yield log
 
 
+@contextlib.contextmanager
+def _accelerate_state() -> Iterator[None]:
+    """Trackers need Accelerate's global state. One made here must not decide a later `Accelerator`'s device."""
+    from accelerate.state import PartialState
+
+    if PartialState._shared_state:
+        yield
+        return
+    PartialState(cpu=True)  # on a GPU it would wait for the other ranks, which in a sweep work alone
+    try:
+        yield
+    finally:
+        PartialState._reset_state()
+
+
 def _start(name: str, folder: Path, settings: Json) -> Any:
     from accelerate.tracking import LOGGER_TYPE_TO_CLASS
 
-    # Otherwise each call looks for other ranks, which in a sweep are busy with students of their own.
+    # In a sweep, every rank has students of its own to log.
     alone = type("Alone", (LOGGER_TYPE_TO_CLASS[name],), {"main_process_only": False})
     if name == "tensorboard":
         tracker = alone("tensorboard", folder)

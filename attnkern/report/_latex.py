@@ -9,12 +9,12 @@ from attnkern.report._tables import Cell, Column, Table, slug, visible
 
 _PREAMBLE = "% Needs \\usepackage{booktabs,graphicx}, and with pdfLaTeX \\usepackage[T1]{fontenc}.\n"
 
-# Widths are counted in digits of the table's type, which is about 4.3 pt each. A table that is wider than
-# the column is scaled down to it, and one that would need a scale under about 0.8 is split.
-_COLUMN = 51  # of ACL's style
+# Widths are counted in digits of the table's type, which is 4.5 pt in an 11 pt paper. A table wider than
+# the column is scaled down to it, and one that would need a scale under 0.75 is split.
+_COLUMN = 48  # of ACL's style
 _WIDEST = 64
-_PADDING = 1.4
-_DETAIL_SIZE = 0.85
+_PADDING = 4 / 3
+_DETAIL_SIZE = 8 / 9
 _LONG_TEXT = 32  # a longer text is set as a paragraph
 
 _ESCAPES = str.maketrans(
@@ -100,7 +100,7 @@ def _width(table: Table, columns: Sequence[int]) -> float:
 
 
 def _length(text: str) -> float:
-    return sum(0.55 if mark in " .,[]_ijlt" else 1 for mark in text)
+    return sum(0.6 if mark in " .,[]fijlrt" else 1 for mark in text)
 
 
 def _tex(text: str) -> str:

@@ -43,10 +43,10 @@ def settings(**changes):
     }  # fmt: skip
 
 
-def probe_folder(folder, sentences, name="a name", **changes):
+def probe_folder(folder, sentences, name="a name", skipped=(), **changes):
     folder.mkdir(exist_ok=True)
-    (folder / "skipped.jsonl").touch()
-    count = 0
+    (folder / "skipped.jsonl").write_text("".join(json.dumps({"line": x, "reason": "blank"}) + "\n" for x in skipped))
+    count = len(skipped)
     with (folder / "tokens.jsonl").open("w") as file:
         for record in sentences:
             print(json.dumps(record), file=file)

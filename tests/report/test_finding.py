@@ -20,12 +20,21 @@ def summary_of(folder, kept, count=30, **changes):
 @pytest.mark.parametrize(
     ("kept", "answer"),
     [
-        (lambda line: {"uniform": [0, 2]}, "not explain most function words: other weights give the same word. Attention may explain most content"),
-        (lambda line: {"uniform": [1]}, "may explain most function words: other weights change them. Attention does not explain most content"),
+        (
+            lambda line: {"uniform": [0, 2]},
+            "not explain most function words: other weights give the same word. Attention may explain most content",
+        ),
+        (
+            lambda line: {"uniform": [1]},
+            "may explain most function words: other weights change them. Attention does not explain most content",
+        ),
         (lambda line: {}, "may explain most words of either class"),
-        (lambda line: {"uniform": [0, 1, 2] if line < 17 else []}, "do not settle whether attention explains most words of either class"),
+        (
+            lambda line: {"uniform": [0, 1, 2] if line < 17 else []},
+            "do not settle whether attention explains most words of either class",
+        ),
     ],
-)  # fmt: skip
+)
 def test_the_answer_says_most_only_where_the_interval_does(kept, answer, tmp_path):
     assert answer in finding(summary_of(tmp_path, kept))[0]
 

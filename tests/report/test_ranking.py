@@ -29,8 +29,11 @@ def test_each_method_is_tested_against_the_next(tmp_path):
     assert texts.index(sentence) < texts.index("Teacher")
     rows = [(row["method"], row["beats_next"], row["largest_p"]) for row in read_csv(tmp_path / "tables/ranking.csv")]
     assert rows == [
-        ("value_zeroing", "False", "0.17"), ("attention", "True", "0.002"), ("saliency", "True", "0.001"), ("none", "", ""),
-    ]  # fmt: skip
+        ("value_zeroing", "False", "0.17"),
+        ("attention", "True", "0.002"),
+        ("saliency", "True", "0.001"),
+        ("none", "", ""),
+    ]
 
 
 @pytest.mark.parametrize(

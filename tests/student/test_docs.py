@@ -12,8 +12,15 @@ def test_the_example_runs(tmp_path, monkeypatch):
     run_examples("docs/student.md")
 
 
+@pytest.mark.pretrained
+def test_the_example_of_taking_results_out_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run_examples("docs/reports.md")["first"].target_tokens[:2] == ["▁Ein", "▁Hund"]
+    assert {path.name for path in tmp_path.glob("*.pdf")} == {"haus.pdf", "dog.pdf"}
+
+
 def test_the_studies_that_the_docs_show_can_be_read(tmp_path):
     (block,) = re.findall(r"^```toml\n(.*?)^```", (ROOT / "docs/student.md").read_text(), re.DOTALL | re.MULTILINE)
     (tmp_path / "study.toml").write_text(block)
     assert len(read_study(tmp_path / "study.toml").cells) == 3 * 2 * 3 + 3
-    assert len(read_study(ROOT / "bench/student.toml").cells) == 24
+    assert len(read_study(ROOT / "bench/student.toml").cells) == 33

@@ -6,7 +6,9 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
+from sacrebleu.metrics import CHRF
 
+from attnkern._studies import metrics
 from attnkern._studies.ranks import claiming
 from attnkern.attribution import METHODS
 from attnkern.cli import main
@@ -238,3 +240,24 @@ def test_the_bundled_studies():
     assert len(paper.cells) == 8 * 4 * 2 * 2 + 3 + 1
     with open_pairs(sample.tasks[0].texts["test"].source, languages=("en", "de"), need_target=True) as pairs:
         assert len({pair.source for pair in pairs}) == 600
+
+
+def test_neighbours_in_the_ranking_are_tested_on_their_translations(study, tmp_path, monkeypatch):
+    """Toy students score alike, so each is given a translation of a known quality."""
+    references = corpus(13, longest=2)[1][10:]
+    right = {"attention": 3, "value_zeroing": 2, "saliency": 1, "none": 0}
+    outputs = iter([[*references[:count], *["x"] * (3 - count)] for count in (0, 1, 3, 2)])
+    monkeypatch.setattr("attnkern.student.Student._translate", lambda *arguments: (next(outputs), 0))
+    monkeypatch.setattr(
+        metrics, "_metrics", lambda references: dict.fromkeys(("bleu", "chrf"), CHRF())
+    )  # for short lines
+    path = study({"method": ["saliency", "attention", "value_zeroing"]})
+    result = sweep(path, out=tmp_path / "out", log_with="tensorboard", progress=False)
+    comparisons = result.summary["tasks"][0]["comparisons"]
+    pairs = [[name.split(".")[0] for name in entry["cells"]] for entry in comparisons]
+    assert pairs == [["attention", "value_zeroing"], ["value_zeroing", "saliency"]]
+    for entry, pair in zip(comparisons, pairs, strict=True):
+        higher, lower = ([*references[: right[name]], *["x"] * (3 - right[name])] for name in pair)
+        assert entry["bleu_p"] == metrics.paired_bootstrap(higher, lower, references)["bleu_p"]
+    assert "untested" not in str(result)
+    assert len(list(result.folder.glob("en-de/students/*/tensorboard/events.*"))) == 4
