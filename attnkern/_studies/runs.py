@@ -102,6 +102,17 @@ def read_summary(folder: Path) -> Json | None:
     return summary
 
 
+@contextlib.contextmanager
+def refusing_damage(folder: Path) -> Iterator[None]:
+    """Turns what a stored file with a missing or misshapen field would raise into one line."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, FileNotFoundError) as error:
+        raise InputError(f"{folder} is damaged: reading it gave {type(error).__name__}: {error}.") from error
+
+
 def read_log(path: Path, size: int | None = None) -> Iterator[Json]:
     """The records, or those in the first `size` bytes, which must end with one."""
     with path.open("rb") as file:

@@ -18,7 +18,7 @@ from attnkern._studies.runs import FORMAT_VERSION, MANIFEST, SUMMARY, Json
 from attnkern._studies.shards import read_pairs
 from attnkern._studies.stores import ATTRIBUTE_AGAIN
 from attnkern._studies.vocabulary import StoredVocabulary
-from attnkern.report import _frames, _heat_maps
+from attnkern.report import frames, heat_maps
 
 # Of `Maps.to_pandas`, with their types.
 _COLUMNS = {
@@ -59,10 +59,10 @@ class AttributionMap:
             scale_rows: divide each row by its largest magnitude, since the sizes of a gradient's rows differ widely.
         """
         source, target, values = self.source_tokens, self.target_tokens, self.map.detach().cpu().numpy()
-        values = _heat_maps.scale_rows(values) if scale_rows else values
-        ax = _heat_maps.new_axes(source, target)[0] if ax is None else ax
-        mesh = _heat_maps.draw(ax, values, source, target, np.abs(values).max() or 1)
-        _heat_maps.add_scale(mesh, ax, "score ÷ the row's largest" if scale_rows else "score")
+        values = heat_maps.scale_rows(values) if scale_rows else values
+        ax = heat_maps.new_axes(source, target)[0] if ax is None else ax
+        mesh = heat_maps.draw(ax, values, source, target, np.abs(values).max() or 1)
+        heat_maps.add_scale(mesh, ax, "score ÷ the row's largest" if scale_rows else "score")
         return ax
 
     def _tokens(self, side: str, ids: Sequence[int]) -> list[str]:
@@ -104,7 +104,7 @@ class Maps(Sequence[AttributionMap]):
 
     def to_pandas(self, lines: Iterable[int] | None = None) -> Any:
         """A `pandas.DataFrame` with a row for each cell of each map, or of the maps of these input lines."""
-        pandas = _frames.pandas()
+        pandas = frames.pandas()
         wanted = None if lines is None else set(lines)
         entries = [entry for entry in self if wanted is None or entry.line in wanted]
         if missing := sorted((wanted or set()) - {entry.line for entry in entries}):

@@ -14,7 +14,7 @@ from attnkern._studies.runs import FORMAT_VERSION, SKIPPED, SUMMARY, Json, write
 from attnkern._studies.shards import FLAGS
 from attnkern._studies.stores import flagged_rows
 from attnkern.attribution._reader import open_maps
-from attnkern.report import _frames
+from attnkern.report import frames
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class AttributionResult:
             raise InputError("this rank has only its share of the store. Call `open_maps` once all ranks are done.")
         wanted = None if lines is None else list(lines)
         parts = [open_maps(self.folder, method).to_pandas(wanted) for method in self.summary["settings"]["methods"]]
-        return _frames.pandas().concat(parts, ignore_index=True).astype({"method": "category"})
+        return frames.pandas().concat(parts, ignore_index=True).astype({"method": "category"})
 
     def __str__(self) -> str:
         if self.summary is None:

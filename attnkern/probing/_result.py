@@ -9,9 +9,17 @@ from typing import Any
 import numpy as np
 
 from attnkern._core.errors import InputError
-from attnkern._studies.runs import REPORT, SUMMARY, Json, read_log, read_manifest, read_summary, write_json
-from attnkern.report import _frames, _sentence, for_probe
-from attnkern.report._rebuild import check_probe_finished, refusing_damage
+from attnkern._studies.runs import (
+    REPORT,
+    SUMMARY,
+    Json,
+    read_log,
+    read_manifest,
+    read_summary,
+    refusing_damage,
+    write_json,
+)
+from attnkern.report import for_probe, frames, sentence
 from attnkern.report.for_probe import OUTPUTS, TOKENS
 
 __all__ = ["OUTPUTS", "TOKENS", "ProbeResult", "finish", "open_probe"]
@@ -38,9 +46,9 @@ class ProbeResult:
 
         The rates of the tables are the means of `preserved` over the rows that are `counted`.
         """
-        pandas, kinds = _frames.pandas(), self._kinds
-        rows = (row for record in self.sentences() for row in _sentence.rows(record, kinds))
-        return pandas.DataFrame(rows, columns=list(_sentence.COLUMNS)).astype(_sentence.COLUMNS)
+        pandas, kinds = frames.pandas(), self._kinds
+        rows = (row for record in self.sentences() for row in sentence.rows(record, kinds))
+        return pandas.DataFrame(rows, columns=list(sentence.COLUMNS)).astype(sentence.COLUMNS)
 
     def attention(self, line: int | Mapping[str, Any], kind: str | None = None) -> np.ndarray:
         """A sentence's weights, float32 `[tokens, source_tokens]`, averaged over the changed layers and heads.
@@ -51,7 +59,7 @@ class ProbeResult:
             line: the number of an input line, from 1, or a record of `sentences()`, which saves searching for it.
             kind: a counterfactual. Row t is then what step t was given when it was tested. By default the original.
         """
-        return _sentence.attention(self._record(line), self._kinds, kind)
+        return sentence.attention(self._record(line), self._kinds, kind)
 
     def plot(self, line: int | Mapping[str, Any], token: int, kind: str | None = None) -> Any:
         """A matplotlib `Figure` of the original and the counterfactual heat map for one token, side by side.
@@ -61,7 +69,7 @@ class ProbeResult:
             token: its position in the translation, from 0.
             kind: by default a part of the aggregate, and one that preserved the token if any did.
         """
-        return _sentence.plot(self._record(line), self._kinds, token, kind)
+        return sentence.plot(self._record(line), self._kinds, token, kind)
 
     @property
     def _kinds(self) -> list[str]:
@@ -94,7 +102,7 @@ def open_probe(folder: str | os.PathLike[str]) -> ProbeResult:
     """
     folder = Path(folder)
     manifest = read_manifest(folder, "probe")
-    check_probe_finished(folder, manifest, read_summary(folder))
+    for_probe.check_finished(folder, manifest, read_summary(folder))
     with refusing_damage(folder):
         return ProbeResult(folder, for_probe.read(folder, manifest))
 

@@ -1,9 +1,7 @@
 """Tells what a folder holds, and writes its report."""
 
-import contextlib
 import importlib
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 from attnkern._core.errors import InputError
@@ -14,6 +12,7 @@ from attnkern._studies.runs import (
     holding,
     read_manifest,
     read_summary,
+    refusing_damage,
     taking_turns,
     write_json,
 )
@@ -54,34 +53,12 @@ def report(folder: str | os.PathLike[str]) -> Path:
             return importlib.import_module(f"attnkern.report.{_WRITERS[command]}").write(folder, read_summary(folder))
 
 
-@contextlib.contextmanager
-def refusing_damage(folder: Path) -> Iterator[None]:
-    """Turns what a stored file with a missing or misshapen field would raise into one line."""
-    try:
-        yield
-    except InputError:
-        raise
-    except (LookupError, TypeError, ValueError, AttributeError, FileNotFoundError) as error:
-        raise InputError(f"{folder} is damaged: reading it gave {type(error).__name__}: {error}.") from error
-
-
-def check_probe_finished(folder: Path, manifest: Json, summary: Json | None) -> None:
-    done, total = manifest["progress"].get("lines", 0), manifest["progress"].get("total")
-    # A run that recorded no total is known to be finished by its summary, which is written last.
-    finished = summary is not None if total is None else done >= total
-    if not finished:
-        share = f"{done:,} lines" if total is None else f"{done:,} of {total:,} lines"
-        raise InputError(
-            f"the probe in {folder} is not finished: {share} are done. The same `attnkern probe` command resumes it."
-        )
-
-
 def _probe(folder: Path, manifest: Json | None, summary: Json | None) -> Path:
     from attnkern.report import for_probe
 
     if manifest is None:
         raise InputError(f"{folder} is damaged: it has lost its {MANIFEST}.")
-    check_probe_finished(folder, manifest, summary)
+    for_probe.check_finished(folder, manifest, summary)
     with holding(folder, ".lock", timeout=0):
         fresh = for_probe.read(folder, manifest)
         page = for_probe.write(folder, fresh)

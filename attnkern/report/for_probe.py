@@ -39,6 +39,17 @@ def read(folder: Path, manifest: Json) -> Json:
     }
 
 
+def check_finished(folder: Path, manifest: Json, summary: Json | None) -> None:
+    done, total = manifest["progress"].get("lines", 0), manifest["progress"].get("total")
+    # A run that recorded no total is known to be finished by its summary, which is written last.
+    finished = summary is not None if total is None else done >= total
+    if not finished:
+        share = f"{done:,} lines" if total is None else f"{done:,} of {total:,} lines"
+        raise InputError(
+            f"the probe in {folder} is not finished: {share} are done. The same `attnkern probe` command resumes it."
+        )
+
+
 def check_lines(folder: Path, manifest: Json, sizes: Mapping[str, int]) -> None:
     """Refuse logs that do not hold each line that is done once, in order. `sizes` limits the bytes that are read."""
 

@@ -20,9 +20,9 @@ from attnkern.report import _entropy, _store_tables
 from attnkern.report._agreement import agreement
 from attnkern.report._bootstrap import Ratios
 from attnkern.report._exports import Exports, about, file_names
-from attnkern.report._heat_maps import scale_rows
 from attnkern.report._pages import packs, render
 from attnkern.report._tables import counted
+from attnkern.report.heat_maps import scale_rows
 
 OUTPUTS = (REPORT, *file_names(("agreement", "entropy", "entropy_tests"), ("agreement", "entropy")))
 

@@ -10,11 +10,13 @@ from attnkern.report import _entropy, _ranking, _student_tables
 from attnkern.report._cautions import cautions
 from attnkern.report._exports import Drawing, Exports, about, data_address
 from attnkern.report._pages import render
+from attnkern.report._ranking import neighbours as neighbours
 from attnkern.report._student_tables import CAVEAT, LEGEND, READING
 from attnkern.report._tables import Sheet, counted, to_csv, to_text, wrapped
-from attnkern.report._variants import variants
+from attnkern.report._variants import Setting, variants
 
 RESULTS = "results.csv"
+SETTING = Setting._fields  # of a cell
 
 
 def write(folder: Path, summary: Json) -> Path:

@@ -20,10 +20,8 @@ from attnkern._studies.runs import (
     versions,
     write_json,
 )
-from attnkern.report import _frames
 from attnkern.report import for_sweep as report
-from attnkern.report._ranking import neighbours
-from attnkern.report._variants import Setting
+from attnkern.report import frames
 from attnkern.student._job import check_student
 from attnkern.student._study import GridCell, Study, Task
 from attnkern.student._task import OpenTask
@@ -49,10 +47,10 @@ class SweepResult:
 
     def to_pandas(self) -> Any:
         """A `pandas.DataFrame` with a row for each cell of each task. One that is not done has no scores."""
-        names = ["task", "name", *Setting._fields, "seed", "status", "error", "uses_reference", *_OUTCOME]
+        names = ["task", "name", *report.SETTING, "seed", "status", "error", "uses_reference", *_OUTCOME]
         rows = [{"task": task["name"], **cell} for task in self.summary["tasks"] for cell in task["cells"]]
         numbers = dict.fromkeys(_OUTCOME[:-1], "float64") | dict.fromkeys(("epochs", "cut"), "Int64")
-        return _frames.pandas().DataFrame(rows, columns=names).astype(numbers)
+        return frames.pandas().DataFrame(rows, columns=names).astype(numbers)
 
     def __str__(self) -> str:
         return f"{report.describe(self.summary)}\n\nThe report is {self.folder / REPORT}"
@@ -168,7 +166,7 @@ def _untouched(study: Study, task: Task) -> Json:
 def _comparisons(study: Study, task: OpenTask, entry: Json) -> list[Json]:
     """The paired bootstrap of each student against the one that has its seed and the next method in the ranking."""
     cells, found = {cell.name: cell for cell in study.cells}, []
-    for higher, lower in neighbours(entry):
+    for higher, lower in report.neighbours(entry):
         if summary := finished(task, cells[higher]):
             translations = task.student(cells[higher]) / summary["test"]["translations"]
             paired = task.test.against(translations, task.test.translations_of(task.student(cells[lower])))

@@ -108,7 +108,7 @@ def test_a_folder_that_cannot_be_written_and_text_that_cannot_be_read(command, a
 
 
 def test_a_report_of_nothing(attnkern):
-    assert_fails(attnkern("report", "missing"), "Give the folder that `attnkern probe`")
+    assert_fails(attnkern("report", "missing"), "Give the folder that a command")
 
 
 def test_a_fault_of_our_own_keeps_its_traceback(attnkern, monkeypatch):

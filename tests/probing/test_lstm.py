@@ -62,7 +62,14 @@ def test_it_learns_and_the_probe_sees_the_translations_that_were_scored(trained,
     assert summary["pairs"] == {"train": 380, "valid": 20, "test": 12}
     assert summary["skipped"] == {"train": {"too_long": 1}, "test": {"blank": 2}}
     names = {path.name for path in trained.folder.iterdir() if path.name[0] != "."}
-    assert names == {"lstm.json", "model.safetensors", "run.json", "summary.json", "translations.txt"}
+    assert "report.html" in names
+    assert names - {"report.html", "tables", "figures"} == {
+        "lstm.json",
+        "model.safetensors",
+        "run.json",
+        "summary.json",
+        "translations.txt",
+    }
     result = run()
     written = (trained.folder / "translations.txt").read_text().splitlines()
     assert written == ["", *(record["translation"] for record in result.sentences()), ""]

@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from attnkern._core.errors import InputError
 from attnkern._fitting._loop import _Trainer
+from attnkern._studies.metrics import score
 from attnkern.student import _job, open_student, sweep
 from tests.damage import as_released, refused, zero_block
 from tests.student.test_sweep import statuses, study  # noqa: F401
@@ -50,7 +51,7 @@ def test_a_finished_student_must_have_the_files_that_it_wrote(run, tmp_path):
 
 def test_a_student_that_is_trained_again_is_scored_again(run, monkeypatch):
     (run(epochs=1).folder / "student.json").unlink()
-    monkeypatch.setattr("attnkern.student._testing.score", lambda *_: {"bleu": -1})
+    monkeypatch.setattr("attnkern.student._testing.score", lambda *texts: score(*texts) | {"bleu": -1})
     assert run(epochs=1).summary["test"]["bleu"] == -1
 
 

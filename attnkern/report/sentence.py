@@ -10,7 +10,7 @@ import numpy as np
 
 from attnkern._core.errors import InputError, check_choices
 from attnkern._studies.runs import Json
-from attnkern.report import _heat_maps
+from attnkern.report import heat_maps
 from attnkern.report._figures import LITERAL, SMALL
 from attnkern.report._kinds import AGGREGATED, row_names
 
@@ -67,14 +67,14 @@ def plot(record: Json, kinds: Sequence[str], step: int, kind: str | None) -> Any
     winners = chosen, record["replaced_by"][kind][step] or chosen
     logprob, change = record["logprob"][step], record["logprob_change"][kind][step]
     logprobs = logprob, None if None in (logprob, change) else logprob + change
-    panels = _heat_maps.new_axes(source, [*tokens, *winners], 2)
+    panels = heat_maps.new_axes(source, [*tokens, *winners], 2)
     largest = max(original.max(), changed.max()) or 1
     sides = zip(panels, ("original", kind), (original, changed), winners, logprobs, strict=True)
     for axes, name, weights, winner, known in sides:
-        mesh = _heat_maps.draw(axes, weights, source, [*tokens[:step], winner, *tokens[step + 1 :]], largest)
+        mesh = heat_maps.draw(axes, weights, source, [*tokens[:step], winner, *tokens[step + 1 :]], largest)
         axes.add_patch(Rectangle((-0.5, step - 0.5), len(source), 1, fill=False, linewidth=0.9, clip_on=False))
         axes.get_yticklabels()[step].set_fontweight("bold")
-        chance = "" if known is None else f"\np({_heat_maps.label(tokens[step])}) = {math.exp(known):.2g}"
-        axes.set_title(f"{name} gives “{_heat_maps.label(winner)}”{chance}", fontsize=SMALL + 1, **LITERAL)
-    _heat_maps.add_scale(mesh, panels, "attention weight")
+        chance = "" if known is None else f"\np({heat_maps.label(tokens[step])}) = {math.exp(known):.2g}"
+        axes.set_title(f"{name} gives “{heat_maps.label(winner)}”{chance}", fontsize=SMALL + 1, **LITERAL)
+    heat_maps.add_scale(mesh, panels, "attention weight")
     return panels[0].figure
