@@ -115,6 +115,27 @@ def random_reading(seed, **options):
     return random_edit(seed, **{"stats": stats, **(direct if seed % 2 else {}), **options})
 
 
+def decoding_case(seed, widths=(8, 31, 64, 80), **options):
+    """A few queries against a long cache, half of them with the edits of `random_edit`."""
+    rng = random.Random(f"decoding {seed}")
+    key_heads, group = rng.choice([1, 1, 2]), rng.choice([1, 2, 3, 7])
+    keys = rng.choice([rng.randint(64, 200), rng.randint(512, 700), rng.randint(2048, 2300)])
+    shape = {"heads": key_heads * group, "key_heads": key_heads, "rows": rng.choice([1, 1, 2, 4]), "keys": keys}
+    fixed = {"batch": rng.choice([1, 1, 2]), "chosen": rng.choice([None, (0,)]), "weights": False, **shape}
+    fixed["causal"] = rng.choice([None, "bottom_right"])
+    dtypes = (torch.float32, torch.float32, torch.float16, torch.bfloat16)
+    return rng.choice([random_case, random_edit])(seed, widths=widths, dtypes=dtypes, **fixed | options)
+
+
+def check_bfloat16_products():
+    """For the instruction set that has them. The weights are rounded, and the key after an odd last one is not read."""
+    query, key, value = torch.zeros(3, 1, 1, 8, 2, dtype=torch.bfloat16)
+    query[..., 0], key[..., 1, 0], value[..., 3:, :] = 1, -0.75, torch.nan
+    second = torch.tensor(-0.75).exp()
+    value[..., 0, :], value[..., 1, :] = -second, 1  # which cancel only if the second weight is rounded as the value is
+    assert not attnkern.attention(query, key, value, torch.arange(8) < 3, scale=1.0, backend="cpu").any()
+
+
 def few_heads(case):
     """For Triton's interpreter, whose time grows with the number of tiles: two sentences, or two heads in a group."""
     if case.mode == "random_permute":  # which may have a table for each row

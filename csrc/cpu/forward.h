@@ -15,7 +15,9 @@ class Forward : Panel {
         rest_outputs_(arena.matrix(p.panel_rows, p.value_width)),
         value_sums_(arena.matrix(p.panel_rows, p.value_width)),
         moved_values_(arena.matrix(p.permute_seeds ? p.keys : 0, p.value_width)),
-        gains_(arena.take(p.panel_rows)) {}
+        gains_(arena.take(p.panel_rows)),
+        weight_pairs_(arena.matrix(in_pairs ? p.panel_rows : 0, (p.keys + 1) / 2)),
+        value_pairs_(p.value, in_pairs ? p.keys : 0, p.value_width, arena) {}
 
   void run(const View* outputs, int64_t to_batch, int64_t to_head, int64_t first_row, int64_t end_row) {
     if (p.heads_alike && extent > 0 && to_batch == batch && first_row == first) return repeat(outputs[0], to_head);
@@ -39,15 +41,15 @@ class Forward : Panel {
         softmax_rows(i, smaller(i + kRowGroup, count), all & kTop, {products[i], products.stride});
       }
     }
-    if (p.outputs == 1 && (blended & kSoftmaxOutput)) return write_alone(value_rows(), outputs[0]);
-    if (blended & kSoftmaxOutput) mix(products, count, value_rows(), rest_outputs_.target());
+    if (p.outputs == 1 && (blended & kSoftmaxOutput)) return write_alone(nullptr, outputs[0]);
+    if (blended & kSoftmaxOutput) mix_r(rest_outputs_.target());
     const Scratch sums = blended & kValueSum ? sum_values() : value_sums_;
     for (int64_t output = 0; output < p.outputs; ++output) {
       if (needs_weights(output)) {
         write_weighted(output, outputs[output]);
       } else if (kind(output) == Kind::random_permute) {
         const Matrix moved = move_values(output);
-        if (p.outputs == 1) return write_alone(moved, outputs[0]);
+        if (p.outputs == 1) return write_alone(&moved, outputs[0]);
         mix(products, count, moved, mixed_.target());
         write_blend(Kind::plain, moved, mixed_, sums, outputs[output]);
       } else {
@@ -61,7 +63,7 @@ class Forward : Panel {
   void repeat(const View& to, int64_t to_head) {
     choose_head(to_head);
     look_ahead(1, false, to, p.value);
-    on_weights ? mix(products, count, value_rows(), rows_of(to)) : write_alone(value_rows(), to);
+    on_weights ? mix(products, count, value_rows(), rows_of(to)) : write_alone(nullptr, to);
   }
 
   // Whether an output is more than a blend of what the kinds share.
@@ -71,6 +73,14 @@ class Forward : Panel {
 
   void mix(Scratch weights, int64_t weight_rows, Matrix value, Target to) {
     matmul(weights.left(), value.right(), to, weight_rows, p.value_width, extent, ahead);
+  }
+
+  // r times the values. In bfloat16 r is rounded to that first, as the weights are in any bfloat16 attention.
+  void mix_r(Target to) {
+    if (!kHasPairs || !in_pairs) return mix(products, count, value_rows(), to);
+    for (int64_t i = 0; i < count; ++i) round_to_pairs(products[i], extent, weight_pairs_[i]);
+    const Matrix value = value_pairs_.rows(batch, key_head, origin, extent);
+    matmul<kHasPairs>(weight_pairs_.left(), value.right(), to, count, p.value_width, (extent + 1) / 2, ahead);
   }
 
   // Where all rows share one derangement, moving the values one way is cheaper than moving the weights the other.
@@ -90,10 +100,11 @@ class Forward : Panel {
   }
 
   // A lone output whose weights are a multiple of r goes straight from the registers to its place.
-  void write_alone(Matrix value, const View& to) {
+  void write_alone(const Matrix* moved_values, const View& to) {
     const Kind chosen = kind(0);
     for (int64_t i = 0; i < count; ++i) gains_[i] = blend(chosen, rows[i]).rest;
-    mix(products, count, value, rows_of(to, gains_, 1));
+    const Target target = rows_of(to, gains_, 1);
+    moved_values ? mix(products, count, *moved_values, target) : mix_r(target);
     for (int64_t i = 0; i < count; ++i) {
       if (gains_[i] == 0) clear_row(to, i, 0, p.value_width);  // even if a value is not finite
     }
@@ -133,6 +144,8 @@ class Forward : Panel {
 
   const Scratch weights_, mixed_, rest_outputs_, value_sums_, moved_values_;
   float* const gains_;
+  const Scratch weight_pairs_;
+  InterleavedValues value_pairs_;
   bool alike_ = false;  // whether all rows of the panel allow the same keys
 };
 

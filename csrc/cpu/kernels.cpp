@@ -3,6 +3,7 @@
 // of the standard library's templates, could be linked from the AVX-512 object and then run on a CPU without it.
 
 #include "backward.h"
+#include "decode.h"
 #include "forward.h"
 #include "read.h"
 
@@ -25,8 +26,10 @@ ATTNKERN_INLINE void for_panels(const Problem& p, int64_t first_panel, int64_t e
   const int64_t per_head = (p.rows + p.panel_rows - 1) / p.panel_rows;
   for (int64_t panel = first_panel; panel < end_panel; ++panel) {
     const int64_t batch = panel / (p.heads * per_head), place = panel % (p.heads * per_head);
-    const int64_t head = p.heads_alike ? place % p.heads : place / per_head;
-    const int64_t row = (p.heads_alike ? place / p.heads : place % per_head) * p.panel_rows;
+    const int64_t band = p.heads_inside ? p.band : per_head;
+    const int64_t before = place / (p.heads * band) * band;  // each head's panels in earlier bands
+    const int64_t size = smaller(band, per_head - before), within = place - before * p.heads;
+    const int64_t head = within / size, row = (before + within % size) * p.panel_rows;
     visit(batch, head, row, smaller(row + p.panel_rows, p.rows));
   }
 }
@@ -35,6 +38,13 @@ void forward(const Problem& p, const View* outputs, int64_t first_panel, int64_t
   Arena arena(scratch);
   Forward pass(p, arena);
   for_panels(p, first_panel, end_panel, [&](auto... panel) { pass.run(outputs, panel...); });
+}
+
+void decode(const Problem& p, const View& output, const DecodeTask& task, void* group_memory, void* scratch) {
+  Arena shared(group_memory), arena(scratch);
+  const GroupMemory memory(p, shared);
+  Decoder pass(p, arena);
+  for (int64_t group = task.first_group; group < task.end_group; ++group) pass.run(output, group, task, memory);
 }
 
 void read(const Problem& p, const Reading& reading, int64_t first_panel, int64_t end_panel, void* scratch) {
@@ -51,6 +61,7 @@ void backward(const Problem& p, const Gradients& gradients, const Share& share, 
 }  // namespace
 
 const Kernels ATTNKERN_ISA = {ATTNKERN_NAME(ATTNKERN_ISA), scratch_size<Forward, Problem>, forward,
+                              scratch_size<Decoder, Problem>, scratch_size<GroupMemory, Problem>, decode,
                               scratch_size<Reader, Problem, Reading>, read,
                               scratch_size<Backward, Problem, Gradients>, backward};
 

@@ -1,6 +1,7 @@
 // Register-blocked matrix products.
 #pragma once
 
+#include "bf16.h"
 #include "lookahead.h"
 
 namespace attnkern {
@@ -53,8 +54,9 @@ struct Matrix {
   Right right() const { return {data, stride, kTileColumns}; }
 };
 
-// With Ragged, the tile is one vector of which only `columns` lanes exist in B and C.
-template <int Rows, int Vectors, bool Ragged>
+// With Ragged, the tile is one vector of which only `columns` lanes exist in B and C. With Pairs, each element of
+// A and B is two bfloat16, which are neighbours on the inner axis.
+template <int Rows, int Vectors, bool Ragged, bool Pairs>
 ATTNKERN_INLINE void tile(Left a, const float* b, int64_t b_stride, Target c, int64_t inner, int64_t columns, bool add) {
   Floats sums[Rows][Vectors] = {};
   const Ints present = first_lanes(columns);
@@ -67,9 +69,12 @@ ATTNKERN_INLINE void tile(Left a, const float* b, int64_t b_stride, Target c, in
     }
     ATTNKERN_UNROLL
     for (int i = 0; i < Rows; ++i) {
-      const Floats left = splat(a.data[i * a.row_stride + k * a.inner_stride]);
+      const float* element = a.data + i * a.row_stride + k * a.inner_stride;
+      const Floats left = Pairs ? splat_pair(element) : splat(*element);
       ATTNKERN_UNROLL
-      for (int v = 0; v < Vectors; ++v) sums[i][v] += left * right[v];
+      for (int v = 0; v < Vectors; ++v) {
+        sums[i][v] = Pairs ? add_pair_products(sums[i][v], left, right[v]) : sums[i][v] + left * right[v];
+      }
     }
   }
   const auto for_sums = [&](auto visit) ATTNKERN_LAMBDA {
@@ -85,19 +90,19 @@ ATTNKERN_INLINE void tile(Left a, const float* b, int64_t b_stride, Target c, in
 }
 
 // All the rows of one strip of C, in tiles of Rows and then smaller ones.
-template <int Vectors, bool Ragged, int Rows = kTileRows>
+template <int Vectors, bool Ragged, bool Pairs, int Rows = kTileRows>
 __attribute__((noinline)) void strip(Left a, const float* b, int64_t b_stride, Target c, int64_t rows, int64_t inner,
                                      int64_t columns, bool add, Lookahead& ahead) {
   // A short tile waits on its own sums, so the last rows go in even tiles: 20 as 5 + 5 + 5 + 5, not 6 + 6 + 6 + 2.
   const auto evens_out = [&] { return Rows > 3 && rows < Rows * (Rows - 1) && rows <= (rows + Rows - 1) / Rows * (Rows - 1); };
   for (; rows >= Rows && !evens_out(); rows -= Rows) {
     ahead.step();
-    tile<Rows, Vectors, Ragged>(a, b, b_stride, c, inner, columns, add);
+    tile<Rows, Vectors, Ragged, Pairs>(a, b, b_stride, c, inner, columns, add);
     a.data += Rows * a.row_stride;
     c = c.from(Rows);
   }
   if constexpr (Rows > 1) {
-    if (rows > 0) strip<Vectors, Ragged, Rows - 1>(a, b, b_stride, c, rows, inner, columns, add, ahead);
+    if (rows > 0) strip<Vectors, Ragged, Pairs, Rows - 1>(a, b, b_stride, c, rows, inner, columns, add, ahead);
   }
 }
 
@@ -133,10 +138,11 @@ inline void matmul_by_rows(Left a, Matrix b, Target c, int64_t rows, int64_t col
 }
 
 // C = A B, or C += A B. Each element adds in the same order wherever it lies, and `inner` is at least 1.
-inline void matmul(Left a, Right b, Target c, int64_t rows, int64_t columns, int64_t inner, Lookahead& ahead,
-                   bool add = false) {
+template <bool Pairs = false>
+void matmul(Left a, Right b, Target c, int64_t rows, int64_t columns, int64_t inner, Lookahead& ahead,
+            bool add = false) {
   const bool row_major = b.strip_stride == kTileColumns;
-  if (row_major && (inner <= 2 || (rows == 1 && columns > 8 * kLanes))) {
+  if (!Pairs && row_major && (inner <= 2 || (rows == 1 && columns > 8 * kLanes))) {
     return matmul_by_rows(a, {b.data, b.inner_stride}, c, rows, columns, inner, add);
   }
   // Each pass reads and writes all of C, so a panel's 66 rows must not leave two for a pass of their own.
@@ -153,15 +159,17 @@ inline void matmul(Left a, Right b, Target c, int64_t rows, int64_t columns, int
         j += vectors * kLanes;
       };
       if (rows == 1 && row_major && left >= 8 * kLanes) {
-        run(strip<8, false, 1>, 8);
+        run(strip<8, false, Pairs, 1>, 8);
       } else if (left >= kTileColumns) {
-        run(strip<kTileVectors, false>, kTileVectors);
+        run(strip<kTileVectors, false, Pairs>, kTileVectors);
+      } else if (kTileVectors > 3 && left >= 3 * kLanes) {
+        run(strip<kTileVectors - 1, false, Pairs>, 3);
       } else if (left >= 2 * kLanes) {
-        run(strip<2, false>, 2);
+        run(strip<2, false, Pairs>, 2);
       } else if (left >= kLanes) {
-        run(strip<1, false>, 1);
+        run(strip<1, false, Pairs>, 1);
       } else {
-        run(strip<1, true>, 1);
+        run(strip<1, true, Pairs>, 1);
       }
     }
   }
@@ -184,7 +192,7 @@ inline void pack_transposed(Matrix b, int64_t first, int64_t end, int64_t width,
       for (int i = 0; i < kLanes; ++i) store(column + (k + i) * kTileColumns, square[i]);
     }
     for (; k < width; ++k) {
-      for (int i = 0; i < kLanes; ++i) column[k * kTileColumns + i] = from[i][k];
+      for (int i = 0; i < kLanes; ++i) std::memcpy(column + k * kTileColumns + i, from[i] + k, sizeof(float));
     }
   }
 }

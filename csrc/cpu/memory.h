@@ -105,15 +105,17 @@ inline Matrix read_rows(const View& x, int64_t offset, int64_t rows, int64_t wid
 }
 
 // The keys or the values of one head, prepared only as far as they are asked for: what lies before a window, or in a
-// padded tail, is never read.
+// padded tail, is never read. With Pairs its rows stay in bfloat16, and it must be `read_often`.
+template <bool Pairs = false>
 class Operand {
  public:
   Operand(const View& x, int64_t length, int64_t width, bool read_often, Arena& arena)
       : x_(x),
-        width_(width),
+        elements_(width),
+        width_(Pairs ? (width + 1) / 2 : width),
         read_often_(read_often),
-        copy_(arena.matrix(length, width)),
-        packed_(arena.take(read_often ? round_up(length, kTileColumns) * width : 0)) {}
+        copy_(arena.matrix(length, width_)),
+        packed_(arena.take(read_often ? round_up(length, kTileColumns) * width_ : 0)) {}
 
   // What has been prepared is kept if the rows that are wanted, from `origin` on, continue it.
   void choose(int64_t batch, int64_t head, int64_t origin) {
@@ -142,7 +144,7 @@ class Operand {
     const auto multiply = [&](int64_t j, int64_t columns) {
       const int64_t row = skipped_ + j, strip_size = width_ * kTileColumns;
       const Right packed{packed_ + row / kTileColumns * strip_size + row % kTileColumns, kTileColumns, strip_size};
-      matmul(a.left(), packed, to.target().from(0, j), a_rows, columns, width_, ahead);
+      matmul<Pairs>(a.left(), packed, to.target().from(0, j), a_rows, columns, width_, ahead);
     };
     if (skipped_ % kTileColumns == 0) return multiply(0, round_up(count, kLanes));
     const int64_t rest_of_strip = smaller(count, kTileColumns - skipped_ % kTileColumns);
@@ -152,6 +154,10 @@ class Operand {
 
  private:
   Matrix from_first(int64_t count) {
+    if constexpr (Pairs) {
+      for (; copied_ < count; ++copied_) copy_pairs(x_, start_ + copied_ * x_.stride[2], elements_, copy_[copied_]);
+      return {copy_.data, copy_.stride};
+    }
     const int64_t done = smaller(copied_, count);
     const Matrix rest = read_rows(x_, start_ + done * x_.stride[2], count - done, width_, {copy_[done], copy_.stride},
                                   read_often_);
@@ -160,13 +166,39 @@ class Operand {
   }
 
   const View& x_;
-  const int64_t width_;
+  const int64_t elements_, width_;  // of a row: in the tensor, and in floats
   const bool read_often_;
   const Scratch copy_;
   float* const packed_;
   int64_t head_start_ = -1, start_ = 0;   // offsets: of the head, and of its row first_
   int64_t first_ = 0, skipped_ = 0;       // the first row that is prepared, and how far the origin lies after it
   int64_t copied_ = 0, packed_rows_ = 0;  // from first_ on
+};
+
+// One head's bfloat16 values, each row interleaved with the next, and prepared only as far as they are asked for.
+class InterleavedValues {
+ public:
+  InterleavedValues(const View& x, int64_t length, int64_t width, Arena& arena)
+      : x_(x), width_(width), pairs_(arena.matrix((length + 1) / 2, width)) {}
+
+  Matrix rows(int64_t batch, int64_t head, int64_t origin, int64_t count) {
+    const int64_t start = offset(x_, batch, head, origin);
+    if (start != start_) start_ = start, done_ = 0;
+    for (; done_ + 2 <= count; done_ += 2) {
+      interleave_rows(x_, start + done_ * x_.stride[2], width_, true, pairs_[done_ / 2]);
+    }
+    if (count % 2) {  // the row after the last may not exist, or hold anything
+      done_ = count - 1;
+      interleave_rows(x_, start + done_ * x_.stride[2], width_, false, pairs_[done_ / 2]);
+    }
+    return {pairs_.data, pairs_.stride};
+  }
+
+ private:
+  const View& x_;
+  const int64_t width_;
+  const Scratch pairs_;
+  int64_t start_ = -1, done_ = 0;  // the offset of the first row, and how many rows are in whole pairs
 };
 
 }  // namespace

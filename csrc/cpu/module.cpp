@@ -14,20 +14,37 @@ namespace py = pybind11;
 namespace attnkern {
 namespace {
 
+[[maybe_unused]] bool has_bf16() {
+#if defined(ATTNKERN_EMULATE_AVX512) || defined(ATTNKERN_EMULATE_BF16)  // the latter emulates only bf16.h
+  return true;
+#elif defined(__x86_64__) && ATTNKERN_HAS_BF16
+  return __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
+struct InstructionSet {
+  const Kernels* kernels;
+  bool has_bf16 = false;
+};
+
 // Those that this CPU can run, the fastest first.
-const std::vector<const Kernels*>& usable() {
-  static const std::vector<const Kernels*> all = [] {
-    std::vector<const Kernels*> found;
+const std::vector<InstructionSet>& usable() {
+  static const std::vector<InstructionSet> all = [] {
+    std::vector<InstructionSet> found;
 #if defined(__x86_64__)
     const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 #if defined(ATTNKERN_EMULATE_AVX512)  // its 16-lane vectors were compiled to plainer instructions, for testing
-    found.push_back(&avx512);
+    const bool has_avx512 = true;
 #else
-    if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) found.push_back(&avx512);
+    const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq");
 #endif
-    if (has_avx2) found.push_back(&avx2);
+    if (has_avx512 && has_bf16()) found.push_back({&avx512, true});
+    if (has_avx512) found.push_back({&avx512});
+    if (has_avx2) found.push_back({&avx2});
 #endif
-    found.push_back(&portable);
+    found.push_back({&portable});
     return found;
   }();
   return all;
@@ -38,7 +55,10 @@ class Passes {
  public:
   // `threads` is called for their number, where more than one would help.
   Passes(py::handle call, const py::tuple& kinds, size_t instruction_set, py::function threads)
-      : reader_(call, kinds), kernels_(*usable().at(instruction_set)), threads_(std::move(threads)) {}
+      : reader_(call, kinds),
+        set_(usable().at(instruction_set)),
+        kernels_(*set_.kernels),
+        threads_(std::move(threads)) {}
 
   void forward(py::handle call, py::handle outputs, py::handle /* stats */) const {
     const Problem p = problem(call);
@@ -56,7 +76,7 @@ class Passes {
 
   void read(py::handle call, py::handle wanted, py::handle output, py::handle /* stats */, py::handle readings) const {
     Problem p = problem(call);
-    p.heads_alike = false;
+    p.heads_inside = p.heads_alike = false;
     const Reading r = forward_reading(wanted, output, readings);
     const int threads = count_threads(p);
     const py::gil_scoped_release released;
@@ -66,7 +86,7 @@ class Passes {
   void read_backward(py::handle call, py::handle wanted, py::handle grad, py::handle row_grads, py::handle /* output */,
                      py::handle /* stats */, py::handle rows, py::handle top_key, py::handle into) const {
     Problem p = problem(call);
-    p.heads_alike = false;
+    p.heads_inside = p.heads_alike = false;
     Reading r = reading_from_python(wanted, rows, top_key);
     r.row_grads = view_from_python(row_grads);
     const View from = view_from_python(grad);
@@ -94,7 +114,10 @@ class Passes {
     p.compose_heads = chosen.compose_heads.data(), p.kinds = chosen.kinds.data();
     p.kind_heads = chosen.kind_heads.data();
     p.outputs = static_cast<int64_t>(chosen.kinds.size());
-    p.heads_alike = heads_alike(p);
+    p.heads_inside = p.heads_alike = heads_alike(p);
+    p.band = 1;
+    p.packs = p.rows * (p.heads / p.key_heads) > 3 && !is_decoding(p);
+    p.in_bf16 = set_.has_bf16 && p.query.dtype == Dtype::bfloat16;
     p.panel_rows = panel_rows(p.rows);
     return p;
   }
@@ -102,13 +125,16 @@ class Passes {
   int count_threads(const Problem& p) const { return useful_threads(p, 2) > 1 ? threads_().cast<int>() : 1; }
 
   const CallReader reader_;
+  const InstructionSet set_;
   const Kernels& kernels_;
   const py::function threads_;
 };
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
-  for (const Kernels* kernels : usable()) names.emplace_back(kernels->name);
+  for (const InstructionSet& set : usable()) {
+    names.push_back(set.kernels->name + std::string(set.has_bf16 ? "_bf16" : ""));
+  }
   return names;
 }
 

@@ -13,17 +13,21 @@ class Panel {
  protected:
   static constexpr int64_t kRowGroup = 8;  // rows that take a step together, so that their latencies overlap
 
-  Panel(const Problem& problem, Arena& arena)
+  // A pass that reads the keys and values in its own way has no `operands`.
+  Panel(const Problem& problem, Arena& arena, bool operands = true)
       : p(problem),
-        packs(p.rows * (p.heads / p.key_heads) > 3),
-        keys(p.key, p.keys, p.width, packs, arena),
-        values(p.value, p.keys, p.value_width, packs, arena),
+        packs(p.packs),
+        in_pairs(kHasPairs && p.in_bf16 && packs),
+        keys(p.key, operands ? p.keys : 0, p.width, packs, arena),
+        values(p.value, operands ? p.keys : 0, p.value_width, packs, arena),
         rows(arena.take<Row>(p.panel_rows)),
         products(arena.matrix(p.panel_rows, p.keys)),
         score_scale(p.softcap > 0 ? p.softcap : p.scale),
+        key_pairs_(p.key, in_pairs ? p.keys : 0, p.width, true, arena),
+        query_pairs_(arena.matrix(in_pairs ? p.panel_rows : 0, (p.width + 1) / 2)),
         forbidder_(p, arena),
         group_rows_(p, arena),
-        deranger_(p.permute_seeds ? p.outputs : 0, p.keys, arena),
+        deranger_(p.permute_seeds ? p.outputs + (keeps_draws() ? smaller(band_rows(), p.rows) : 0) : 0, p.keys, arena),
         query_spare_(arena.matrix(p.panel_rows, p.width)),
         map_spare_(arena.take(p.keys)),
         unmoved_(arena.take(round_up(p.keys, kLanes))) {}
@@ -43,6 +47,7 @@ class Panel {
   void choose_head(int64_t to_head) {
     head = to_head, key_head = head / (p.heads / p.key_heads);
     keys.choose(batch, key_head, origin);
+    key_pairs_.choose(batch, key_head, origin);
     values.choose(batch, key_head, origin);
     ahead.clear();
   }
@@ -51,8 +56,10 @@ class Panel {
   // products this panel takes. `by_row` is laid out as the output is, and `by_key` as the values are.
   void look_ahead(int64_t multiplies, bool scores, const View& by_row, const View& by_key) {
     int64_t b = batch, h = head, t = first;
-    if (p.heads_alike) {
-      if (++h == p.heads) h = 0, t += count;
+    if (p.heads_inside) {
+      const int64_t band_start = t - t % band_rows();
+      if ((t += count) == smaller(band_start + band_rows(), p.rows) && ++h < p.heads) t = band_start;
+      if (h == p.heads) h = 0;
       if (t == p.rows) t = 0, ++b;
     } else {
       if ((t += count) == p.rows) t = 0, ++h;
@@ -105,9 +112,18 @@ class Panel {
   // Fills `products` with what `score_scale` turns into the scores, and returns the queries.
   Matrix multiply_keys() {
     const Matrix queries = read_rows(p.query, at(p.query, 0), count, p.width, query_spare_, packs);
-    keys.products(queries, count, extent, products, ahead);
-    for (int64_t i = 0; p.softcap > 0 && i < count; ++i) softcap(rows[i], p.scale / p.softcap, products[i]);
+    if (kHasPairs && in_pairs) {
+      for (int64_t i = 0; i < count; ++i) copy_pairs(p.query, at(p.query, i), p.width, query_pairs_[i]);
+      key_pairs_.products({query_pairs_.data, query_pairs_.stride}, count, extent, products, ahead);
+    } else {
+      keys.products(queries, count, extent, products, ahead);
+    }
+    cap_products();
     return queries;
+  }
+
+  void cap_products() {
+    for (int64_t i = 0; p.softcap > 0 && i < count; ++i) softcap(rows[i], p.scale / p.softcap, products[i]);
   }
 
   // Takes rows [begin, end) from `products` to r, whose row 0 is row `begin`.
@@ -125,7 +141,9 @@ class Panel {
   }
 
   const int32_t* source(int64_t output, int64_t i) {
-    return deranger_.source(output, p.permute_seeds[output * p.batch + batch], rows[i], forbidder_.version(rows[i]));
+    const bool ends_alike = count > 1 && rows[0].end == rows[count - 1].end;
+    const int64_t slot = keeps_draws() && !ends_alike ? p.outputs + (first + i) % band_rows() : output;
+    return deranger_.source(slot, p.permute_seeds[output * p.batch + batch], rows[i], forbidder_.version(rows[i]));
   }
 
   // The weights of row i that meet the values: the steps `compose` or `counterfactual`, and `dropout`.
@@ -135,7 +153,8 @@ class Panel {
     if (chosen == Kind::random_permute) {
       spell_out(row, blend(chosen, row), r, unmoved_);
       const int32_t* from = source(output, i);
-      for (int64_t j = 0; j < row.end; ++j) weights[j] = unmoved_[from[j]];
+      _Pragma("GCC unroll 4")
+      for (int64_t j = 0, end = row.end; j < end; ++j) weights[j] = unmoved_[from[j]];
       for (int64_t j = row.end; j < row.span; ++j) weights[j] = 0;
     } else if (!(on_weights && replaces)) {
       spell_out(row, blend(chosen, row), r, weights);
@@ -151,8 +170,8 @@ class Panel {
   }
 
   const Problem& p;
-  const bool packs;  // whether enough rows read a key head to pay for packing it
-  Operand keys, values;
+  const bool packs, in_pairs;
+  Operand<> keys, values;
   Row* const rows;
   const Scratch products;
   const float score_scale;
@@ -164,6 +183,11 @@ class Panel {
   bool replaces = false;                       // so that q·k does not matter
 
  private:
+  int64_t band_rows() const { return p.band * p.panel_rows; }
+
+  // Whether each row keeps its derangement for the heads that follow.
+  bool keeps_draws() const { return p.heads_inside && !p.heads_alike; }
+
   template <bool Split>
   void softmax_rows(int64_t begin, int64_t end, Scratch r) {
     score_rows<Split>(begin, end, r);
@@ -175,6 +199,8 @@ class Panel {
     }
   }
 
+  Operand<kHasPairs> key_pairs_;
+  const Scratch query_pairs_;
   Forbidder forbidder_;
   GroupRows group_rows_;
   Deranger deranger_;

@@ -5,6 +5,13 @@
 
 #include "../contract.h"
 
+// Whether the compiler knows AVX-512 BF16.
+#if defined(__clang__)
+#define ATTNKERN_HAS_BF16 (__clang_major__ >= 10)
+#else
+#define ATTNKERN_HAS_BF16 (__GNUC__ >= 10)
+#endif
+
 namespace attnkern {
 
 // A call, with its `Selection` and how its work is cut up.
@@ -14,6 +21,10 @@ struct Problem : Call {
   const int* kinds;       // [outputs]
   const int* kind_heads;  // [outputs, heads]
   bool heads_alike;       // whether all heads have the same weights, as when a map that they share replaces them
+  bool heads_inside;      // whether the same rows of all heads are taken one after another, to share some work
+  int64_t band;           // and if so, how many panels of a head come before the next head
+  bool packs;             // whether enough rows read a key head to pay for packing it
+  bool in_bf16;           // whether bfloat16 keys and values are multiplied as they are, and not widened
   int64_t panel_rows;     // query rows whose scores are held at once
 };
 
@@ -31,11 +42,23 @@ struct Share {
   bool is_first;
 };
 
+// Some steps of decode.h for some groups, numbered through [batch, key heads]. It takes one of `parts` equal parts of
+// each step.
+struct DecodeTask {
+  enum : unsigned { kProducts = 1, kWeights = 2, kMix = 4, kSum = 8, kAll = 15 };
+  unsigned steps;
+  int64_t first_group, end_group, part, parts;
+};
+
 struct Kernels {
   const char* name;
   size_t (*forward_scratch)(const Problem&);
-  // Panels are numbered through [batch, heads, rows / panel_rows]; under heads_alike the last two swap.
+  // Panels are numbered through [batch, heads, rows / panel_rows]; under heads_inside, through [batch, bands,
+  // heads, panels of a band].
   void (*forward)(const Problem&, const View* outputs, int64_t first_panel, int64_t end_panel, void* scratch);
+  size_t (*decode_scratch)(const Problem&);
+  size_t (*group_memory)(const Problem&);
+  void (*decode)(const Problem&, const View& output, const DecodeTask&, void* group_memory, void* scratch);
   size_t (*read_scratch)(const Problem&, const Reading&);
   void (*read)(const Problem&, const Reading&, int64_t first_panel, int64_t end_panel, void* scratch);
   size_t (*backward_scratch)(const Problem&, const Gradients&);

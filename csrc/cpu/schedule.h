@@ -30,14 +30,34 @@ inline bool heads_alike(const Problem& p) {
   return alike;
 }
 
+// Whether the call is a few queries against a cache that is long enough for decode.h to pay.
+inline bool is_decoding(const Problem& p) {
+  const int64_t group = p.heads / p.key_heads;
+  return p.rows <= 4 && p.rows * group <= 32 && p.keys >= (p.rows * group > 1 ? 64 : 512);
+}
+
+// Whether one output takes a derangement that differs from row to row. All heads share it, so it is worth keeping.
+inline bool draws_by_row(const Problem& p) {
+  const bool rows_differ = p.diagonal < p.keys - 1 || p.mask.stride[2] != 0 || p.bias.stride[2] != 0;
+  return rows_differ && p.heads > 1 && std::count(p.kinds, p.kinds + p.outputs, int(Kind::random_permute)) == 1;
+}
+
+class AlignedMemory {
+ public:
+  explicit AlignedMemory(size_t bytes) : memory_(std::malloc(bytes + 64), std::free) {
+    if (!memory_) throw std::bad_alloc();
+  }
+  char* data() const { return reinterpret_cast<char*>((reinterpret_cast<uintptr_t>(memory_.get()) + 63) / 64 * 64); }
+
+ private:
+  std::unique_ptr<void, void (*)(void*)> memory_;
+};
+
 // Threads, each with scratch memory. It is all allocated first, since nothing may throw in a parallel region.
 class Workers {
  public:
   Workers(int64_t size, size_t scratch_bytes) {
-    for (int64_t worker = 0; worker < size; ++worker) {
-      scratch_.emplace_back(std::malloc(scratch_bytes + 64), std::free);
-      if (!scratch_.back()) throw std::bad_alloc();
-    }
+    for (int64_t worker = 0; worker < size; ++worker) scratch_.emplace_back(scratch_bytes);
   }
 
   // Calls work(task, scratch) for each task, in any order.
@@ -45,12 +65,11 @@ class Workers {
   void run(int64_t tasks, Work work) const {
     std::atomic<int64_t> next_task{0}, next_worker{0};
     const auto worker = [&] {
-      const auto address = reinterpret_cast<uintptr_t>(scratch_[next_worker++].get());
-      void* scratch = reinterpret_cast<void*>((address + 63) / 64 * 64);
+      void* scratch = scratch_[next_worker++].data();
       for (int64_t task = next_task++; task < tasks; task = next_task++) work(task, scratch);
     };
     const int size = static_cast<int>(scratch_.size());
-    if (size == 1) return worker();
+    if (size == 1 || tasks == 1) return worker();
 #if defined(_OPENMP)
 #pragma omp parallel num_threads(size)  // torch's own pool
     worker();
@@ -67,7 +86,7 @@ class Workers {
   }
 
  private:
-  std::vector<std::unique_ptr<void, void (*)(void*)>> scratch_;
+  std::vector<AlignedMemory> scratch_;
 };
 
 // A thread is worth waking for a few microseconds of work, and the first costs the most. A lone row costs as much as
@@ -84,16 +103,66 @@ void run_panels(const Problem& p, int64_t threads, size_t scratch_bytes, bool ke
   const int64_t per_head = divide_up(p.rows, p.panel_rows), panels = p.batch * p.heads * per_head;
   threads = std::min(useful_threads(p, threads), keeps_heads_whole ? p.batch * p.heads : panels);
   // Several tasks a thread even out sentences of unequal length. Whole heads avoid packing keys twice, and heads
-  // that are alike stay together to share their weights.
+  // that share their weights or their derangements stay together.
   int64_t step = threads == 1 ? panels : divide_up(panels, 8 * threads);
-  const int64_t whole = p.heads_alike ? p.heads : per_head;
+  const int64_t whole = p.heads_inside ? p.heads * std::min(p.band, per_head) : per_head;
   if (keeps_heads_whole || panels / whole >= 4 * threads) step = divide_up(step, whole) * whole;
-  Workers(threads, scratch_bytes).run(divide_up(panels, step), [&](int64_t task, void* scratch) {
+  const int64_t tasks = divide_up(panels, step);
+  Workers(threads, scratch_bytes).run(tasks, [&](int64_t turn, void* scratch) {
+    const int64_t task = p.band > 1 ? tasks - 1 - turn : turn;  // causal bands grow, so start with the last
     work(task * step, std::min(panels, (task + 1) * step), scratch);
   });
 }
 
-inline void run_forward(const Kernels& kernels, const Problem& p, const View* outputs, int64_t threads) {
+inline void run_decode(const Kernels& kernels, const Problem& p, const View& output, int64_t threads) {
+  const int64_t groups = p.batch * p.key_heads;
+  const size_t scratch_bytes = kernels.decode_scratch(p), group_bytes = kernels.group_memory(p);
+  threads = useful_threads(p, threads);
+  const int64_t parts = std::min(threads, p.keys / 1024);  // fewer keys would not pay for the threads' three meetings
+  if (groups % threads == 0 || groups >= 4 * threads || parts < 2) {
+    const int64_t step = threads == 1 ? groups : divide_up(groups, 8 * threads);
+    const Workers workers(std::min(threads, groups), group_bytes + scratch_bytes);
+    workers.run(divide_up(groups, step), [&](int64_t task, void* memory) {
+      const DecodeTask whole{DecodeTask::kAll, task * step, std::min(groups, (task + 1) * step), 0, 1};
+      kernels.decode(p, output, whole, memory, static_cast<char*>(memory) + group_bytes);
+    });
+    return;
+  }
+  // Too few groups to go round, so each one's keys are split among the threads.
+  const AlignedMemory shared(groups * group_bytes);
+  const Workers workers(std::min(threads, groups * parts), scratch_bytes);
+  for (const unsigned step : {DecodeTask::kProducts, DecodeTask::kWeights, DecodeTask::kMix, DecodeTask::kSum}) {
+    const int64_t cuts = step == DecodeTask::kSum ? 1 : parts;
+    workers.run(groups * cuts, [&](int64_t task, void* scratch) {
+      const int64_t group = task / cuts;
+      const DecodeTask part{step, group, group + 1, task % cuts, cuts};
+      kernels.decode(p, output, part, shared.data() + group * group_bytes, scratch);
+    });
+  }
+}
+
+// A taller band packs each head's keys less often. There must be enough bands for the threads, and a task must not
+// straddle two, since it would draw the derangements of both.
+inline int64_t tallest_band(const Problem& p, int64_t threads) {
+  const int64_t per_head = divide_up(p.rows, p.panel_rows);
+  for (int64_t band = 4; band > 1; --band) {
+    if ((p.batch == 1 || per_head % band == 0) && p.batch * per_head >= 6 * threads * band) return band;
+  }
+  return 1;
+}
+
+// Whether every key and every value matters to some head. The other kinds take less than decode.h would read.
+inline bool reads_whole_cache(const Problem& p) {
+  const unsigned needs = p.needs_of(static_cast<Kind>(p.kinds[0]));
+  const bool all_changed = std::all_of(p.kind_heads, p.kind_heads + p.heads, [](int changed) { return changed; });
+  return !all_changed || ((needs & kScores) && (needs & (kSoftmaxOutput | kValueSum | kDerangement)));
+}
+
+inline void run_forward(const Kernels& kernels, Problem p, const View* outputs, int64_t threads) {
+  if (is_decoding(p) && p.outputs == 1 && p.value.data && reads_whole_cache(p)) {
+    return run_decode(kernels, p, outputs[0], threads);
+  }
+  if (!p.heads_alike && draws_by_row(p)) p.heads_inside = true, p.band = tallest_band(p, threads);
   run_panels(p, threads, kernels.forward_scratch(p), false, [&](auto... run) { kernels.forward(p, outputs, run...); });
 }
 

@@ -16,18 +16,6 @@ from tests.cases import COUNTERFACTUALS, LAYOUTS, MASKS, MODES, Case, check, ran
 DTYPES = (torch.float32, torch.float32, torch.float32, torch.float16, torch.bfloat16)
 
 
-@pytest.fixture(params=_cpu.instruction_sets())
-def _each_instruction_set(request, monkeypatch):
-    monkeypatch.setattr(_cpu, "_chosen", _cpu._choose(request.param))
-
-
-@pytest.fixture
-def set_threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 @pytest.mark.usefixtures("_each_instruction_set")
 @pytest.mark.parametrize("mode", range(len(MODES)), ids=map(str, MODES))
 def test_random_calls(mode):

@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 
 SCRIPT = f"""{LOAD_KERNELS}
 from attnkern.backends import _cpu, plan
-from tests.cases import MODES, Case, check, random_case, random_reading
+from tests.cases import MODES, Case, check, decoding_case, random_case, random_reading
 assert _cpu._kernels.__file__ == sys.argv[1]
 torch.set_num_threads(2)  # a Clang build starts threads of its own, in place of OpenMP's
 for _cpu._chosen, name in enumerate(_cpu.instruction_sets()):
@@ -29,6 +29,8 @@ for _cpu._chosen, name in enumerate(_cpu.instruction_sets()):
         check(random_case(seed + 48 * _cpu._chosen, dtypes=(torch.float32, torch.float32, torch.bfloat16)), "cpu")
         check(random_reading(seed + 48 * _cpu._chosen), "cpu")
     check(Case("multiply-scores", 1, 4, rows=140, keys=131, layout="sliced"), "cpu")
+    for seed in range(8):
+        check(decoding_case(seed + 8 * _cpu._chosen), "cpu")
     print(name)
 """
 

@@ -4,15 +4,10 @@ import pytest
 import torch
 
 from attnkern._core.stats import STATS
-from attnkern.backends import _cpu
 from tests.cases import MODES, Case, check, random_edit, random_reading
 
 DTYPES = (torch.float32, torch.float32, torch.float32, torch.float16, torch.bfloat16)
-
-
-@pytest.fixture(params=_cpu.instruction_sets(), autouse=True)
-def _each_instruction_set(request, monkeypatch):
-    monkeypatch.setattr(_cpu, "_chosen", _cpu._choose(request.param))
+pytestmark = pytest.mark.usefixtures("_each_instruction_set")
 
 
 @pytest.mark.parametrize("draw_case", [random_edit, random_reading])

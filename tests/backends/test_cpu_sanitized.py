@@ -1,6 +1,7 @@
 """The C++ under AddressSanitizer and UBSan. The 16-lane kernels are emulated, so their logic is run on any x86 CPU."""
 
 import os
+import platform
 import runpy
 import subprocess
 import sys
@@ -21,11 +22,23 @@ spec.loader.exec_module(sys.modules[spec.name])
 SCRIPT = f"""{LOAD_KERNELS}
 from attnkern import Counterfactual, counterfactuals
 from attnkern.backends import _cpu, plan
-from tests.cases import COUNTERFACTUALS, Case, check, random_case, random_edit, random_reading
+from tests.cases import COUNTERFACTUALS, Case, check, check_bfloat16_products, decoding_case
+from tests.cases import random_case, random_edit, random_reading
 assert _cpu._kernels.__file__ == sys.argv[1]
 torch.set_num_threads(3)
 for _cpu._chosen, name in enumerate(_cpu.instruction_sets()):
     plan.forget()
+    if name == "avx512_bf16":  # which is avx512 in every other dtype
+        check_bfloat16_products()
+        for seed in range(96):
+            draw = (random_case, random_edit, random_reading)[seed % 3]
+            longest = 150 if seed % 4 == 0 else 40
+            check(draw(seed, longest=longest, widths=(1, 9, 16, 35), dtypes=(torch.bfloat16,)), "cpu")
+        print(name)
+        continue
+    for seed in range(16 * _cpu._chosen, 16 * _cpu._chosen + 16):
+        check(decoding_case(seed, widths=(9, 67), needs=("value",)), "cpu")
+    check(Case("random_permute", 1, 2, rows=140, keys=140, width=4, causal="top_left"), "cpu")
     for seed in range(64):
         check(random_case(seed + 64 * _cpu._chosen, dtypes=(torch.float32, torch.float32, torch.float16)), "cpu")
     for seed in range(32 * _cpu._chosen, 32 * _cpu._chosen + 32):
@@ -69,3 +82,4 @@ def test_sanitizers_find_nothing(tmp_path):
     run = subprocess.run([sys.executable, "-c", SCRIPT, library], cwd=ROOT, env=env, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-4000:]
     assert "portable" in run.stdout
+    assert "avx512_bf16" in run.stdout or platform.machine() != "x86_64"
