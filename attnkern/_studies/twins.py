@@ -18,3 +18,9 @@ def configs(model: nn.Module) -> list[Any]:
     """Each config that one of its modules holds, once."""
     held = (value for module in model.modules() for value in vars(module).values())
     return list({id(value): value for value in held if isinstance(value, PreTrainedConfig)}.values())
+
+
+def is_altered(module: Any) -> bool:
+    """Whether calling the module may do more than its class says."""
+    hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    return "forward" in vars(module) or any(getattr(module, name, None) for name in hooks)

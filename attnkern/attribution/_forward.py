@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-import torch.nn.functional as F
 from torch import Tensor
 
+from attnkern._studies.products import linear
 from attnkern._studies.seq2seq.blocks import AttentionPass, FeedForwardPass, StackPass, attend, encode, feed_forward
 from attnkern._studies.seq2seq.output import logit_rows
 from attnkern._studies.seq2seq.packing import Packing
@@ -64,7 +64,7 @@ class Batch:
         weight, bias = self.network.output_weight, self.network.output_bias
         size = logit_rows(len(weight), weight.device)
         wanted = self._flat([pair.target for pair in self.pairs])[:, None]
-        return zip((F.linear(x, weight, bias) for x in states.split(size)), wanted.split(size), strict=True)
+        return zip((linear(x, weight, bias) for x in states.split(size)), wanted.split(size), strict=True)
 
     def _flat(self, sequences: Sequence[Sequence[int]]) -> Tensor:
         return upload([token for sequence in sequences for token in sequence], self.teacher.device)

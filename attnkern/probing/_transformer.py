@@ -9,7 +9,7 @@ from torch import Tensor
 from attnkern._core.errors import InputError
 from attnkern._core.interventions import Counterfactual
 from attnkern._core.tf32 import allows_tf32
-from attnkern._studies.seq2seq.network import Network
+from attnkern._studies.seq2seq.network import Network, with_faster_products
 from attnkern._studies.seq2seq.output import OutputLayer
 from attnkern._studies.seq2seq.packing import Packing
 from attnkern._studies.seq2seq.rules import Rules
@@ -21,7 +21,7 @@ from attnkern.probing._parallel import ParallelPass
 class TransformerEngine(Engine[DecoderCache]):
     def __init__(self, network: Network, rules: Rules, experiment: Experiment, backend: str = "auto") -> None:
         super().__init__(OutputLayer(network, rules.never), rules, experiment, backend)
-        self._network = network
+        self._network = with_faster_products(network)
 
     def decoder(self, sources: Sequence[Sequence[int]]) -> Decoder:
         return Decoder(self._network, sources, min(self.experiment.layers), self.backend)

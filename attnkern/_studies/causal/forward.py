@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
+from attnkern._studies.products import use_projections
 from attnkern._studies.routing import AttentionCall, decoder_of, routed
 from attnkern._studies.seq2seq.output import TokenChooser
 from attnkern._studies.twins import configs
@@ -49,7 +50,7 @@ class PackedModel(TokenChooser):
 
     def __init__(self, model: Any, vocabulary: int, never: Sequence[int]) -> None:
         super().__init__(vocabulary, never, model.device)
-        self._model, self._configs = model, configs(model)
+        self._model, self._configs = use_projections(model), configs(model)
         self._decoder = decoder_of(model)
         self._output_class: Any = None
 

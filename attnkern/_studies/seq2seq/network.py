@@ -4,12 +4,14 @@ The parts are the Hugging Face model's own modules. Nothing is copied, and nothi
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
 
 from attnkern._core.errors import InputError
+from attnkern._studies.products import faster
+from attnkern._studies.twins import is_altered
 
 Step = Callable[[Tensor], Tensor]
 
@@ -103,10 +105,20 @@ def same(x: Tensor) -> Tensor:
     return x
 
 
-def is_altered(module: Any) -> bool:
-    """Whether calling the module may do more than its class says."""
-    hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    return "forward" in vars(module) or any(getattr(module, name, None) for name in hooks)
+def with_faster_products(network: Network) -> Network:
+    """The same network, with `products.linear` in place of each linear layer that is nothing more."""
+
+    def attention(block: Attention) -> Attention:
+        query, key, value, output = map(faster, (block.query, block.key, block.value, block.output))
+        return replace(block, query=query, key=key, value=value, output=output)
+
+    def layer(parts: Layer) -> Layer:
+        feed = parts.feed_forward
+        feed = replace(feed, inputs=tuple(map(faster, feed.inputs)), output=faster(feed.output))
+        return Layer(attention(parts.self_attn), parts.cross and attention(parts.cross), feed)
+
+    encoder, decoder = (replace(x, layers=list(map(layer, x.layers))) for x in (network.encoder, network.decoder))
+    return replace(network, encoder=encoder, decoder=decoder)
 
 
 def _t5_feed_forward(block: Any) -> FeedForward:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from attnkern._core.errors import InputError
+from attnkern._studies.products import linear_into
 from attnkern._studies.seq2seq.network import Network
 from attnkern._studies.transfer import download, upload
 
@@ -73,7 +74,7 @@ class OutputLayer(TokenChooser):
         """`[P, vocabulary]` from the last layer's `[P, width]`. The next call overwrites it."""
         if len(states) > len(self._buffer):
             self._buffer = self._weight.new_empty(len(states), len(self._weight))
-        logits = torch.mm(self._final(states), self._weight.T, out=self._buffer[: len(states)])
+        logits = linear_into(self._buffer[: len(states)], self._final(states), self._weight)
         return logits if self._bias is None else logits.add_(self._bias)
 
 
