@@ -30,6 +30,8 @@ bench: OUT = bench/results
 bench: .venv/dev
 	$(BIN)/python -m bench --out $(OUT) --name headline --all-heads --work 32 128 1024 --modes multiply zero_out_max seven
 	$(BIN)/python -m bench --out $(OUT) --compile $(ARGS)
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	$(BIN)/python -m bench.peers --out $(OUT)
 	$(BIN)/python -m bench.edits --out $(OUT) --memory
 	$(BIN)/python -m bench.models --out $(OUT) --rounds 3
 	$(BIN)/python -m bench.model_memory --out $(OUT)

@@ -30,9 +30,12 @@ def _seconds(run: Callable[[], object], calls: int, device: torch.device) -> flo
 
 
 def race(
-    runs: Mapping[Name, Callable[[], object]], device: torch.device, budget: float, rounds: int = 5
+    runs: Mapping[Name, Callable[[], object]], device: torch.device, budget: float, rounds: int = 5, settle: float = 0
 ) -> dict[Name, list[float]]:
-    """Seconds a call, Python included. Contenders take turns in shuffled order, for `rounds` or the whole `budget`."""
+    """Seconds a call, Python included. Contenders take turns in shuffled order, for `rounds` or the whole `budget`.
+
+    Each first runs untimed for `settle` seconds.
+    """
     first = {name: _seconds(run, 1, device) for name, run in runs.items()}
     calls = {name: max(1, round(_SHORTEST_SAMPLE / seconds)) for name, seconds in first.items()}
     times: dict[Name, list[float]] = {name: [] for name in runs}
@@ -41,6 +44,9 @@ def race(
         rounds -= 1
         shuffler.shuffle(order)
         for name in order:
+            settled = time.perf_counter() + settle
+            while time.perf_counter() < settled:
+                runs[name]()
             times[name].append(_seconds(runs[name], calls[name], device))
     return times
 
@@ -86,13 +92,18 @@ def return_freed_memory() -> None:
 
 
 def limits(device: torch.device, dtype: torch.dtype) -> dict[str, object]:
-    """torch's rate on a large matrix product, and on a copy that no cache holds."""
+    """The rate of torch's fastest large matrix product, and of a copy that no cache holds."""
     size = 8192 if device.type == "cuda" else 1024
     a, c = torch.randn(2, size, size, device=device, dtype=dtype)
     source, target = torch.ones(2, 2**28, device=device, dtype=torch.uint8)
-    times = race({"matmul": lambda: torch.mm(a, a, out=c), "copy": lambda: target.copy_(source)}, device, 0.5)
+    products = {"default": lambda: torch.mm(a, a, out=c)}
+    if device.type == "cpu" and torch.backends.mkldnn.is_available():  # MKL runs at half speed on some AMD cores
+        packed = torch.ops.mkldnn._reorder_linear_weight(a, size)
+        products["oneDNN"] = lambda: torch.ops.mkldnn._linear_pointwise(a, packed, None, "none", [], "")
+    times = race({**products, "copy": lambda: target.copy_(source)}, device, 0.5)
+    fastest = min(statistics.median(times[name]) for name in products)
     return {
-        "matmul_gflops": f"{2 * size**3 / statistics.median(times['matmul']) / 1e9:.0f}",
+        "matmul_gflops": f"{2 * size**3 / fastest / 1e9:.0f}",
         "copy_gb_per_s": f"{2 * source.nbytes / statistics.median(times['copy']) / 1e9:.0f}",
     }
 

@@ -6,6 +6,8 @@
 All contenders get the same model, the same tokens and the same batches of like length, and translate as well as test.
 `loop` makes a forward pass for each step and kind. `loop_dropping` also drops finished sentences from its batch.
 `loop_stacked` also puts the seven kinds and the original into one pass, at eight times the cache memory.
+On a CPU, `loop_stacked_onednn` is that loop with the matrix product that attnkern uses, and `attnkern_mkl` is attnkern
+without it.
 """
 
 import argparse
@@ -24,8 +26,10 @@ if not __package__:  # run as a file
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 from attnkern._core.selection import select_indices
+from attnkern._studies.products import use_projections
 from attnkern._studies.seq2seq.network import take_apart
 from attnkern._studies.seq2seq.rules import Rules, read_rules
+from attnkern._studies.twins import twin
 from attnkern.backends.select import resolve
 from attnkern.corpus.sentences import SAMPLE
 from attnkern.corpus.text import read_lines
@@ -58,6 +62,14 @@ def random_model(count: int) -> tuple[Any, list[list[int]], Rules]:
 def engine(model: Any, sources: list[list[int]], rules: Rules, layers: tuple[int, ...], size: int) -> list[Decisions]:
     outcomes = dict(TransformerEngine(take_apart(model), rules, Experiment(layers)).run(sources, size))
     return [Decisions(outcomes[index].tokens, outcomes[index].winners) for index in range(len(sources))]
+
+
+def without_onednn(run: Callable[[], list[Decisions]]) -> list[Decisions]:
+    torch.backends.mkldnn.enabled = False
+    try:
+        return run()
+    finally:
+        torch.backends.mkldnn.enabled = True
 
 
 def agreement(ours: list[Decisions], theirs: list[Decisions]) -> tuple[int, int]:
@@ -98,6 +110,12 @@ def main() -> None:
             "loop_dropping": functools.partial(step_by_step, *job, drop_finished=True, stack_kinds=False),
             "loop_stacked": functools.partial(step_by_step, *job, drop_finished=True, stack_kinds=True),
         }
+        if device.type == "cpu":
+            faster_job = (use_projections(twin(model)), *job[1:])
+            contenders["loop_stacked_onednn"] = functools.partial(
+                step_by_step, *faster_job, drop_finished=True, stack_kinds=True
+            )
+            contenders["attnkern_mkl"] = functools.partial(without_onednn, contenders["attnkern"])
         results = {name: run() for name, run in contenders.items()}
         agreed = {name: agreement(results["attnkern"], result) for name, result in results.items()}
         for name, (same, total) in agreed.items():

@@ -33,7 +33,7 @@ def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool
         and x.numel() >= _LEAST_ROWS * x.shape[-1]
         and weight.is_contiguous()
         and not (differentiated or torch.is_autocast_enabled("cpu"))
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and _has_avx512()
     )
 
