@@ -140,7 +140,7 @@ def listing(task: Json, variants: Sequence[Variant]) -> Table:
 def paper(task: Json, variants: Sequence[Variant]) -> Sheet:
     """The settings for which the paper's BLEU is at hand, whether or not they were run here.
 
-    Of two more methods, only its finding is: that they teach nothing.
+    Two more of its methods are shown, without its figures, if they were run.
     """
     here = {variant.setting[:3]: variant for variant in variants if not variant.setting.departures}
     records, rows = [], []
@@ -169,10 +169,8 @@ def paper(task: Json, variants: Sequence[Variant]) -> Sheet:
     origin = (
         "The paper (a later version is Nourbakhsh, Lamsiyah, Danilov and Schommer, arXiv 2603.11342) trains students "
         "of Opus-MT's size on 200,000 pairs, with Opus-MT teachers. On other data, compare the gains' order and not "
-        "the scores."
+        "the scores. Where its cell is empty, attnkern does not have the figure."
     )
-    if any(record["paper_de-en"] is None for record in records):
-        origin += " A row without its figures is of a method that it found to teach nothing."
     title = f"{task['name']}: BLEU and its gain, beside the paper's"
     return Sheet(records, [Table(title, columns, rows, [origin, READING, *LEGEND, *cautions(task)], stacked=True)])
 
