@@ -54,7 +54,10 @@ def test_the_sdist_and_its_wheel_hold_every_file_and_need_no_compiler(tmp_path):
 def test_every_library_that_is_imported_is_declared():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
-    lines = [*project["dependencies"], *(line for extra in ("triton", "inseq", "datasets") for line in extras[extra])]
+    lines = [
+        *project["dependencies"],
+        *(line for extra in ("triton", "inseq", "datasets", "pandas") for line in extras[extra]),
+    ]
     declared = {re.split(r"[^\w-]", line)[0].lower().replace("_", "-") for line in lines}
     modules = set()
     for path in ROOT.glob("attnkern/**/*.py"):

@@ -150,13 +150,13 @@ void matmul(Left a, Right b, Target c, int64_t rows, int64_t columns, int64_t in
   for (int64_t k = 0; k < inner; k += step, add = true) {
     const Left part{a.data + k * a.inner_stride, a.row_stride, a.inner_stride};
     const int64_t depth = smaller(step, inner - k);
-    for (int64_t j = 0; j < columns;) {
+    for (int64_t j = 0, done = 0; j < columns; j += done) {
       const float* from = b.data + k * b.inner_stride + j / kTileColumns * b.strip_stride + j % kTileColumns;
       const Target to = c.from(0, j);
       const int64_t left = columns - j;
       const auto run = [&](auto kernel, int vectors) {
         kernel(part, from, b.inner_stride, to, rows, depth, left, add, ahead);
-        j += vectors * kLanes;
+        done = vectors * kLanes;
       };
       if (rows == 1 && row_major && left >= 8 * kLanes) {
         run(strip<8, false, Pairs, 1>, 8);
