@@ -10,6 +10,7 @@ import torch
 from attnkern._core.errors import InputError
 from attnkern.attribution import METHODS, _inseq, import_inseq, open_maps
 from attnkern.cli import main
+from attnkern.report import report
 from attnkern.student import train
 from tests.attribution.teachers import corpus, need_inseq
 from tests.probing.translators import translator
@@ -139,6 +140,8 @@ def test_saved_files_give_the_native_store(marian_folder, run, save, tmp_path, m
         open_maps(tmp_path / "imported"),
         open_maps(run(sources, targets, method, prefix="the big ").folder),
     )
+    assert imported[0].source_tokens == native[0].source_tokens
+    assert "b.json.gz; 3 pairs" in report(imported.folder).read_text("utf-8")
     for name in ("source", "target", "model", "tokenizer", "methods", "generated"):
         assert imported.summary["settings"][name] == native.summary["settings"][name]
     for one, other in zip(imported, native, strict=True):
