@@ -22,6 +22,12 @@ def with_gradients(run: Run, x: Inputs) -> Run:
     return train
 
 
+def peer_fault(result: Tensor, ref64: Tensor, dtype: torch.dtype) -> str | None:
+    """A peer need only be seen to compute the same thing."""
+    error = largest(result - ref64)
+    return None if error <= torch.finfo(dtype).eps ** 0.5 * largest(ref64) else f"the error is {error:.3g}"
+
+
 class Expected:
     """The reference's results for one mode, on the sample of the inputs."""
 
@@ -36,7 +42,7 @@ class Expected:
         self._value = largest(x.value)
 
     def check(self, contender: str, results: Sequence[Tensor | None]) -> None:
-        """attnkern must meet its accuracy rule. A peer need only be seen to compute the same thing."""
+        """attnkern must meet its accuracy rule, and a peer have no `peer_fault`."""
         for place, (result, ref, ref64) in enumerate(zip(results, self._ref, self._ref64, strict=True)):
             gradient = place >= self._outputs
             if result is None or ref is None or ref64 is None:
@@ -45,8 +51,6 @@ class Expected:
                 terms = 0.0 if gradient else self._value
                 fault = violation(result[-2:].detach(), ref, ref64, gradient=gradient, terms=terms)
             else:
-                error = largest(result[-2:] - ref64)
-                close = error <= torch.finfo(ref.dtype).eps ** 0.5 * largest(ref64)
-                fault = None if close else f"the error is {error:.3g}"
+                fault = peer_fault(result[-2:], ref64, ref.dtype)
             if fault:
                 raise SystemExit(f"{contender} is wrong on {self._mode}, in result {place}: {fault}")

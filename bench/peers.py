@@ -21,6 +21,7 @@ import attnkern
 from attnkern.backends.accuracy import largest, violation
 from attnkern.backends.select import load
 from bench import _measure, _runtimes
+from bench._checks import peer_fault
 
 CPU = torch.device("cpu")
 _SETTLE = 0.01  # seconds that a contender runs untimed, while the last one's idle threads stop spinning
@@ -99,11 +100,8 @@ def contenders(shape: Shape) -> dict[str, Callable[[], Tensor]]:
         exact = reference(mode, torch.float64)
         if name.startswith("attnkern"):
             fault = violation(found, reference(mode, shape.dtype), exact, terms=largest(value))
-        else:  # a peer need only be seen to compute the same thing
-            error = largest(found - exact)
-            fault = (
-                None if error <= torch.finfo(shape.dtype).eps ** 0.5 * largest(exact) else f"the error is {error:.3g}"
-            )
+        else:
+            fault = peer_fault(found, exact, shape.dtype)
         if fault:
             raise SystemExit(f"{name} is wrong on {shape}: {fault}")
     return runs

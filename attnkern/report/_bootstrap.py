@@ -9,6 +9,16 @@ RESAMPLES = 1000
 _BLOCK = 256  # sentences in memory at a time
 
 
+def means(sums: np.ndarray) -> np.ndarray:
+    """From numerators and denominators `[2, ...]`. NaN where nothing was counted."""
+    return sums[0] / np.where(sums[1] > 0, sums[1], np.nan)
+
+
+def rounded(value: float) -> float | None:
+    """As a figure is stored. JSON has no NaN."""
+    return None if np.isnan(value) else round(float(value), 4)
+
+
 class Ratios:
     """Sentences, not tokens, are resampled: tokens of one sentence share their context, and are not independent."""
 

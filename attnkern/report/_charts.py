@@ -28,10 +28,15 @@ class Chart(NamedTuple):
     note: str
 
 
+def with_bars(records: Sequence[Json], name: str) -> tuple[list[str], list[Json]]:
+    """The classes that get bars, on a page and in a figure alike, and those of their records that have `name`."""
+    labels = [label for label in ("function", "content") if any(x["class"] == label for x in records)] or ["all"]
+    return labels, [record for record in records if record["class"] in labels and record[name] is not None]
+
+
 def bars(title: str, records: Sequence[Json], name: str, unit: str, span: tuple[float, float] | None = None) -> Chart:
     """`record[name]` for function and content words by kind, with its interval and any figure of the paper's."""
-    labels = [label for label in ("function", "content") if any(x["class"] == label for x in records)] or ["all"]
-    records = [record for record in records if record["class"] in labels and record[name] is not None]
+    labels, records = with_bars(records, name)
     values = [0, *(record[key] or 0 for record in records for key in (name, "low", "high"))]
     ticks = _ticks(*(span or (min(values), max(values))))
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from attnkern._studies.runs import Json
+from attnkern.report._charts import with_bars
 from attnkern.report._exports import Drawing
 from attnkern.report._figures import BLUE, CELLS, ORANGE, SMALL, name_rows, one_column
 from attnkern.report._kinds import KEEPS_TOP, UNITS, class_name, marked
@@ -33,8 +34,7 @@ def drawings(sheets: Mapping[str, Sheet]) -> dict[str, Drawing]:
 
 def _bars(records: Sequence[Json], name: str, unit: str, meaning: str) -> "Figure | None":
     """A bar for each kind and class, with its 95% interval."""
-    labels = [label for label in ("function", "content") if any(x["class"] == label for x in records)] or ["all"]
-    records = [record for record in records if record["class"] in labels and record[name] is not None]
+    labels, records = with_bars(records, name)
     if not (kinds := list(dict.fromkeys(record["kind"] for record in records))):
         return None
     picture = one_column(0.95 + 0.2 * len(kinds))

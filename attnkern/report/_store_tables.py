@@ -8,7 +8,7 @@ import numpy as np
 
 from attnkern._studies.methods import FORWARD_ONLY, METHODS
 from attnkern._studies.runs import Json
-from attnkern.report._bootstrap import RESAMPLES
+from attnkern.report._bootstrap import RESAMPLES, means, rounded
 from attnkern.report._figures import SMALL, name_rows, one_column
 from attnkern.report._tables import Cell, Column, Sheet, Table, estimate, figure
 
@@ -28,11 +28,7 @@ _METHOD = (
 
 def records(methods: Sequence[str], sums: np.ndarray, bounds: np.ndarray) -> list[Json]:
     """From `sums` `[2, scores, measure, method, method]`, and the intervals of their ratios."""
-
-    def number(value: float) -> float | None:
-        return None if np.isnan(value) else round(float(value), 4)
-
-    means = sums[0] / np.where(sums[1] > 0, sums[1], np.nan)
+    ratios = means(sums)
     signed = not np.array_equal(sums[:, 0], sums[:, 1])  # otherwise the absolute values would say the same again
     found = []
     for index, scores in enumerate(SCORES[: 1 + signed]):
@@ -40,10 +36,10 @@ def records(methods: Sequence[str], sums: np.ndarray, bounds: np.ndarray) -> lis
             record: Json = {"scores": scores, "first": methods[first], "second": methods[second]}
             for measure, name in enumerate(("tau", "overlap")):
                 place = index, measure, first, second
-                low, high = map(number, bounds[place])
-                record |= {name: number(means[place]), f"{name}_low": low, f"{name}_high": high}
+                low, high = map(rounded, bounds[place])
+                record |= {name: rounded(ratios[place]), f"{name}_low": low, f"{name}_high": high}
                 record[f"{name}_rows"] = int(sums[1][place])
-            found.append(record | {"chance_overlap": number(means[index, 2, first, second])})
+            found.append(record | {"chance_overlap": rounded(ratios[index, 2, first, second])})
     return found
 
 

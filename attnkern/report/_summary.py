@@ -10,7 +10,7 @@ from typing import IO, Any
 import numpy as np
 
 from attnkern._studies.runs import Json
-from attnkern.report._bootstrap import RESAMPLES, Ratios
+from attnkern.report._bootstrap import RESAMPLES, Ratios, means, rounded
 from attnkern.report._kinds import CLASSES, MEAN_RATE, is_classified, preserved_by_row, row_names
 from attnkern.report._repeats import repeats_itself
 
@@ -65,26 +65,18 @@ def _sums(values: np.ndarray, members: np.ndarray) -> np.ndarray:
     return np.stack([np.where(known, values, 0) @ members, known @ members])
 
 
-def _number(value: float) -> float | None:
-    return None if np.isnan(value) else round(float(value), 4)
-
-
 def _count(value: float) -> float:
     return int(value) if value.is_integer() else round(float(value), 4)
 
 
 def _interval(bounds: np.ndarray) -> list[float | None] | None:
-    return None if np.isnan(bounds).any() else [_number(bound) for bound in bounds]
+    return None if np.isnan(bounds).any() else [rounded(bound) for bound in bounds]
 
 
 def _named(rows: Sequence[str], values: np.ndarray, convert: Callable[..., object]) -> Json:
     """`values[row, class]` as nested dictionaries."""
     entries = zip(rows, values, strict=True)
     return {row: dict(zip(CLASSES, map(convert, by_class), strict=True)) for row, by_class in entries}
-
-
-def _means(sums: np.ndarray) -> np.ndarray:
-    return sums[0] / np.where(sums[1] > 0, sums[1], np.nan)
 
 
 class _Totals:
@@ -179,13 +171,13 @@ class _Totals:
         if sums[-1][1].any():
             found["logprob_change"] = {
                 "counted": _named(self._kinds, sums[-1][1], _count),
-                "mean": _named(self._kinds, _means(sums[-1]), _number),
+                "mean": _named(self._kinds, means(sums[-1]), rounded),
                 "intervals": _named(self._kinds, bounds[-1], _interval),
             }
         if (tokens := int(self._on_sentence[1])) > 0:
             found["outside_sentence"] = {
                 "counted": tokens,
-                "weight": _number(max(0, 1 - self._on_sentence[0] / tokens)),
+                "weight": rounded(max(0, 1 - self._on_sentence[0] / tokens)),
             }
         if self._sweep:
             split = len(self._sweep_rows)
@@ -194,7 +186,7 @@ class _Totals:
                     "layer": layer,
                     "head": head,
                     "preserved": _named(self._sweep_rows, cell[0, :split], _count),
-                    "logprob_change": _named(self._kinds, _means(cell[:, split:]), _number),
+                    "logprob_change": _named(self._kinds, means(cell[:, split:]), rounded),
                 }
                 for (layer, head), cell in self._sweep.items()
             ]

@@ -12,7 +12,7 @@ from attnkern._core.errors import InputError, check_choices
 from attnkern._studies.runs import Json
 from attnkern.report import heat_maps
 from attnkern.report._figures import LITERAL, SMALL
-from attnkern.report._kinds import AGGREGATED, row_names
+from attnkern.report._kinds import AGGREGATED, preserved_by_row, row_names
 
 # The columns of `rows`, with their types in pandas.
 COLUMNS = {
@@ -35,11 +35,11 @@ def attention(record: Json, kinds: Sequence[str], kind: str | None) -> np.ndarra
 def rows(record: Json, kinds: Sequence[str]) -> Iterator[tuple[object, ...]]:
     """One for each token and kind, the aggregate among them."""
     missing, names = [None] * len(record["tokens"]), row_names(kinds)
+    flags = preserved_by_row(record, names).astype(bool)
     for step, token in enumerate(record["tokens"]):
         counted = not record["forced"][step] and record.get("predicted", missing)[step] is None
         start = record["line"], step, token, record["words"][step], record["classes"][step], counted
-        for kind in names:
-            preserved = any(record["preserved"][one][step] for one in (AGGREGATED if kind == "aggregate" else [kind]))
+        for kind, preserved in zip(names, flags[:, step].tolist(), strict=True):
             winner, change = (record.get(x, {}).get(kind, missing)[step] for x in ("replaced_by", "logprob_change"))
             yield *start, kind, preserved, winner, record.get("logprob", missing)[step], change
 
