@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -195,6 +196,7 @@ def test_the_arrow_keys_step_through_tokens_after_any_click(visit, tmp_path):
     places = ["#line-1", "#token-1", "#kinds label:nth-child(2)", "#source", "#original .weights", "#next"]
     for place, token in zip(places, "bcdefg", strict=True):
         page.locator(place).click(force=True)
+        expect(page).to_have_url(re.compile("#line=1&"))  # a click on the list opens the sentence a moment later
         page.keyboard.press("ArrowRight")
         expect(picked(page)).to_have_text(token)
     expect(page.locator("#kinds :checked")).to_have_value("uniform")
