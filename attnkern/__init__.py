@@ -46,8 +46,8 @@ _HOMES = {
     "knockout": "_core.group_edits",
     "patch": "_models",
     "record": "_models",
-    "token_flags": "_models",
-    "token_labels": "_models",
+    "token_flags": "_tokens",
+    "token_labels": "_tokens",
 }
 _SUBMODULES = ("attribution", "backends", "corpus", "functional", "hf", "nn", "probing", "report", "student")
 
@@ -57,7 +57,8 @@ if TYPE_CHECKING:
     from attnkern._core.group_edits import emphasize, knockout
     from attnkern._core.interventions import Compose, Counterfactual, GroupMap
     from attnkern._core.stats import AttentionStats
-    from attnkern._models import AttentionLog, inject, intervene, patch, record, token_flags, token_labels
+    from attnkern._models import AttentionLog, inject, intervene, patch, record
+    from attnkern._tokens import token_flags, token_labels
     from attnkern.functional import attention, attention_stats, attention_weights, counterfactuals
 else:
 

@@ -5,6 +5,5 @@ from attnkern._models._intervene import intervene
 from attnkern._models._log import AttentionLog
 from attnkern._models._patch import patch
 from attnkern._models._record import record
-from attnkern._models._substrings import token_flags, token_labels
 
-__all__ = ["AttentionLog", "inject", "intervene", "patch", "record", "token_flags", "token_labels"]
+__all__ = ["AttentionLog", "inject", "intervene", "patch", "record"]
