@@ -11,9 +11,9 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, EncoderDecoderCache
 
 from attnkern._core.hashing import derangement
-from attnkern._studies.seq2seq.output import argmax
-from attnkern._studies.seq2seq.packing import batches
-from attnkern._studies.seq2seq.rules import Rules
+from attnkern._decoding.output import argmax
+from attnkern._decoding.packing import batches
+from attnkern._decoding.rules import Rules
 from attnkern.probing._engine import PAPER_KINDS, sentence_seed
 
 

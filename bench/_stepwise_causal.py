@@ -15,8 +15,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 
 from attnkern._core.hashing import derangement
-from attnkern._studies.seq2seq.output import argmax
-from attnkern._studies.tokens import Encoded
+from attnkern._decoding.output import argmax
+from attnkern._decoding.tokens import Encoded
 from attnkern.probing._engine import PAPER_KINDS, sentence_seed
 from bench._stepwise import Decisions, changed_weights
 

@@ -23,9 +23,9 @@ import transformers
 if not __package__:  # run as a file
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from attnkern._studies.methods import METHODS, ONE_PASS
-from attnkern._studies.teacher import Teacher
-from attnkern._studies.tokens import Pair
+from attnkern._decoding.teacher import Teacher
+from attnkern._decoding.tokens import Pair
+from attnkern._runs.methods import METHODS, ONE_PASS
 from attnkern.attribution._gradients import draws
 from attnkern.attribution._guards import reduce
 from attnkern.attribution._native import NativeEngine

@@ -9,7 +9,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from attnkern._studies.runs import Json
+from attnkern._runs.runs import Json
 from attnkern.probing import probe, train_lstm
 from attnkern.probing._faithful import WEIGHTS
 from attnkern.probing._lstm.model import OBJECTIVES

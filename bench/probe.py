@@ -26,10 +26,10 @@ if not __package__:  # run as a file
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 from attnkern._core.selection import select_indices
-from attnkern._studies.products import use_projections
-from attnkern._studies.seq2seq.network import take_apart
-from attnkern._studies.seq2seq.rules import Rules, read_rules
-from attnkern._studies.twins import twin
+from attnkern._decoding.products import use_projections
+from attnkern._decoding.rules import Rules, read_rules
+from attnkern._decoding.seq2seq.network import take_apart
+from attnkern._decoding.twins import twin
 from attnkern.backends.select import resolve
 from attnkern.corpus.sentences import SAMPLE
 from attnkern.corpus.text import read_lines

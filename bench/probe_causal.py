@@ -20,11 +20,11 @@ import torch
 import transformers
 
 import attnkern.student
-from attnkern._studies.causal.forward import PackedModel
-from attnkern._studies.causal.prompts import Template
-from attnkern._studies.seq2seq.rules import Rules
-from attnkern._studies.tokens import Encoded
-from attnkern._studies.twins import twin
+from attnkern._decoding.causal.forward import PackedModel
+from attnkern._decoding.causal.prompts import Template
+from attnkern._decoding.rules import Rules
+from attnkern._decoding.tokens import Encoded
+from attnkern._decoding.twins import twin
 from attnkern.backends.select import resolve
 from attnkern.probing._causal import CausalEngine
 from attnkern.probing._engine import Experiment

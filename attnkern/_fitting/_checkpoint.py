@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from attnkern._core.errors import InputError, check_format
-from attnkern._studies.runs import Json, replacing
-from attnkern._studies.tensor_files import matches_checksum, with_checksum
+from attnkern._runs.runs import Json, replacing
+from attnkern._runs.tensor_files import matches_checksum, with_checksum
 
 CHECKPOINT = "checkpoint.safetensors"
 FORMAT = 1

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from attnkern._core.errors import InputError, check_choices
-from attnkern._studies.loading import pick_device
-from attnkern._studies.ranks import rank_and_world
+from attnkern._decoding.loading import pick_device
+from attnkern._runs.ranks import rank_and_world
 
 PRECISIONS = ("auto", "float32", "bfloat16")
 

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from attnkern._core.errors import InputError
+from attnkern._decoding.transfer import upload
 from attnkern._fitting._batches import Dataset, Recipe, by_length, epoch_batches
 from attnkern._fitting._checkpoint import CHECKPOINT, State
 from attnkern._fitting._distributed import ProcessGroup
 from attnkern._fitting._dropout import Draws, Dropout, draws
 from attnkern._fitting._loss import summed_loss
 from attnkern._fitting._trackers import Log
-from attnkern._studies.runs import Json
-from attnkern._studies.transfer import upload
+from attnkern._runs.runs import Json
 
 
 def fit(

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attnkern._studies.seq2seq.output import logit_rows
-from attnkern._studies.seq2seq.packing import Packing
+from attnkern._decoding.output import logit_rows
+from attnkern._decoding.packing import Packing
 
 
 class Prediction(NamedTuple):

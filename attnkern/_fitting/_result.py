@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from attnkern._studies.runs import Json
+from attnkern._runs.runs import Json
 
 _REFERENCE = {
     "yes": "The test maps were made from the references. The scores rank methods, and are not a translator's.",

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from attnkern._core.errors import InputError, check_choices
-from attnkern._studies.runs import Json
+from attnkern._runs.runs import Json
 
 TRACKERS = ("tensorboard", "wandb")  # each is also the name of its package
 

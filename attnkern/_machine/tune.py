@@ -16,7 +16,7 @@ import torch
 from attnkern._core.errors import InputError, first_line
 from attnkern._core.kinds import KINDS
 from attnkern._machine.trials import DTYPES, Trial, in_parallel
-from attnkern._studies.runs import write_text
+from attnkern._runs.runs import write_text
 from attnkern.backends import plan, select
 from attnkern.backends import tuned as _tuned
 from attnkern.backends.tuned import Size

@@ -11,11 +11,11 @@ import torch
 
 from attnkern._core.call import BACKENDS
 from attnkern._core.errors import InputError, check_choices, check_counts
-from attnkern._studies.loading import check_one_device, resolve_model
-from attnkern._studies.methods import METHODS, REDUCTIONS
-from attnkern._studies.ranks import rank_device
-from attnkern._studies.runs import Json
-from attnkern._studies.teacher import Teacher
+from attnkern._decoding.loading import check_one_device, resolve_model
+from attnkern._decoding.teacher import Teacher
+from attnkern._runs.methods import METHODS, REDUCTIONS
+from attnkern._runs.ranks import rank_device
+from attnkern._runs.runs import Json
 from attnkern.attribution._inseq import Inseq
 from attnkern.attribution._job import AttributionJob
 from attnkern.attribution._methods import AttributionEngine

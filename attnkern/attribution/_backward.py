@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attnkern._studies.seq2seq.blocks import AttentionPass, FeedForwardPass
-from attnkern._studies.seq2seq.network import Stack, Step
+from attnkern._decoding.seq2seq.blocks import AttentionPass, FeedForwardPass
+from attnkern._decoding.seq2seq.network import Stack, Step
 from attnkern.attribution._forward import Batch
 from attnkern.attribution._parts import MOST_ACTIVE, by_unit, norm_of, weight_of
 from attnkern.attribution._rows import Rows

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor
 
-from attnkern._studies.products import linear
-from attnkern._studies.seq2seq.blocks import AttentionPass, FeedForwardPass, StackPass, attend, encode, feed_forward
-from attnkern._studies.seq2seq.output import logit_rows
-from attnkern._studies.seq2seq.packing import Packing
-from attnkern._studies.teacher import Teacher
-from attnkern._studies.tokens import Pair
-from attnkern._studies.transfer import upload
+from attnkern._decoding.output import logit_rows
+from attnkern._decoding.packing import Packing
+from attnkern._decoding.products import linear
+from attnkern._decoding.seq2seq.blocks import AttentionPass, FeedForwardPass, StackPass, attend, encode, feed_forward
+from attnkern._decoding.teacher import Teacher
+from attnkern._decoding.tokens import Pair
+from attnkern._decoding.transfer import upload
 
 
 class Batch:

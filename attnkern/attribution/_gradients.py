@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from attnkern._studies.tokens import Pair
-from attnkern._studies.transfer import upload
+from attnkern._decoding.tokens import Pair
+from attnkern._decoding.transfer import upload
 from attnkern.attribution._forward import Batch
 from attnkern.attribution._jacobian import Differentiator, Jacobians
 from attnkern.attribution._methods import MethodScores

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from attnkern._core.errors import InputError
-from attnkern._studies.tokens import Pair
-from attnkern._studies.transfer import Readback
+from attnkern._decoding.tokens import Pair
+from attnkern._decoding.transfer import Readback
 from attnkern.attribution._methods import MethodScores
 
 _NOISE = 1e-5  # of the terms that a mean was taken over. Unrelated signs leave about 1 / sqrt(width) of them.

@@ -24,11 +24,11 @@ import torch
 from torch import Tensor
 
 from attnkern._core.errors import InputError
-from attnkern._studies import twins
-from attnkern._studies.runs import Json, versions
-from attnkern._studies.teacher import Teacher
-from attnkern._studies.tokens import Pair
-from attnkern._studies.transfer import Readback
+from attnkern._decoding import twins
+from attnkern._decoding.teacher import Teacher
+from attnkern._decoding.tokens import Pair
+from attnkern._decoding.transfer import Readback
+from attnkern._runs.runs import Json, versions
 from attnkern.attribution._gradients import pair_hash
 from attnkern.attribution._methods import MethodScores
 

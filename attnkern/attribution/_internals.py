@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attnkern._studies.seq2seq.blocks import AttentionPass, FeedForwardPass
-from attnkern._studies.seq2seq.network import Network, same
+from attnkern._decoding.seq2seq.blocks import AttentionPass, FeedForwardPass
+from attnkern._decoding.seq2seq.network import Network, same
 from attnkern.attribution._forward import Batch
 from attnkern.attribution._methods import MethodScores
 from attnkern.attribution._zeroing import Zeroing

@@ -12,13 +12,13 @@ from pathlib import Path
 from tqdm import tqdm
 
 from attnkern._core.errors import InputError
-from attnkern._studies import shards
-from attnkern._studies.ranks import Worker, joining
-from attnkern._studies.runs import MANIFEST, SKIPPED, SUMMARY, Json, open_run, write_bytes
-from attnkern._studies.teacher import Teacher
-from attnkern._studies.tokens import Pair
-from attnkern._studies.transfer import Readback
-from attnkern._studies.vocabulary import VOCABULARY, save_vocabulary
+from attnkern._decoding.teacher import Teacher
+from attnkern._decoding.tokens import Pair
+from attnkern._decoding.transfer import Readback
+from attnkern._runs import shards
+from attnkern._runs.ranks import Worker, joining
+from attnkern._runs.runs import MANIFEST, SKIPPED, SUMMARY, Json, open_run, write_bytes
+from attnkern._runs.vocabulary import VOCABULARY, save_vocabulary
 from attnkern.attribution._guards import reduce_all
 from attnkern.attribution._methods import AttributionEngine, MethodScores
 from attnkern.attribution._packing import pack

@@ -5,9 +5,9 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from attnkern._studies.runs import Json
-from attnkern._studies.tokens import Pair
-from attnkern._studies.transfer import Readback
+from attnkern._decoding.tokens import Pair
+from attnkern._decoding.transfer import Readback
+from attnkern._runs.runs import Json
 
 
 class MethodScores(NamedTuple):

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from attnkern._core.errors import InputError
-from attnkern._studies.methods import FORWARD_ONLY, ONE_PASS
-from attnkern._studies.runs import Json, versions
-from attnkern._studies.seq2seq.packing import batch_rows, batches
-from attnkern._studies.teacher import Teacher
-from attnkern._studies.tokens import Pair
-from attnkern._studies.transfer import Readback
+from attnkern._decoding.packing import batch_rows, batches
+from attnkern._decoding.teacher import Teacher
+from attnkern._decoding.tokens import Pair
+from attnkern._decoding.transfer import Readback
+from attnkern._runs.methods import FORWARD_ONLY, ONE_PASS
+from attnkern._runs.runs import Json, versions
 from attnkern.attribution import _gradients, _internals
 from attnkern.attribution._forward import Batch
 from attnkern.attribution._jacobian import Differentiator

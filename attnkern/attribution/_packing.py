@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 import safetensors.torch
 import torch
 
-from attnkern._studies.runs import Json
-from attnkern._studies.shards import FLAGS, identity
-from attnkern._studies.tensor_files import with_checksum
-from attnkern._studies.tokens import Pair
+from attnkern._decoding.tokens import Pair
+from attnkern._runs.runs import Json
+from attnkern._runs.shards import FLAGS, identity
+from attnkern._runs.tensor_files import with_checksum
 from attnkern.attribution._guards import Reduced
 
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from attnkern._studies.seq2seq.network import Network, Step, same
-from attnkern._studies.twins import is_altered
+from attnkern._decoding.seq2seq.network import Network, Step, same
+from attnkern._decoding.twins import is_altered
 
 MOST_ACTIVE = 0.25  # of a feed-forward block's units. Above it, gathering their weights costs more than it saves.
 

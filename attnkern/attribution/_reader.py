@@ -14,10 +14,10 @@ import numpy as np
 from torch import Tensor
 
 from attnkern._core.errors import InputError, check_format
-from attnkern._studies.runs import FORMAT_VERSION, MANIFEST, SUMMARY, Json
-from attnkern._studies.shards import read_pairs
-from attnkern._studies.stores import ATTRIBUTE_AGAIN
-from attnkern._studies.vocabulary import StoredVocabulary
+from attnkern._runs.runs import FORMAT_VERSION, MANIFEST, SUMMARY, Json
+from attnkern._runs.shards import read_pairs
+from attnkern._runs.stores import ATTRIBUTE_AGAIN
+from attnkern._runs.vocabulary import StoredVocabulary
 from attnkern.report import frames, heat_maps
 
 # Of `Maps.to_pandas`, with their types.

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from attnkern._core.errors import InputError
-from attnkern._studies import shards
-from attnkern._studies.checksums import digest
-from attnkern._studies.runs import FORMAT_VERSION, SKIPPED, SUMMARY, Json, write_json, write_text
-from attnkern._studies.shards import FLAGS
-from attnkern._studies.stores import flagged_rows
+from attnkern._runs import shards
+from attnkern._runs.checksums import digest
+from attnkern._runs.runs import FORMAT_VERSION, SKIPPED, SUMMARY, Json, write_json, write_text
+from attnkern._runs.shards import FLAGS
+from attnkern._runs.stores import flagged_rows
 from attnkern.attribution._reader import open_maps
 from attnkern.report import frames
 

@@ -17,10 +17,10 @@ import safetensors.torch
 from torch import Tensor
 
 from attnkern._core.errors import InputError
-from attnkern._studies.runs import Json, versions
-from attnkern._studies.teacher import Teacher
-from attnkern._studies.tokens import Pair
-from attnkern._studies.transfer import Readback
+from attnkern._decoding.teacher import Teacher
+from attnkern._decoding.tokens import Pair
+from attnkern._decoding.transfer import Readback
+from attnkern._runs.runs import Json, versions
 from attnkern.attribution._inseq import as_rows
 from attnkern.attribution._methods import MethodScores
 

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from attnkern._studies.seq2seq.blocks import AttentionPass, FeedForwardPass
-from attnkern._studies.seq2seq.network import Layer, Step
+from attnkern._decoding.seq2seq.blocks import AttentionPass, FeedForwardPass
+from attnkern._decoding.seq2seq.network import Layer, Step
 from attnkern.attribution._forward import Batch
 from attnkern.attribution._parts import MOST_ACTIVE, bias_of, by_unit, norm_of, weight_of
 

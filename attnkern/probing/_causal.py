@@ -20,13 +20,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from attnkern._core.interventions import Counterfactual
-from attnkern._studies.causal.decoder import CausalCache, CausalDecoder
-from attnkern._studies.causal.forward import PackedModel, PositionRule, rule_of
-from attnkern._studies.routing import AttentionCall
-from attnkern._studies.seq2seq.packing import Packing, by_head, length_mask
-from attnkern._studies.seq2seq.rules import Rules
-from attnkern._studies.seq2seq.translate import Trace
-from attnkern._studies.transfer import upload
+from attnkern._decoding.causal.decoder import CausalCache, CausalDecoder
+from attnkern._decoding.causal.forward import PackedModel, PositionRule, rule_of
+from attnkern._decoding.packing import Packing, by_head, length_mask
+from attnkern._decoding.routing import AttentionCall
+from attnkern._decoding.rules import Rules
+from attnkern._decoding.transfer import upload
+from attnkern._decoding.translate import Trace
 from attnkern.functional import attention, attention_weights
 from attnkern.probing._engine import Engine, Experiment, Ids, WeightAverager
 

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from attnkern._core.errors import InputError, first_line, is_out_of_memory
+from attnkern._decoding.behaviour import causal_config_settings
+from attnkern._decoding.causal.forward import PackedModel
+from attnkern._decoding.causal.prompts import PLACEHOLDER, Template
+from attnkern._decoding.causal.rules import read_causal_rules
+from attnkern._decoding.loading import fingerprint, source_limit
+from attnkern._decoding.routing import AttentionCall, decoder_depth, decoder_of, mixes_tokens_elsewhere
+from attnkern._decoding.rules import Rules, unused_penalties
+from attnkern._decoding.tokens import Encoded
+from attnkern._decoding.transfer import upload
+from attnkern._decoding.twins import configs, twin
 from attnkern._models import patch
-from attnkern._studies.causal.forward import PackedModel
-from attnkern._studies.causal.prompts import PLACEHOLDER, Template
-from attnkern._studies.causal.rules import read_causal_rules
-from attnkern._studies.loading import fingerprint, source_limit
-from attnkern._studies.routing import AttentionCall, decoder_depth, decoder_of, mixes_tokens_elsewhere
-from attnkern._studies.seq2seq.behaviour import causal_config_settings
-from attnkern._studies.seq2seq.rules import Rules, unused_penalties
-from attnkern._studies.tokens import Encoded
-from attnkern._studies.transfer import upload
-from attnkern._studies.twins import configs, twin
 from attnkern.corpus.sentences import Line
 from attnkern.probing._causal import CausalEngine
 from attnkern.probing._engine import Engine, Experiment

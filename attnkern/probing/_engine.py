@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from attnkern._core.interventions import Counterfactual
-from attnkern._studies.seq2seq.output import TokenChooser
-from attnkern._studies.seq2seq.packing import Packing, batches, length_mask
-from attnkern._studies.seq2seq.rules import Rules
-from attnkern._studies.seq2seq.translate import States, Stepper, Trace, translate
-from attnkern._studies.transfer import upload
+from attnkern._decoding.output import TokenChooser
+from attnkern._decoding.packing import Packing, batches, length_mask
+from attnkern._decoding.rules import Rules
+from attnkern._decoding.transfer import upload
+from attnkern._decoding.translate import States, Stepper, Trace, translate
 from attnkern.functional import attention_weights
 
 # The default. A run stores its kinds, so a kind that is added to the kernels must not be added here.

@@ -17,9 +17,9 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from attnkern._core.interventions import Counterfactual
 from attnkern._core.selection import Selection, select_indices
+from attnkern._decoding.routing import AttentionCall, decoder_depth, decoder_of, mixes_tokens_elsewhere, routed
+from attnkern._decoding.twins import configs, twin
 from attnkern._models import patch
-from attnkern._studies.routing import AttentionCall, decoder_depth, decoder_of, mixes_tokens_elsewhere, routed
-from attnkern._studies.twins import configs, twin
 from attnkern.functional import attention
 from attnkern.probing._transformer import logit_error
 

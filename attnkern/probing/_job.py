@@ -15,9 +15,9 @@ from pathlib import Path
 from tqdm import tqdm
 
 from attnkern._core.errors import InputError
-from attnkern._studies.checksums import digest
-from attnkern._studies.ranks import Worker, joining
-from attnkern._studies.runs import FORMAT_VERSION, SKIPPED, Json, Run, open_run, write_text
+from attnkern._runs.checksums import digest
+from attnkern._runs.ranks import Worker, joining
+from attnkern._runs.runs import FORMAT_VERSION, SKIPPED, Json, Run, open_run, write_text
 from attnkern.corpus.pairs import Pairs
 from attnkern.probing._prober import Prober
 from attnkern.probing._result import OUTPUTS, TOKENS, ProbeResult, finish

@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from attnkern._core.interventions import Counterfactual
-from attnkern._studies.seq2seq.network import Attention, Stack
-from attnkern._studies.seq2seq.packing import Packing, by_head, length_mask
-from attnkern._studies.seq2seq.translate import DecoderCache
+from attnkern._decoding.packing import Packing, by_head, length_mask
+from attnkern._decoding.seq2seq.network import Attention, Stack
+from attnkern._decoding.translate import DecoderCache
 from attnkern.functional import attention, counterfactuals
 from attnkern.probing._engine import WeightAverager
 

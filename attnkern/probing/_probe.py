@@ -12,11 +12,11 @@ import torch
 from attnkern._core.errors import InputError, check_counts
 from attnkern._core.interventions import check_name
 from attnkern._core.selection import Selection
-from attnkern._studies.checksums import digest
-from attnkern._studies.loading import DTYPES, evaluating, pick_device, resolve_model
-from attnkern._studies.ranks import rank_device
-from attnkern._studies.runs import Json
-from attnkern._studies.seq2seq.languages import language_of
+from attnkern._decoding.loading import DTYPES, evaluating, pick_device, resolve_model
+from attnkern._decoding.seq2seq.languages import language_of
+from attnkern._runs.checksums import digest
+from attnkern._runs.ranks import rank_device
+from attnkern._runs.runs import Json
 from attnkern.corpus.pairs import Pairs, open_pairs
 from attnkern.corpus.sentences import SAMPLE, Source, open_corpus
 from attnkern.probing._job import ProbeJob

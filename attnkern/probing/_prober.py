@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from attnkern._core.errors import InputError
-from attnkern._studies.checksums import digest
-from attnkern._studies.loading import check_one_device
-from attnkern._studies.runs import Json, versions
-from attnkern._studies.seq2seq.behaviour import SAMPLE_LINES, sample_output
-from attnkern._studies.seq2seq.sides import target_tokenizer
-from attnkern._studies.tokens import Encoded
+from attnkern._decoding.behaviour import SAMPLE_LINES, sample_output
+from attnkern._decoding.loading import check_one_device
+from attnkern._decoding.seq2seq.sides import target_tokenizer
+from attnkern._decoding.tokens import Encoded
+from attnkern._runs.checksums import digest
+from attnkern._runs.runs import Json, versions
 from attnkern.backends.select import resolve
 from attnkern.corpus.pairs import TextPair
 from attnkern.corpus.sentences import Line

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from attnkern._studies.runs import Json
+from attnkern._runs.runs import Json
 from attnkern.probing._engine import Effect, Experiment, Outcome
 from attnkern.probing._words import Labeller
 

@@ -9,11 +9,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from attnkern._core.errors import InputError
 from attnkern._core.interventions import Counterfactual
-from attnkern._studies.seq2seq.output import TokenChooser
-from attnkern._studies.seq2seq.packing import Packing, length_mask
-from attnkern._studies.seq2seq.rules import DEFAULT_MAX_NEW_TOKENS, Rules
-from attnkern._studies.seq2seq.translate import Trace
-from attnkern._studies.transfer import upload
+from attnkern._decoding.output import TokenChooser
+from attnkern._decoding.packing import Packing, length_mask
+from attnkern._decoding.rules import DEFAULT_MAX_NEW_TOKENS, Rules
+from attnkern._decoding.transfer import upload
+from attnkern._decoding.translate import Trace
 from attnkern.functional import attention, counterfactuals
 from attnkern.probing._engine import Engine, Experiment, Ids, WeightAverager
 from attnkern.probing._translator import Translator

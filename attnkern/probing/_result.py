@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from attnkern._core.errors import InputError
-from attnkern._studies.runs import (
+from attnkern._runs.runs import (
     REPORT,
     SUMMARY,
     Json,

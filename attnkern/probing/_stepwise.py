@@ -14,13 +14,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from attnkern._core.interventions import Counterfactual
-from attnkern._studies.routing import Attend, AttentionCall, routed
-from attnkern._studies.seq2seq.output import TokenChooser
-from attnkern._studies.seq2seq.packing import Packing
-from attnkern._studies.seq2seq.rules import Rules
-from attnkern._studies.seq2seq.translate import Trace
-from attnkern._studies.transfer import upload
-from attnkern._studies.twins import configs
+from attnkern._decoding.output import TokenChooser
+from attnkern._decoding.packing import Packing
+from attnkern._decoding.routing import Attend, AttentionCall, routed
+from attnkern._decoding.rules import Rules
+from attnkern._decoding.transfer import upload
+from attnkern._decoding.translate import Trace
+from attnkern._decoding.twins import configs
 from attnkern.functional import attention, attention_weights
 from attnkern.probing._engine import Engine, Experiment, Ids, Outcome, WeightAverager
 

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 
 from attnkern._core.errors import InputError
-from attnkern._studies.checksums import digest
-from attnkern._studies.loading import fingerprint, source_limit
-from attnkern._studies.runs import Json
-from attnkern._studies.seq2seq.behaviour import config_settings
-from attnkern._studies.seq2seq.languages import choose_prefix, set_languages
-from attnkern._studies.seq2seq.network import take_apart
-from attnkern._studies.seq2seq.rules import Rules, read_rules, unused_penalties
-from attnkern._studies.seq2seq.sides import Side
-from attnkern._studies.tokens import Encoded, common_start
+from attnkern._decoding.behaviour import config_settings
+from attnkern._decoding.loading import fingerprint, source_limit
+from attnkern._decoding.rules import Rules, read_rules, unused_penalties
+from attnkern._decoding.seq2seq.languages import choose_prefix, set_languages
+from attnkern._decoding.seq2seq.network import take_apart
+from attnkern._decoding.seq2seq.sides import Side
+from attnkern._decoding.tokens import Encoded, common_start
+from attnkern._runs.checksums import digest
+from attnkern._runs.runs import Json
 from attnkern.corpus.sentences import Line
 from attnkern.probing._engine import Engine, Experiment
 from attnkern.probing._options import Options

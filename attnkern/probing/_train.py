@@ -11,6 +11,7 @@ import torch
 
 from attnkern._core.errors import InputError, check_choices, check_counts
 from attnkern._core.tf32 import cudnn_as_matmul
+from attnkern._decoding.loading import weights_digest
 from attnkern._fitting import (
     CHECKPOINT,
     Recipe,
@@ -22,10 +23,9 @@ from attnkern._fitting import (
     join,
     tracking,
 )
-from attnkern._studies.checksums import digest
-from attnkern._studies.loading import weights_digest
-from attnkern._studies.metrics import score
-from attnkern._studies.runs import (
+from attnkern._runs.checksums import digest
+from attnkern._runs.metrics import score
+from attnkern._runs.runs import (
     FORMAT_VERSION,
     SUMMARY,
     Json,

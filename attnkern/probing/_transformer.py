@@ -9,11 +9,11 @@ from torch import Tensor
 from attnkern._core.errors import InputError
 from attnkern._core.interventions import Counterfactual
 from attnkern._core.tf32 import allows_tf32
-from attnkern._studies.seq2seq.network import Network, with_faster_products
-from attnkern._studies.seq2seq.output import OutputLayer
-from attnkern._studies.seq2seq.packing import Packing
-from attnkern._studies.seq2seq.rules import Rules
-from attnkern._studies.seq2seq.translate import Decoder, DecoderCache, Trace
+from attnkern._decoding.output import OutputLayer
+from attnkern._decoding.packing import Packing
+from attnkern._decoding.rules import Rules
+from attnkern._decoding.seq2seq.network import Network, with_faster_products
+from attnkern._decoding.translate import Decoder, DecoderCache, Trace
 from attnkern.probing._engine import Engine, Experiment, WeightAverager
 from attnkern.probing._parallel import ParallelPass
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import regex
 
 from attnkern._core.errors import InputError
-from attnkern._studies.seq2seq.languages import language_of
+from attnkern._decoding.seq2seq.languages import language_of
 from attnkern.corpus.text import read_lines
 
 _LISTS = Path(__file__).with_name("function_words")

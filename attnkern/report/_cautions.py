@@ -3,7 +3,7 @@
 The summaries of attnkern 0.1.0 lack these fields.
 """
 
-from attnkern._studies.runs import Json
+from attnkern._runs.runs import Json
 from attnkern.report._variants import finished
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from attnkern._studies.runs import Json
+from attnkern._runs.runs import Json
 from attnkern.report._kinds import KEEPS_TOP, OTHER_WAY, class_name, marked
 from attnkern.report._tables import figure
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from attnkern._studies.runs import Json
+from attnkern._runs.runs import Json
 from attnkern.report import _figures
 from attnkern.report._tables import Cell, Column, Sheet, Table, figure
 from attnkern.report._variants import LEVEL

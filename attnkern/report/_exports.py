@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from attnkern._studies.runs import write_bytes
+from attnkern._runs.runs import write_bytes
 from attnkern.report import _figures
 from attnkern.report._latex import to_latex
 from attnkern.report._tables import Sheet, to_csv

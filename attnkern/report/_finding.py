@@ -1,6 +1,6 @@
 """The probe's answer to its own question, in words."""
 
-from attnkern._studies.runs import Json
+from attnkern._runs.runs import Json
 from attnkern.report._kinds import AGGREGATED, KEEPS_TOP, classes
 from attnkern.report._probe_tables import percentage
 from attnkern.report._tables import figure

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from attnkern._studies.runs import Json
+from attnkern._runs.runs import Json
 
 CLASSES = ("function", "content", "all")
 UNITS = {"tokens": "tokens", "words": "whole words"}

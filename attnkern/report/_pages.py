@@ -10,7 +10,7 @@ from pathlib import Path
 
 import jinja2
 
-from attnkern._studies.runs import Json
+from attnkern._runs.runs import Json
 
 TEMPLATES = Path(__file__).with_name("templates")
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from attnkern._studies.runs import Json
+from attnkern._runs.runs import Json
 from attnkern.report._charts import with_bars
 from attnkern.report._exports import Drawing
 from attnkern.report._figures import BLUE, CELLS, ORANGE, SMALL, name_rows, one_column

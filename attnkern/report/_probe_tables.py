@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from urllib.parse import urlencode
 
-from attnkern._studies.runs import Json
+from attnkern._runs.runs import Json
 from attnkern.report._bootstrap import RESAMPLES
 from attnkern.report._kinds import (
     CLASSES,

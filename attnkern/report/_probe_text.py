@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from attnkern._studies.runs import Json
+from attnkern._runs.runs import Json
 from attnkern.report._finding import finding
 from attnkern.report._kinds import classes, is_classified
 from attnkern.report._probe_tables import percentage, sweep, without_repeats

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from attnkern._studies.methods import BASELINE, CONTROLS
-from attnkern._studies.runs import Json
+from attnkern._runs.methods import BASELINE, CONTROLS
+from attnkern._runs.runs import Json
 from attnkern.report._figures import BLUE, GREY, SMALL, name_rows, one_column
 from attnkern.report._student_tables import LEGEND, MARKS, disclosure, score_cell
 from attnkern.report._tables import Cell, Column, Sheet, Table, figure

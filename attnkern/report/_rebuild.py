@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from attnkern._core.errors import InputError
-from attnkern._studies.runs import (
+from attnkern._runs.runs import (
     MANIFEST,
     SUMMARY,
     Json,

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from attnkern._studies.methods import FORWARD_ONLY, METHODS
-from attnkern._studies.runs import Json
+from attnkern._runs.methods import FORWARD_ONLY, METHODS
+from attnkern._runs.runs import Json
 from attnkern.report._bootstrap import RESAMPLES, means, rounded
 from attnkern.report._figures import SMALL, name_rows, one_column
 from attnkern.report._tables import Cell, Column, Sheet, Table, estimate, figure

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from attnkern._studies.methods import BASELINE
-from attnkern._studies.runs import Json
+from attnkern._runs.methods import BASELINE
+from attnkern._runs.runs import Json
 from attnkern.report._cautions import cautions
 from attnkern.report._tables import Cell, Column, Sheet, Table, figure
 from attnkern.report._variants import LEVEL, METRICS, Setting, Variant, finished

@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from attnkern._studies.runs import Json
+from attnkern._runs.runs import Json
 from attnkern.report._bootstrap import RESAMPLES, Ratios, means, rounded
 from attnkern.report._kinds import CLASSES, MEAN_RATE, is_classified, preserved_by_row, row_names
 from attnkern.report._repeats import repeats_itself

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from attnkern._studies.runs import Json
+from attnkern._runs.runs import Json
 
 
 class Column(NamedTuple):

@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from attnkern._studies.methods import BASELINE, CONTROLS
-from attnkern._studies.runs import Json
+from attnkern._runs.methods import BASELINE, CONTROLS
+from attnkern._runs.runs import Json
 
 METRICS = {"bleu": "BLEU", "chrf": "chrF"}
 LEVEL = 0.05

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from attnkern._core.errors import InputError
-from attnkern._studies.runs import FORMAT_VERSION, REPORT, SKIPPED, SUMMARY, Json, check_records, read_log, write_text
+from attnkern._runs.runs import FORMAT_VERSION, REPORT, SKIPPED, SUMMARY, Json, check_records, read_log, write_text
 from attnkern.report import _probe_figures, _probe_tables
 from attnkern.report._charts import Chart, bars
 from attnkern.report._exports import Exports, about, file_names

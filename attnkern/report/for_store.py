@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 
 from attnkern._core.errors import InputError
-from attnkern._studies.map_rows import entropy
-from attnkern._studies.runs import REPORT, Json, write_text
-from attnkern._studies.shards import StoredPair, read_pairs
-from attnkern._studies.stores import flagged_rows
-from attnkern._studies.vocabulary import StoredVocabulary
+from attnkern._runs.map_rows import entropy
+from attnkern._runs.runs import REPORT, Json, write_text
+from attnkern._runs.shards import StoredPair, read_pairs
+from attnkern._runs.stores import flagged_rows
+from attnkern._runs.vocabulary import StoredVocabulary
 from attnkern.report import _entropy, _store_tables
 from attnkern.report._agreement import agreement
 from attnkern.report._bootstrap import Ratios

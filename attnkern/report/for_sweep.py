@@ -4,8 +4,8 @@ import functools
 import re
 from pathlib import Path
 
-from attnkern._studies.methods import BASELINE
-from attnkern._studies.runs import REPORT, Json, write_bytes, write_text
+from attnkern._runs.methods import BASELINE
+from attnkern._runs.runs import REPORT, Json, write_bytes, write_text
 from attnkern.report import _entropy, _ranking, _student_tables
 from attnkern.report._cautions import cautions
 from attnkern.report._exports import Drawing, Exports, about, data_address

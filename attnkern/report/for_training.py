@@ -4,8 +4,8 @@ import functools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from attnkern._studies.methods import BASELINE
-from attnkern._studies.runs import REPORT, Json, write_text
+from attnkern._runs.methods import BASELINE
+from attnkern._runs.runs import REPORT, Json, write_text
 from attnkern.report._exports import Exports, about, file_names
 from attnkern.report._figures import BLUE, GREY, ORANGE, one_column
 from attnkern.report._pages import render

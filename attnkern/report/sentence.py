@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from attnkern._core.errors import InputError, check_choices
-from attnkern._studies.runs import Json
+from attnkern._runs.runs import Json
 from attnkern.report import heat_maps
 from attnkern.report._figures import LITERAL, SMALL
 from attnkern.report._kinds import AGGREGATED, preserved_by_row, row_names

@@ -9,13 +9,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from attnkern._decoding.seq2seq.sides import target_tokenizer
+from attnkern._decoding.teacher import Teacher
 from attnkern._fitting import CHECKPOINT, ProcessGroup, Recipe, TrainResult, fit, tracking
-from attnkern._studies.map_rows import normalise
-from attnkern._studies.methods import BASELINE
-from attnkern._studies.runs import FORMAT_VERSION, SUMMARY, Json, Run, open_run, versions, write_json
-from attnkern._studies.seq2seq.sides import target_tokenizer
-from attnkern._studies.teacher import Teacher
-from attnkern._studies.tensor_files import check_tensors
+from attnkern._runs.map_rows import normalise
+from attnkern._runs.methods import BASELINE
+from attnkern._runs.runs import FORMAT_VERSION, SUMMARY, Json, Run, open_run, versions, write_json
+from attnkern._runs.tensor_files import check_tensors
 from attnkern.backends.select import resolve
 from attnkern.report import for_training
 from attnkern.student._maps import Guided, teacher_behaviour

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from attnkern._core.errors import InputError
 from attnkern._fitting import held_out
-from attnkern._studies.checksums import digest
-from attnkern._studies.methods import BASELINE, DRAWN, GENERATED, uses_reference
-from attnkern._studies.runs import Json, extra_differences, read_manifest
-from attnkern._studies.stores import skipped_lines
+from attnkern._runs.checksums import digest
+from attnkern._runs.methods import BASELINE, DRAWN, GENERATED, uses_reference
+from attnkern._runs.runs import Json, extra_differences, read_manifest
+from attnkern._runs.stores import skipped_lines
 from attnkern.attribution import Maps, open_maps
 from attnkern.student._splits import Example, Split
 

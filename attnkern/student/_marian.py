@@ -12,7 +12,7 @@ from transformers import GenerationConfig, MarianConfig, MarianMTModel
 
 from attnkern._fitting import Dropout, Prediction
 from attnkern._models import inject, patch
-from attnkern._studies.runs import Json
+from attnkern._runs.runs import Json
 from attnkern.student._options import MarianShape
 from attnkern.student._vocabulary import StudentVocabulary
 

@@ -9,8 +9,8 @@ from attnkern._core.call import OPS
 from attnkern._core.errors import InputError, check_choices
 from attnkern._core.selection import Selection, select_indices
 from attnkern._fitting import Recipe
-from attnkern._studies.methods import BASELINE
-from attnkern._studies.runs import Json
+from attnkern._runs.methods import BASELINE
+from attnkern._runs.runs import Json
 
 NORMALISATIONS = ("minmax", "sum", "none")
 

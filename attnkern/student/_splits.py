@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from attnkern._core.errors import InputError
-from attnkern._studies.checksums import digest
-from attnkern._studies.runs import Json
-from attnkern._studies.teacher import Teacher
+from attnkern._decoding.teacher import Teacher
+from attnkern._runs.checksums import digest
+from attnkern._runs.runs import Json
 from attnkern.corpus.pairs import Filters, Pairs
 
 

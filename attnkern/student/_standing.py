@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from attnkern._core.errors import InputError
-from attnkern._studies.methods import BASELINE, DRAWN, uses_reference
-from attnkern._studies.runs import (
+from attnkern._runs.methods import BASELINE, DRAWN, uses_reference
+from attnkern._runs.runs import (
     FORMAT_VERSION,
     REPORT,
     SUMMARY,

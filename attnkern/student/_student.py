@@ -13,13 +13,13 @@ from torch import Tensor
 from tqdm import tqdm
 
 from attnkern._core.errors import InputError, check_counts, check_format
-from attnkern._studies.loading import load_tokenizer, loading, pick_device, without_bars
-from attnkern._studies.map_rows import normalise
-from attnkern._studies.runs import Json, replacing, write_text
-from attnkern._studies.seq2seq.packing import batches
-from attnkern._studies.seq2seq.sides import Side, target_tokenizer
-from attnkern._studies.tensor_files import check_tensors, with_checksum
-from attnkern._studies.transfer import upload
+from attnkern._decoding.loading import load_tokenizer, loading, pick_device, without_bars
+from attnkern._decoding.packing import batches
+from attnkern._decoding.seq2seq.sides import Side, target_tokenizer
+from attnkern._decoding.transfer import upload
+from attnkern._runs.map_rows import normalise
+from attnkern._runs.runs import Json, replacing, write_text
+from attnkern._runs.tensor_files import check_tensors, with_checksum
 from attnkern.corpus.text import clean
 from attnkern.hf import load
 from attnkern.student._marian import encoder_inputs

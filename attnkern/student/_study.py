@@ -11,8 +11,8 @@ from typing import Any
 
 from attnkern._core.errors import InputError, check_choices, check_counts
 from attnkern._fitting import Recipe, check_seed
-from attnkern._studies.methods import BASELINE, CONTROLS, METHODS, REDUCTIONS
-from attnkern._studies.runs import Json
+from attnkern._runs.methods import BASELINE, CONTROLS, METHODS, REDUCTIONS
+from attnkern._runs.runs import Json
 from attnkern.corpus.address import anchor
 from attnkern.corpus.pairs import Filters
 from attnkern.student._options import Guidance, MarianShape, choose_size

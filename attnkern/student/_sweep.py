@@ -15,8 +15,8 @@ from tqdm import tqdm
 
 from attnkern._core.errors import InputError, is_disk_full, is_out_of_memory
 from attnkern._fitting import ProcessGroup, choose_trackers, join
-from attnkern._studies.ranks import Worker, claiming, joining, rank_device
-from attnkern._studies.runs import REPORT, SUMMARY, Json, read_summary, write_text
+from attnkern._runs.ranks import Worker, claiming, joining, rank_device
+from attnkern._runs.runs import REPORT, SUMMARY, Json, read_summary, write_text
 from attnkern.report import for_sweep as report
 from attnkern.student._standing import FAILURE, SweepResult, finished, is_intact, record, record_failure
 from attnkern.student._study import GridCell, Study, Task, read_study

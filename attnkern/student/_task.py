@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from attnkern._core.errors import InputError
-from attnkern._studies.loading import resolve_model
-from attnkern._studies.map_rows import entropy
-from attnkern._studies.methods import BASELINE, CONTROLS, DRAWN, FORWARD_ONLY, GENERATED, ONE_PASS
-from attnkern._studies.ranks import claiming
-from attnkern._studies.runs import MANIFEST, SUMMARY, Json, open_run, read_summary, taking_turns
-from attnkern._studies.teacher import Teacher
+from attnkern._decoding.loading import resolve_model
+from attnkern._decoding.teacher import Teacher
+from attnkern._runs.map_rows import entropy
+from attnkern._runs.methods import BASELINE, CONTROLS, DRAWN, FORWARD_ONLY, GENERATED, ONE_PASS
+from attnkern._runs.ranks import claiming
+from attnkern._runs.runs import MANIFEST, SUMMARY, Json, open_run, read_summary, taking_turns
 from attnkern.attribution import Maps, attribute, open_maps
 from attnkern.corpus.pairs import Filters, open_pairs
 from attnkern.student._job import StudentJob

@@ -8,9 +8,9 @@ from pathlib import Path
 from torch import Tensor
 
 from attnkern._core.errors import InputError
-from attnkern._studies.checksums import digest, file_checksum
-from attnkern._studies.metrics import paired_bootstrap, score
-from attnkern._studies.runs import Json, read_summary, write_json, write_text
+from attnkern._runs.checksums import digest, file_checksum
+from attnkern._runs.metrics import paired_bootstrap, score
+from attnkern._runs.runs import Json, read_summary, write_json, write_text
 from attnkern.student._maps import Guided
 from attnkern.student._student import Student
 

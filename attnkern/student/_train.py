@@ -9,11 +9,11 @@ import torch
 
 from attnkern._core.errors import InputError, check_counts
 from attnkern._core.selection import Selection
+from attnkern._decoding.loading import resolve_model
+from attnkern._decoding.teacher import Teacher
 from attnkern._fitting import KEYWORDS, TrainResult, check_seed, check_split, choose_trackers, join
-from attnkern._studies.loading import resolve_model
-from attnkern._studies.methods import BASELINE, DRAWN
-from attnkern._studies.runs import Json
-from attnkern._studies.teacher import Teacher
+from attnkern._runs.methods import BASELINE, DRAWN
+from attnkern._runs.runs import Json
 from attnkern.corpus.pairs import PAPER, Filters, open_pairs
 from attnkern.corpus.sentences import Source
 from attnkern.student._job import StudentJob

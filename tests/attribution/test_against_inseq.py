@@ -3,7 +3,7 @@
 import pytest
 import transformers as tf
 
-from attnkern._studies.teacher import Teacher
+from attnkern._decoding.teacher import Teacher
 from attnkern.attribution import METHODS, open_maps
 from attnkern.attribution._gradients import draws
 from attnkern.attribution._guards import reduce

@@ -9,9 +9,9 @@ import transformers as tf
 
 import attnkern
 from attnkern._core.errors import InputError
-from attnkern._studies.seq2seq.sides import Side
-from attnkern._studies.teacher import Teacher
-from attnkern._studies.tokens import Pair
+from attnkern._decoding.seq2seq.sides import Side
+from attnkern._decoding.teacher import Teacher
+from attnkern._decoding.tokens import Pair
 from attnkern.attribution import METHODS, open_maps
 from attnkern.attribution._guards import reduce
 from attnkern.attribution._methods import MethodScores

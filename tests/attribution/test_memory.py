@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from attnkern._studies.teacher import Teacher
-from attnkern._studies.tokens import Pair
+from attnkern._decoding.teacher import Teacher
+from attnkern._decoding.tokens import Pair
 from attnkern.attribution import _gradients, _native
 from attnkern.attribution._native import NativeEngine
 

@@ -13,7 +13,7 @@ import transformers
 from matplotlib.figure import Figure
 from scipy import stats
 
-from attnkern._studies import vocabulary
+from attnkern._runs import vocabulary
 from attnkern.attribution import AttributionMap, attribute, open_maps
 from attnkern.cli import main
 from attnkern.report import for_store, report

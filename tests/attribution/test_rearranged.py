@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from attnkern._studies.teacher import Teacher
-from attnkern._studies.tokens import Pair
+from attnkern._decoding.teacher import Teacher
+from attnkern._decoding.tokens import Pair
 from attnkern.attribution import _backward, _native, _parts, _zeroing
 from attnkern.attribution._native import NativeEngine
 from tests.models import SEQ2SEQ

@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 
 from attnkern._core.errors import InputError
-from attnkern._studies.shards import shard_path
+from attnkern._runs.shards import shard_path
 from attnkern.attribution import open_maps
 from attnkern.cli import main
 from tests.attribution.teachers import corpus

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from attnkern._studies.tokens import Encoded
+from attnkern._decoding.tokens import Encoded
 from bench import faithful, probe_causal
 from bench._stepwise import Decisions
 from tests.probing.language_models import language_model

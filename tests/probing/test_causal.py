@@ -8,8 +8,8 @@ import torch
 
 import attnkern
 from attnkern._core.errors import InputError
-from attnkern._studies.causal import decoder
-from attnkern._studies.causal.forward import PackedModel
+from attnkern._decoding.causal import decoder
+from attnkern._decoding.causal.forward import PackedModel
 from attnkern.cli import main
 from attnkern.probing import _causal, probe
 from attnkern.probing._engine import Experiment

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from attnkern._core.errors import InputError
-from attnkern._studies.seq2seq import output, translate
-from attnkern._studies.seq2seq.network import take_apart
-from attnkern._studies.seq2seq.packing import batches
-from attnkern._studies.seq2seq.rules import read_rules, unused_penalties
+from attnkern._decoding import output, translate
+from attnkern._decoding.packing import batches
+from attnkern._decoding.rules import read_rules, unused_penalties
+from attnkern._decoding.seq2seq.network import take_apart
 from attnkern.probing._engine import PAPER_KINDS, Experiment
 from attnkern.probing._transformer import TransformerEngine, check_against_model
 from tests.models import EOS, SEQ2SEQ, START, build

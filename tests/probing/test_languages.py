@@ -2,7 +2,7 @@ import pytest
 import transformers as tf
 
 from attnkern._core.errors import InputError
-from attnkern._studies.seq2seq.languages import choose_prefix
+from attnkern._decoding.seq2seq.languages import choose_prefix
 from attnkern.probing import probe
 from attnkern.probing._engine import Experiment
 from tests.probing.stepwise import step_by_step

@@ -10,7 +10,7 @@ import transformers as tf
 from safetensors.torch import load_file, save_file
 
 from attnkern._core.errors import InputError
-from attnkern._studies.loading import load_model
+from attnkern._decoding.loading import load_model
 from attnkern.probing import probe
 from attnkern.probing._engine import PAPER_KINDS
 from attnkern.probing._prober import Prober

@@ -11,8 +11,8 @@ import torch
 
 import attnkern
 from attnkern._core.errors import InputError
+from attnkern._decoding.transfer import download, upload
 from attnkern._fitting._loop import _Trainer
-from attnkern._studies.transfer import download, upload
 from attnkern.attribution import METHODS, attribute, open_maps
 from attnkern.probing import _train, probe, train_lstm
 from attnkern.probing._lstm import model as _lstm

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from attnkern._core.errors import InputError
 from attnkern._fitting._loop import _Trainer
-from attnkern._studies.metrics import score
+from attnkern._runs.metrics import score
 from attnkern.student import _job, open_student, sweep
 from tests.damage import as_released, refused, zero_block
 from tests.student.test_sweep import statuses, study  # noqa: F401

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from attnkern._studies.map_rows import entropy, normalise
+from attnkern._runs.map_rows import entropy, normalise
 from attnkern.student._maps import _diagonal, _random
 from attnkern.student._splits import Example
 

@@ -8,8 +8,8 @@ from unittest.mock import Mock
 import pytest
 from sacrebleu.metrics import CHRF
 
-from attnkern._studies import metrics
-from attnkern._studies.ranks import claiming
+from attnkern._runs import metrics
+from attnkern._runs.ranks import claiming
 from attnkern.attribution import METHODS
 from attnkern.cli import main
 from attnkern.corpus.pairs import open_pairs

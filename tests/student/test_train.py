@@ -220,7 +220,7 @@ def test_maps_that_do_not_belong_are_refused_before_training(run, toy, tmp_path)
 
 
 def test_a_map_with_other_tokens_is_refused_by_its_line(run, monkeypatch, tmp_path):
-    monkeypatch.setattr("attnkern._studies.seq2seq.sides.Side.wrap", lambda self, words: words)
+    monkeypatch.setattr("attnkern._decoding.seq2seq.sides.Side.wrap", lambda self, words: words)
     with pytest.raises(ValueError, match=r"map for line 1 in .* has other tokens"):
         run()
     assert not (tmp_path / "student").exists()

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from attnkern._studies.runs import MANIFEST, read_manifest
+from attnkern._runs.runs import MANIFEST, read_manifest
 from attnkern.corpus.language_codes import first_subtag, language_of
 
 

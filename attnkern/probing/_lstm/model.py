@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from attnkern._core.interventions import Counterfactual
+from attnkern._decoding.output import argmax
+from attnkern._decoding.packing import Packing
+from attnkern._decoding.transfer import upload
 from attnkern._fitting import Dropout, Prediction
-from attnkern._studies.seq2seq.output import argmax
-from attnkern._studies.seq2seq.packing import Packing
-from attnkern._studies.transfer import upload
 from attnkern.functional import counterfactuals
 from attnkern.nn import LuongAttention
 from attnkern.probing._faithful import WEIGHTS, faithfulness

@@ -10,8 +10,8 @@ import safetensors.torch
 import torch
 
 from attnkern._core.errors import InputError, check_format
-from attnkern._studies.runs import MANIFEST, Run, read_manifest, write_bytes, write_json
-from attnkern._studies.tensor_files import check_tensors, with_checksum
+from attnkern._runs.runs import MANIFEST, Run, read_manifest, write_bytes, write_json
+from attnkern._runs.tensor_files import check_tensors, with_checksum
 from attnkern.probing._lstm.model import LSTMTranslator, Shape
 from attnkern.probing._lstm.moses import SPECIAL, Vocabulary
 

@@ -1,0 +1,1 @@
+"""Loading translation and language models, running their parts, and greedy decoding."""
