@@ -4,11 +4,13 @@ The summaries of attnkern 0.1.0 lack these fields.
 """
 
 from attnkern._runs.runs import Json
-from attnkern.report._variants import finished
+from attnkern.report._variants import finished, variants
 
 
 def cautions(task: Json) -> list[str]:
     cells, found = finished(task), []
+    if len({frozenset(variant.cells) for variant in variants(task)}) > 1:
+        found.append("Not every score is over the same seeds, so the means are not comparable. The ranking is.")
     for method, counts in task.get("flagged", {}).items():
         if flags := ", ".join(f"{rows:,} {flag}" for flag, rows in counts["flags"].items()):
             found.append(f"Of the {counts['rows']:,} rows of the {method} maps, some are flagged: {flags}.")

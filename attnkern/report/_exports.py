@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from attnkern._runs.checksums import digest
 from attnkern._runs.runs import write_bytes
 from attnkern.report import _figures
 from attnkern.report._latex import to_latex
@@ -36,9 +37,10 @@ def data_address(name: str, content: bytes) -> str:
     return f"data:{_TYPES[Path(name).suffix]};base64,{base64.b64encode(content).decode()}"
 
 
-def about(subject: str, sheet: Sheet) -> Sheet:
-    """The sheet, with the model named in each of its tables."""
-    tables, without_paper = ([dataclasses.replace(x, subject=subject) for x in tables] for tables in sheet[1:])
+def about(subject: str, settings: object, sheet: Sheet) -> Sheet:
+    """The sheet, with the model and the run named in each of its tables. `settings` is what decides the run."""
+    run = digest(settings)[:6]
+    tables, without_paper = ([dataclasses.replace(x, subject=subject, run=run) for x in part] for part in sheet[1:])
     return Sheet(sheet.records, tables, without_paper)
 
 

@@ -39,10 +39,10 @@ _ESCAPES = str.maketrans(
 
 
 def to_latex(name: str, tables: Sequence[Table]) -> str:
-    """A file of floats. Each label has the model and `name`, so that one paper can hold the tables of several runs."""
+    """A file of floats. Each label has the run and `name`, so that one paper can hold the tables of several runs."""
     floats, labels = [], set[str]()
     for table in tables:
-        stem = "-".join(filter(None, map(slug, [table.subject.rpartition("/")[2], name, *table.choice.values()])))
+        stem = "-".join(filter(None, map(slug, [name, *table.choice.values(), table.run])))
         for part in _fitted(table):
             numbered = (f"{stem}-{number}" for number in itertools.count(2))
             label = next(label for label in itertools.chain([stem], numbered) if label not in labels)
@@ -128,7 +128,7 @@ def _float(table: Table, label: str) -> str:
         for index, column in enumerate(table.columns)
     ]
     gap = r" \addlinespace[2pt]" if table.stacked else ""
-    caption = f"{table.title}, for {table.subject}." if table.subject else f"{table.title}."
+    caption = f"{table.title}, for {table.subject} (run {table.run})." if table.subject else f"{table.title}."
     lines = [
         r"\begin{table}",
         r"\centering\footnotesize\setlength{\tabcolsep}{3pt}",

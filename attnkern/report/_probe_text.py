@@ -66,7 +66,8 @@ def subject(summary: Json) -> str:
     settings = summary["settings"]
     task = "" if "template" in settings else f", {settings['source_lang']} to {settings['target_lang']}"
     keys = ", on the sentence alone" if settings.get("keys") == "sentence" else ""
-    return f"{summary['inputs']['model']}{task}{keys}"
+    layers = f"layer{'s' * (len(settings['layers']) > 1)} {spans(settings['layers'])}"
+    return f"{summary['inputs']['model']}{task}, {layers}{keys}"
 
 
 def remarks(summary: Json) -> list[str]:

@@ -25,7 +25,8 @@ def report(folder: str | os.PathLike[str]) -> Path:
     """Write a run's page, tables and figures, from its stored files alone.
 
     Args:
-        folder: the folder of a finished `attnkern probe`, `attribute` or `train`, or of `attnkern sweep`.
+        folder: the folder of a finished `attnkern probe`, `attribute` or `train`, or of `attnkern sweep`. That of a
+            sweep's task gives the sweep's report.
 
     Returns:
         The path of `report.html`.
@@ -36,6 +37,8 @@ def report(folder: str | os.PathLike[str]) -> Path:
     folder = Path(folder)
     manifest = read_manifest(folder) if (folder / MANIFEST).is_file() else None
     summary = read_summary(folder)
+    if summary is None and manifest and manifest["command"] == "sweep" and "teacher" in manifest["inputs"]:
+        return report(_sweep_of(folder))
     if (known := manifest or summary) is None:
         found = "holds no run" if folder.is_dir() else "is not a folder"
         raise InputError(f"{folder} {found}. Give the folder that a command of attnkern wrote.")
@@ -51,6 +54,14 @@ def report(folder: str | os.PathLike[str]) -> Path:
             raise InputError(f"the {state}. The same `attnkern {command}` command resumes it.")
         with taking_turns(folder):  # a running sweep writes the same files
             return importlib.import_module(f"attnkern.report.{_WRITERS[command]}").write(folder, read_summary(folder))
+
+
+def _sweep_of(task: Path) -> Path:
+    """A task's results are in the summary of its sweep, one folder up."""
+    folder = task.resolve().parent
+    if not any((folder / name).is_file() for name in (MANIFEST, SUMMARY)):
+        raise InputError(f"{task} is one task of a sweep, whose folder has the results. Give that folder.")
+    return folder
 
 
 def _probe(folder: Path, manifest: Json | None, summary: Json | None) -> Path:

@@ -1,12 +1,13 @@
 """The student study's tables of scores, for one task."""
 
+import statistics
 from collections.abc import Sequence
 
 from attnkern._runs.methods import BASELINE
 from attnkern._runs.runs import Json
 from attnkern.report._cautions import cautions
 from attnkern.report._tables import Cell, Column, Sheet, Table, figure
-from attnkern.report._variants import LEVEL, METRICS, Setting, Variant, finished
+from attnkern.report._variants import LEVEL, METRICS, Setting, Variant, finished, paired
 
 CAVEAT = "The gain ranks explanation methods; it is not a better translator."
 REFERENCE = {
@@ -17,8 +18,8 @@ REFERENCE = {
 MARKS = {"yes": "†", "length": "‡", "no": ""}
 LEGEND = (f"† {REFERENCE['yes']} ‡ {REFERENCE['length']} Unmarked scores took nothing from it.", CAVEAT)
 READING = (
-    "Scores are the mean ± standard deviation over seeds, and gains are over the baseline's mean. "
-    f"* Every seed differs from its baseline in that direction, with p < {LEVEL} in a paired bootstrap (uncorrected). "
+    "Scores are the mean ± standard deviation over seeds, and a gain is over the baseline on the seeds that both have. "
+    f"* Each of those seeds differs from its baseline in that direction, with p < {LEVEL} in a paired bootstrap (uncorrected). "
     "Two starred scores need not differ from each other."
 )
 RESULT_COLUMNS = (
@@ -35,9 +36,11 @@ _PAPER = {
     ("attention", "multiply", "encoder"): (35.08, 49.31, 51.53),
     ("value_zeroing", "multiply", "encoder"): (35.01, 49.14, 51.64),
     ("saliency", "multiply", "encoder"): (27.98, 38.54, 43.74),
+    ("integrated_gradients", "multiply", "encoder"): (27.75, 35.94, 40.28),
+    ("gradient_shap", "multiply", "encoder"): (21.65, 29.66, 37.59),
+    ("deeplift", "multiply", "encoder"): (21.73, 28.88, 37.03),
+    ("layer_gradient_x_activation", "multiply", "encoder"): (21.85, 29.30, 36.78),
     ("input_x_gradient", "multiply", "encoder"): (21.59, 29.29, 37.06),
-    ("layer_gradient_x_activation", "multiply", "encoder"): (None, None, None),
-    ("deeplift", "multiply", "encoder"): (None, None, None),
     ("attention", "add", "encoder"): (31.58, None, None),
     ("attention", "average", "encoder"): (30.47, None, None),
     ("attention", "replace", "encoder"): (31.57, None, None),
@@ -138,16 +141,11 @@ def listing(task: Json, variants: Sequence[Variant]) -> Table:
 
 
 def paper(task: Json, variants: Sequence[Variant]) -> Sheet:
-    """The settings for which the paper's BLEU is at hand, whether or not they were run here.
-
-    Two more of its methods are shown, without its figures, if they were run.
-    """
+    """The settings for which the paper's BLEU is at hand, whether or not they were run here."""
     here = {variant.setting[:3]: variant for variant in variants if not variant.setting.departures}
     records, rows = [], []
     for key, published in _PAPER.items():
         setting, variant = Setting(*key), here.get(key)
-        if variant is None and not any(published):
-            continue
         uses_reference = "no" if setting.method == BASELINE else "yes"
         records.append(
             {
@@ -171,6 +169,11 @@ def paper(task: Json, variants: Sequence[Variant]) -> Sheet:
         "of Opus-MT's size on 200,000 pairs, with Opus-MT teachers. On other data, compare the gains' order and not "
         "the scores. Where its cell is empty, attnkern does not have the figure."
     )
+    if ("layer_gradient_x_activation", "multiply", "encoder") in here:
+        origin += (
+            " Its layer_gradient_x_activation is all but its input_x_gradient, as it would be on the embeddings; "
+            "here it is taken at the encoder's output."
+        )
     title = f"{task['name']}: BLEU and its gain, beside the paper's"
     return Sheet(records, [Table(title, columns, rows, [origin, READING, *LEGEND, *cautions(task)], stacked=True)])
 
@@ -181,22 +184,25 @@ def heads(task: Json, variants: Sequence[Variant]) -> Sheet:
     records, rows = [], []
     for some in variants:
         every = by_setting.get(some.setting._replace(heads="all"))
-        if every is None or every is some:
+        if every is None or every is some or not (pairs := paired(every.cells, some.cells)):
             continue
         count = task["head_count"]
         chosen = (count + 1) // 2 if some.setting.heads == "even" else len(str(some.setting.heads).split(","))
-        record = {"task": task["name"], **some.setting._asdict()}
+        record = {"task": task["name"], **some.setting._asdict(), "seeds": len(pairs)}
         row = [*_naming(some.setting), Cell(f"{some.setting.heads} ({chosen} of {count})", every.setting.departures)]
         for metric in METRICS:
-            whole, part = every.scores[metric].mean, some.scores[metric].mean
+            whole, part = (statistics.fmean(cell[metric] for cell in side) for side in zip(*pairs, strict=True))
             record |= {f"{metric}_all_heads": whole, metric: part, f"{metric}_difference": part - whole}
-            row += [Cell(score_cell(variant, metric).text) for variant in (every, some)]
+            row += [Cell(figure(mean) + MARKS[some.uses_reference]) for mean in (whole, part)]
             row.append(Cell(figure(part - whole, "+.1f")))
         records.append(record | disclosure(some.uses_reference))
         rows.append(row)
     columns = [*_NAMING, Column("heads", text=True)]
     columns += [Column(label, name) for name in METRICS.values() for label in ("all", "these", "change")]
-    notes = ["The paper found that half the heads do about as well as all.", *LEGEND]
+    notes = [
+        "Means over the seeds that both have. The paper found that half the heads do about as well as all.",
+        *LEGEND,
+    ]
     return Sheet(records, [Table(f"{task['name']}: all heads against some", columns, rows, notes)] if rows else [])
 
 

@@ -36,6 +36,7 @@ class Table:
     stacked: bool = False  # details stand below their text, and not beside it
     choice: Mapping[str, str] = field(default_factory=dict)  # picks it from its siblings, on a page
     subject: str = ""  # the model that it is about, for a caption that stands far from the report
+    run: str = ""  # a short digest, which tells two runs of one model apart
 
     @property
     def groups(self) -> list[tuple[str, int]]:
@@ -59,6 +60,11 @@ def figure(value: float | None, form: str = ".1f") -> str:
     return format(round(value, 9) + 0.0, form).replace("-", "−")
 
 
+def points(difference: float) -> str:
+    """A difference between scores, with a second decimal if it is small."""
+    return figure(difference, ".2f" if abs(difference) < 0.995 else ".1f")
+
+
 def estimate(record: Json, name: str, form: str = ".1f") -> Cell:
     """`record[name]`, with the interval from its `low` to its `high`."""
     interval = "" if record["low"] is None else f"[{figure(record['low'], form)}, {figure(record['high'], form)}]"
@@ -72,6 +78,12 @@ def slug(text: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def listed(names: Iterable[str], joint: str = "and") -> str:
+    """`a, b and c`."""
+    *rest, last = names
+    return f"{', '.join(rest)} {joint} {last}" if rest else last
 
 
 def to_text(table: Table, details: bool = True) -> str:

@@ -73,9 +73,9 @@ def check_lines(folder: Path, manifest: Json, sizes: Mapping[str, int]) -> None:
 
 def write(folder: Path, summary: Json) -> Path:
     """Write the page, the tables and the figures, and return the page's path."""
-    sheets = {name: about(subject(summary), build(summary)) for name, build in _probe_tables.SHEETS.items()}
-    exports = Exports(sheets, _probe_figures.drawings(sheets))
     settings = summary["settings"]
+    sheets = {name: about(subject(summary), settings, build(summary)) for name, build in _probe_tables.SHEETS.items()}
+    exports = Exports(sheets, _probe_figures.drawings(sheets))
     page = render(
         "probe.html",
         summary=summary,

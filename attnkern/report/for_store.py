@@ -55,7 +55,7 @@ def write(folder: Path, summary: Json) -> Path:
         "entropy": _entropy.entropy(task, _CAVEAT),
         "entropy_tests": _entropy.entropy_tests(task, _CAVEAT),
     }
-    sheets = {name: about(summary["inputs"]["model"], sheet) for name, sheet in sheets.items()}
+    sheets = {name: about(summary["inputs"]["model"], settings, sheet) for name, sheet in sheets.items()}
     drawings = {
         "agreement": functools.partial(_store_tables.chart, methods, records),
         "entropy": functools.partial(_entropy.violins, task),

@@ -1,16 +1,18 @@
 """The report on one trained model, a student or an LSTM, from its `summary.json` alone."""
 
+import contextlib
 import functools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from attnkern._core.errors import InputError
 from attnkern._runs.methods import BASELINE
-from attnkern._runs.runs import REPORT, Json, write_text
+from attnkern._runs.runs import REPORT, Json, read_summary, write_text
 from attnkern.report._exports import Exports, about, file_names
 from attnkern.report._figures import BLUE, GREY, ORANGE, one_column
 from attnkern.report._pages import render
 from attnkern.report._student_tables import CAVEAT, MARKS, REFERENCE
-from attnkern.report._tables import Cell, Column, Sheet, Table, counted, figure
+from attnkern.report._tables import Cell, Column, Sheet, Table, counted, figure, points
 from attnkern.report._variants import LEVEL, METRICS
 
 if TYPE_CHECKING:
@@ -23,8 +25,9 @@ _LOSSES = {"train_loss": "training", "valid_loss": "validation"}
 
 def write(folder: Path, summary: Json) -> Path:
     """Write the page, the tables and the figure, and return the page's path."""
+    run = [summary["settings"], summary["test"] and [summary["test"].get(name) for name in ("text", "decoding")]]
     sheets = {"test": _test(summary), "epochs": _epochs(summary)}
-    sheets = {name: about(_subject(summary), sheet) for name, sheet in sheets.items()}
+    sheets = {name: about(_subject(summary), run, sheet) for name, sheet in sheets.items()}
     exports = Exports(sheets, {"loss": functools.partial(_losses, summary)})
     page = render(
         "training.html",
@@ -62,19 +65,54 @@ def _reference(test: Json) -> list[str]:
 
 
 def _finding(summary: Json) -> list[str]:
-    kept, epochs, test = _kept(summary), summary["epochs"], summary["test"]
-    training = (
-        f"Epoch {kept} of {len(epochs)} was kept, with a validation loss of {epochs[kept - 1]['valid_loss']:.3f}."
-    )
+    kept, test = _kept(summary), summary["test"]
+    loss = f"{summary['epochs'][kept - 1]['valid_loss']:.3f}"
+    training = f"{_why_it_stopped(summary)} Epoch {kept} was kept, as it has the lowest validation loss, {loss}."
     if test is None:
-        return [training, "It was given no test pairs, so it has no scores."]
+        return [f"This model reached a validation loss of {loss}, and was given no test pairs to score.", training]
     mark = MARKS[test.get("uses_reference", "no")]
     scores = " and ".join(f"{figure(test[metric])}{mark} {name}" for metric, name in METRICS.items())
-    found = [f"It scores {scores} on {counted(summary['pairs']['test'], 'test pair')}."]
-    if paired := test.get("baseline"):
-        verb = "differs" if paired["bleu_p"] < LEVEL else "does not clearly differ"
-        found.append(f"Its BLEU {verb} from that of {paired['folder']} (p {paired['bleu_p']:.3f}, paired bootstrap).")
-    return [*found, *_reference(test), training]
+    answer = f"This model scores {scores} on {counted(summary['pairs']['test'], 'test pair')}"
+    if not (paired := test.get("baseline")):
+        return [f"{answer}.", *_reference(test), training]
+    clear = paired["bleu_p"] < LEVEL
+    evidence = f"The baseline is {paired['folder']} (p {paired['bleu_p']:.3f}, paired bootstrap)."
+    if (theirs := _baseline_scores(test).get("bleu")) is None:
+        verdict = f"which {'differs' if clear else 'does not clearly differ'} from the baseline"
+        evidence += " Its own score was not stored: run the same command again to see which is better."
+    elif theirs == test["bleu"]:
+        verdict = "the same BLEU as the baseline"
+    else:
+        side = "worse" if test["bleu"] < theirs else "better"
+        verdict = f"{points(abs(test['bleu'] - theirs))} BLEU {side} than the baseline's {figure(theirs)}"
+        verdict += "" if clear else ", which may be chance"
+    return [f"{answer}, {verdict}.", evidence, *_reference(test), training]
+
+
+def _baseline_scores(test: Json) -> Json:
+    """A run that did not store them takes them from the baseline's folder, if that has the same test."""
+    if "bleu" in (paired := test.get("baseline", {})) or not paired:
+        return paired
+    with contextlib.suppress(InputError, LookupError, TypeError):
+        theirs = (read_summary(Path(paired["folder"])) or {})["test"]
+        if all(theirs[name] == test[name] for name in ("text", "decoding")):
+            return theirs
+    return {}
+
+
+def _why_it_stopped(summary: Json) -> str:
+    recipe, epochs = summary["settings"].get("recipe", summary["settings"]), summary["epochs"]
+    waited = len(epochs) - _kept(summary)
+    if epochs[-1]["step"] == recipe["max_steps"]:
+        reason = f"at its limit of {counted(recipe['max_steps'], 'step')}, in epoch {len(epochs)}"
+    elif len(epochs) == recipe["epochs"]:
+        reason = f"at its limit of {counted(len(epochs), 'epoch')}"
+    else:
+        reason = f"early, after epoch {len(epochs)} of {recipe['epochs']}: the validation loss had not fallen for "
+        reason += counted(waited, "epoch")
+    return f"Training stopped {reason}" + (
+        ", while the validation loss was still falling." if not waited and epochs[1:] else "."
+    )
 
 
 def _listed(values: Json) -> str:
@@ -111,14 +149,17 @@ def _test(summary: Json) -> Sheet:
     if (test := summary["test"]) is None:
         return Sheet([], [])
     uses, paired = test.get("uses_reference", "no"), test.get("baseline", {})
+    theirs = _baseline_scores(test)
     records: list[Json] = [
-        {"metric": name, "score": test[metric], "p": paired.get(f"{metric}_p"), "uses_reference": uses}
-        | {"signature": test["signatures"][metric], "note": " ".join(_reference(test))}
+        {"metric": name, "score": test[metric], "baseline": theirs.get(metric), "p": paired.get(f"{metric}_p")}
+        | {"uses_reference": uses, "signature": test["signatures"][metric], "note": " ".join(_reference(test))}
         for metric, name in METRICS.items()
     ]
-    columns = [Column("metric", text=True), Column("score"), *([Column("p against the baseline")] if paired else [])]
+    columns = [Column("metric", text=True), Column("score"), *([Column("baseline"), Column("p")] if paired else [])]
     rows = [
-        [Cell(x["metric"]), Cell(figure(x["score"], ".2f") + MARKS[uses]), Cell(figure(x["p"], ".3f"))] for x in records
+        [Cell(x["metric"]), Cell(figure(x["score"], ".2f") + MARKS[uses])]
+        + [Cell(figure(x["baseline"], ".2f")), Cell(figure(x["p"], ".3f"))]
+        for x in records
     ]
     notes = [*_reference(test), *(f"{record['metric']}: {record['signature']}." for record in records)]
     title = f"Test scores, with {test['decoding']} decoding"

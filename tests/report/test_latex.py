@@ -28,8 +28,8 @@ COLUMN = 219  # points
 def test_a_table_has_a_label_names_the_model_and_comes_without_the_paper(tmp_path):
     finish(probe_folder(tmp_path, [sentence(1), sentence(2)], name="org/t5-small", keys="sentence"))
     both, own = ((tmp_path / f"tables/preservation{end}.tex").read_text() for end in ("", "_without_paper"))
-    caption = r"\caption{Per cent of whole words preserved, for org/t5-small, en to de, on the sentence alone.}"
-    assert caption + r"\label{tab:t5-small-en-to-de-on-the-sentence-alone-preservation-whole-words}" in both
+    caption = r"\caption{Per cent of whole words preserved, for org/t5-small, en to de, layers 0-1, on the sentence"
+    assert re.search(re.escape(caption) + r" alone \(run (\w+)\)\.\}\\label\{tab:preservation-whole-words-\1\}", both)
     assert caption in own
     for mark in ("the paper", "Moradi", "{68}"):
         assert (mark in both, mark in own) == (True, False)
@@ -37,6 +37,21 @@ def test_a_table_has_a_label_names_the_model_and_comes_without_the_paper(tmp_pat
         label for path in tmp_path.glob("tables/*.tex") for label in re.findall(r"label\{.*?\}", path.read_text())
     ]
     assert len(set(labels)) == len(labels) == 7
+
+
+def test_two_runs_of_one_model_share_no_label_and_no_caption(tmp_path):
+    def names(folder):
+        texts = [path.read_text() for path in report(folder).parent.glob("tables/*.tex")]
+        return {name for text in texts for found in re.findall(r"caption(.*)\\label(.*)", text) for name in found}
+
+    def a_sweep(folder):
+        folder.mkdir()
+        return sweep_folder(folder, task(CELLS))
+
+    first, second = (names(probe_folder(tmp_path / f"probe{seed}", [sentence()], seed=seed)) for seed in (0, 1))
+    third, fourth = (names(a_sweep(tmp_path / name)) for name in ("sweep", "again"))
+    assert min(len(first), len(third)) > 8
+    assert (first & second, third & fourth) == (set(), set())
 
 
 def test_a_wide_table_is_split_evenly_and_loses_no_cell():

@@ -56,6 +56,15 @@ CASES = {
 }
 
 
+def test_a_tasks_folder_gives_its_sweeps_report(tmp_path, capsys, monkeypatch):
+    folder = shutil.copytree(Path(__file__).parents[1] / "released/trained/sweep", tmp_path / "sweep")
+    monkeypatch.chdir(folder / "en-de")
+    assert main(["report", "."]) == 0
+    assert capsys.readouterr().out == f"Report: {folder / 'report.html'}\n"
+    assert main(["report", str(shutil.copytree(folder / "en-de", tmp_path / "alone"))]) == 1
+    assert "is one task of a sweep" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(("spoil", "message"), CASES.values(), ids=CASES)
 def test_a_folder_with_no_report_gets_one_line_and_loses_nothing(spoil, message, tmp_path, capsys):
     folder = shutil.copytree(Path(__file__).with_name("released"), tmp_path / "run")

@@ -41,11 +41,11 @@ def test_only_seeds_are_averaged():
     ]
     assert cells_of(bleu[""]) == [
         ["no maps", "22.0 ± 1.0", "22.0 ± 1.0"],
-        ["attention", "30.0 ± 1.4† +8.0*", "12.0† −10.0*"],
-        ["diagonal (control)", "23.0‡ +1.0", ""],
-        ["generated (control)", "22.5 +0.5*", ""],
+        ["attention", "30.0 ± 1.4† +8.5*", "12.0† −9.0*"],
+        ["diagonal (control)", "23.0‡ +2.0", ""],
+        ["generated (control)", "22.5 +1.5*", ""],
     ]
-    assert cells_of(bleu["rows target"])[1] == ["attention", "25.0† +3.0*"]
+    assert cells_of(bleu["rows target"])[1] == ["attention", "25.0† +4.0*"]
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_only_seeds_are_averaged():
         ([(25.0, 0.01), (26.0, 0.04)], True),
         ([(25.0, 0.01), (26.0, 0.06)], False),
         ([(30.0, 0.01), (18.0, 0.01)], False),  # the seeds disagree
-        ([(20.5, 0.01)], False),  # better than its own baseline, and worse than their mean
+        ([(20.5, 0.01)], True),  # better than the baseline with its seed, though not than their mean
         ([(25.0, None)], False),
     ],
 )
@@ -78,10 +78,11 @@ def test_cautions_are_given_only_where_they_apply():
 def test_heads_and_the_paper_meet_only_their_like():
     found = variants(task(CELLS))
     [half] = heads(task(CELLS), found).records
-    assert (half["heads"], half["bleu_all_heads"], half["bleu"], half["bleu_difference"]) == ("even", 30, 28.5, -1.5)
+    assert (half["heads"], half["bleu_all_heads"], half["bleu"], half["bleu_difference"]) == ("even", 29, 28.5, -0.5)
     rows = cells_of(paper(task(CELLS), found).tables[0])
-    assert rows[1][1:] == ["30.0 ± 1.4† +8.0*", "35.08† +12.2", "49.31† +20.5", "51.53† +34.7"]
-    assert [row[1] for row in rows if row[1]] == ["22.0 ± 1.0", "30.0 ± 1.4† +8.0*", "12.0† −10.0*"]
+    assert rows[1][1:] == ["30.0 ± 1.4† +8.5*", "35.08† +12.2", "49.31† +20.5", "51.53† +34.7"]
+    assert [row[1] for row in rows if row[1]] == ["22.0 ± 1.0", "30.0 ± 1.4† +8.5*", "12.0† −9.0*"]
+    assert all(all(row[2:]) for row in rows[:9])  # the baseline and all eight methods
 
 
 def test_wilcoxon_tests_are_paired_and_corrected():
@@ -117,7 +118,9 @@ def test_every_form_says_what_the_reference_gave(tmp_path, figures):
         assert REFERENCE["yes"] in text
     assert {"the loss is not finite", "failed", "pending"} <= set(page.texts)
     assert "saliency.seed0: the loss is not finite" in describe(sweep_summary(study))
-    ranking, violins = (base64.b64decode(attrs["src"].partition(",")[2]) for tag, attrs in page.tags if tag == "img")
+    ranking, *_, violins = (
+        base64.b64decode(attrs["src"].partition(",")[2]) for tag, attrs in page.tags if tag == "img"
+    )
     assert "<!-- † The test maps were made from the reference. -->" in ranking.decode()
     assert b"<!-- saliency -->" in violins
 

@@ -30,7 +30,7 @@ def test_a_student_has_a_page_that_says_what_the_reference_gave(run):
     result = run(baseline=run("baseline", method="none").folder)
     test, written = result.summary["test"], (result.folder / "report.html").read_text("utf-8")
     text = " ".join(Page(written).texts)
-    assert f"It scores {test['bleu']:.1f}† BLEU and {test['chrf']:.1f}† chrF on 6 test pairs." in text
+    assert f"scores {test['bleu']:.1f}† BLEU and {test['chrf']:.1f}† chrF on 6 test pairs" in text
     assert f"(p {test['baseline']['bleu_p']:.3f}, paired bootstrap)" in text
     assert "1 line skipped in test: blank" in text
     for form in (text, *((result.folder / f"tables/test.{end}").read_text() for end in ("csv", "tex"))):
