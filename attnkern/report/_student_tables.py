@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Sequence
 
-from attnkern._runs.methods import BASELINE
+from attnkern._runs.methods import BASELINE, METHODS
 from attnkern._runs.runs import Json
 from attnkern.report._cautions import cautions
 from attnkern.report._tables import Cell, Column, Sheet, Table, figure
@@ -19,8 +19,8 @@ MARKS = {"yes": "†", "length": "‡", "no": ""}
 LEGEND = (f"† {REFERENCE['yes']} ‡ {REFERENCE['length']} Unmarked scores took nothing from it.", CAVEAT)
 READING = (
     "Scores are the mean ± standard deviation over seeds, and a gain is over the baseline on the seeds that both have. "
-    f"* Each of those seeds differs from its baseline in that direction, with p < {LEVEL} in a paired bootstrap (uncorrected). "
-    "Two starred scores need not differ from each other."
+    f"* Each of those seeds differs from its baseline in that direction, with p < {LEVEL} in a paired bootstrap "
+    "(uncorrected). Two starred scores need not differ from each other."
 )
 RESULT_COLUMNS = (
     "task", *Setting._fields, "seed", "bleu", "chrf", "bleu_interval", "bleu_p", "chrf_p", "epochs",
@@ -29,7 +29,7 @@ RESULT_COLUMNS = (
 
 _PAPER_TASKS = ("de-en", "fr-en", "ar-en")
 # BLEU in those tasks, from "An Evaluation Framework for Explainability Approaches in Seq2Seq Machine Translation
-# Models".
+# Models". The baseline and all the methods come first.
 _PAPER_BASELINE = (22.85, 28.79, 16.85)
 _PAPER = {
     (BASELINE, None, None): _PAPER_BASELINE,
@@ -174,8 +174,12 @@ def paper(task: Json, variants: Sequence[Variant]) -> Sheet:
             " Its layer_gradient_x_activation is all but its input_x_gradient, as it would be on the embeddings; "
             "here it is taken at the encoder's output."
         )
-    title = f"{task['name']}: BLEU and its gain, beside the paper's"
-    return Sheet(records, [Table(title, columns, rows, [origin, READING, *LEGEND, *cautions(task)], stacked=True)])
+    title, notes = f"{task['name']}: BLEU and its gain beside the paper's", [READING, *LEGEND, *cautions(task)]
+    parts = {"by method": rows[: 1 + len(METHODS)], "by operator and site": [*rows[:2], *rows[1 + len(METHODS) :]]}
+    tables = [
+        Table(f"{title}, {by}", columns, part, [origin, *notes], True, {"Rows": by}) for by, part in parts.items()
+    ]
+    return Sheet(records, tables)
 
 
 def heads(task: Json, variants: Sequence[Variant]) -> Sheet:

@@ -157,8 +157,12 @@ def _test(summary: Json) -> Sheet:
     ]
     columns = [Column("metric", text=True), Column("score"), *([Column("baseline"), Column("p")] if paired else [])]
     rows = [
-        [Cell(x["metric"]), Cell(figure(x["score"], ".2f") + MARKS[uses])]
-        + [Cell(figure(x["baseline"], ".2f")), Cell(figure(x["p"], ".3f"))]
+        [
+            Cell(x["metric"]),
+            Cell(figure(x["score"], ".2f") + MARKS[uses]),
+            Cell(figure(x["baseline"], ".2f")),
+            Cell(figure(x["p"], ".3f")),
+        ]
         for x in records
     ]
     notes = [*_reference(test), *(f"{record['metric']}: {record['signature']}." for record in records)]

@@ -79,10 +79,10 @@ def test_heads_and_the_paper_meet_only_their_like():
     found = variants(task(CELLS))
     [half] = heads(task(CELLS), found).records
     assert (half["heads"], half["bleu_all_heads"], half["bleu"], half["bleu_difference"]) == ("even", 29, 28.5, -0.5)
-    rows = cells_of(paper(task(CELLS), found).tables[0])
+    rows, by_operator = map(cells_of, paper(task(CELLS), found).tables)
     assert rows[1][1:] == ["30.0 ± 1.4† +8.5*", "35.08† +12.2", "49.31† +20.5", "51.53† +34.7"]
-    assert [row[1] for row in rows if row[1]] == ["22.0 ± 1.0", "30.0 ± 1.4† +8.5*", "12.0† −9.0*"]
-    assert all(all(row[2:]) for row in rows[:9])  # the baseline and all eight methods
+    assert [row[1] for row in by_operator if row[1]] == ["22.0 ± 1.0", "30.0 ± 1.4† +8.5*", "12.0† −9.0*"]
+    assert [all(row[2:]) for row in rows] == [True] * 9  # the baseline and all eight methods
 
 
 def test_wilcoxon_tests_are_paired_and_corrected():
