@@ -144,6 +144,10 @@ def attention_stats(
     groups: Tensor | None = None,
     num_groups: int | None = None,
     at: Tensor | None = None,
+    top_k: int | None = None,
+    query_groups: Tensor | None = None,
+    num_query_groups: int | None = None,
+    key_weights: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
@@ -161,18 +165,24 @@ def attention_stats(
     """Statistics of the softmax, without storing it: after a map on the scores, and before any other change.
 
     Args:
-        stats: any of `"lse"`, `"entropy"`, `"top_key"`, `"top_weight"`, `"mass"`, `"weight_at"` and `"received"`.
+        stats: any of `"lse"`, `"entropy"`, `"top_key"`, `"top_weight"`, `"top_keys"`, `"top_weights"`, `"mass"`,
+            `"pooled"`, `"weight_at"` and `"received"`.
         value: if it is given, `output` is what `attention` returns.
-        groups: for `mass`, each key's group: integer or bool `[B or 1, S]`.
+        groups: for `mass` and `pooled`, each key's group: integer or bool `[B or 1, S]`.
         num_groups: the largest group plus 1 by default, which on a card takes a wait to find.
         at: for `weight_at`, each query's key: integers `[B or 1, T]`, with -1 for none.
+        top_k: for `top_keys` and `top_weights`, how many, up to 32.
+        query_groups: for `pooled`, each query's group: integer or bool `[B or 1, T]`.
+        num_query_groups: as `num_groups`, for them.
+        key_weights: `[B or 1, H or 1, S]`, 0 or more. It multiplies each weight before `top_keys`, `top_weights`,
+            `mass` and `pooled` are taken.
     """
     names = check_names(stats)
     call, backend, _, lead, partial = check(
         query, key, value, attn_mask, bias, dropout_p, is_causal, scale, enable_gqa, causal_align, mask_threshold,
         compose, (counterfactual,), backend, window, softcap, sinks,
     )  # fmt: skip
-    wanted = check_read(call, names, groups, num_groups, at)
+    wanted = check_read(call, names, groups, num_groups, at, top_k, query_groups, num_query_groups, key_weights)
     steep.warn_of_a_steep_term(call, stacklevel=3)
     found = zip(AttentionStats._fields, read(call, partial, wanted, backend), strict=True)
     return AttentionStats(*(_led_by(lead, x) if name in (*names, "output") else None for name, x in found))

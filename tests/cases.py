@@ -7,7 +7,7 @@ import torch
 
 import attnkern
 from attnkern._core.call import KINDS, OPS, Packed
-from attnkern._core.stats import STATS
+from attnkern._core.stats import NAMES, STATS
 from attnkern.backends import accuracy
 from attnkern.backends.accuracy import largest
 from tests.tf32 import as_on_a_card
@@ -17,7 +17,7 @@ NEED_TOP = ("zero_out_max", "only_max", "keep_max_uniform")
 MODES = [None, *COUNTERFACTUALS, *(f"{op}-{on}" for on in ("scores", "weights") for op in OPS)]
 MASKS = [None, "padding", "left_padding", "holes", "rows", "per_head", "float", "float_padding"]
 LAYOUTS = ["contiguous", "transposed", "sliced", "column_major"]
-DIFFERENTIABLE = ("query", "key", "value", "attn_mask", "bias", "map", "sinks")
+DIFFERENTIABLE = ("query", "key", "value", "attn_mask", "bias", "map", "sinks", "key_weights")
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,10 @@ class Case:
     flags: str = ""  # which of the axes T and S the counterfactual has flags for
     packed: bool = False  # several sentences in each row
     stats: tuple[str, ...] = ()  # call attention_stats, with no value if `weights`
-    groups: int = 3  # for `mass`
+    groups: int = 3  # for `mass` and `pooled`
+    query_groups: int = 4
+    top_k: int = 3
+    key_weights: str | None = None  # which of the axes B and H they keep
 
 
 def random_case(seed, *, longest=70, widths=(1, 8, 16, 31, 64, 80, 96, 256), dtypes=(torch.float32,), **fixed):
@@ -113,6 +116,21 @@ def random_reading(seed, **options):
     stats = rng.choice([STATS, tuple(rng.sample(STATS, rng.randint(1, 3)))])
     direct = {"mode": rng.choice([None, *(f"{op}-scores" for op in OPS)]), "also": None, "dropout_p": 0.0}
     return random_edit(seed, **{"stats": stats, **(direct if seed % 2 else {}), **options})
+
+
+def random_ranking(seed, draw=random_edit, **options):
+    """A case from `draw` that asks for top keys or pooled weights, often with key weights and other statistics."""
+    rng = random.Random(f"ranking {seed}")
+    first = rng.choice([("top_keys", "top_weights"), ("pooled",), ("pooled", "mass"), ("top_weights", "mass")])
+    drawn = {
+        "stats": rng.choice([NAMES, first, tuple(dict.fromkeys([*first, *rng.sample(STATS, 2)]))]),
+        "groups": rng.choice([1, 3, 32, 45, 150]),
+        "query_groups": rng.choice([1, 4, 45, 150]),
+        "top_k": rng.choice([1, 2, 8, 32]),
+        "key_weights": rng.choice([None, None, "", "B", "H", "BH"]),
+    }
+    direct = {"mode": rng.choice([None, *(f"{op}-scores" for op in OPS)]), "also": None, "dropout_p": 0.0}
+    return draw(seed, **drawn | (direct if seed % 2 else {}) | options)
 
 
 def decoding_case(seed, widths=(8, 31, 64, 80), **options):
@@ -217,6 +235,9 @@ def _draw(case):
         tensors["map"] = torch.rand(shape).to(case.map_dtype or dtype)
     if case.sinks:
         tensors["sinks"] = torch.randn(case.heads, dtype=dtype) * 2
+    if case.key_weights is not None:
+        shape = over(case.key_weights + "S")
+        tensors["key_weights"] = (torch.rand(shape) * 3 * (torch.rand(shape) < 0.9)).squeeze(2)
     return {name: x for name, x in tensors.items() if x is not None}
 
 
@@ -227,7 +248,8 @@ def _has_clear_winners(case, tensors):
         return True
     on_scores = "-scores" in (case.mode or "")
     plain = replace(case, mode=case.mode if on_scores else None, weights=True, dropout_p=0.0, stats=())
-    doubled = {name: x.double() if x.is_floating_point() else x for name, x in tensors.items() if name != "value"}
+    doubled = {name: x.double() if x.is_floating_point() else x for name, x in tensors.items()}
+    doubled = {name: x for name, x in doubled.items() if name not in ("value", "key_weights")}
     weights, flags = evaluate(plain, doubled, "reference"), _flags(case, "S", "cpu")
     rivals = weights if flags is None else torch.cat([weights, weights * flags[:, None, None]])
     first, second = rivals.topk(2).values.unbind(-1)
@@ -264,7 +286,12 @@ def evaluate(case, tensors, backend):
         tensors["attn_mask"] = Packed(starts, tensors.get("attn_mask"))
     torch.manual_seed(case.seed)
     if case.stats:
-        if "mass" in case.stats:
+        if "top_keys" in case.stats or "top_weights" in case.stats:
+            options["top_k"] = case.top_k
+        if "pooled" in case.stats:
+            options |= {"query_groups": _positions(case, "query_groups", case.rows, 0, case.query_groups, device)}
+            options |= {"num_query_groups": case.query_groups}
+        if "mass" in case.stats or "pooled" in case.stats:
             options |= {"groups": _positions(case, "groups", case.keys, 0, case.groups, device)}
             options |= {"num_groups": case.groups}
         if "weight_at" in case.stats:
@@ -282,8 +309,9 @@ def _draw_grads(case, device):
     grads = {"output": _laid_out(torch.randn(*rows, width, dtype=case.dtype).to(device), case.layout)}
     if case.stats and (case.weights or case.seed % 5 == 0):
         grads = {}
-    for name in (name for name in case.stats if name not in ("top_key", "received")):
-        grads[name] = torch.randn((*rows, case.groups) if name == "mass" else rows).to(device)
+    shapes = {"mass": (*rows, case.groups), "pooled": (*rows[:2], case.query_groups, case.groups)}
+    for name in (name for name in case.stats if name not in ("top_key", "received", "top_keys", "top_weights")):
+        grads[name] = torch.randn(shapes.get(name, rows)).to(device)
     return grads
 
 
@@ -291,6 +319,7 @@ def _results(case, tensors, backend, grads):
     leaves = {name: x.detach() for name, x in tensors.items()}
     # Without a gradient of the output, these take no part.
     idle = () if "output" in grads else ("value", "map") if "-weights" in (case.mode or "") else ("value",)
+    idle += () if "mass" in grads or "pooled" in grads else ("key_weights",)
     wanted = {n: x for n, x in leaves.items() if grads and n in case.needs and n not in idle and x.is_floating_point()}
     for x in wanted.values():
         x.requires_grad_()
@@ -306,10 +335,12 @@ def _terms(case, tensors, grads):
     """For each result, the size of its terms before they cancel."""
     gain = 1 / (1 - case.dropout_p)
     query, key, value = tensors["query"], tensors["key"], tensors.get("value")
-    terms = {"output": gain * (1.0 if value is None else largest(value)), **dict.fromkeys(STATS, 1.0)}
+    terms = {"output": gain * (1.0 if value is None else largest(value)), **dict.fromkeys(NAMES, 1.0)}
+    heaviest = largest(tensors["key_weights"]) if "key_weights" in tensors else 1.0
+    terms |= dict.fromkeys(("mass", "pooled", "top_weights"), heaviest)
     if grads:
         group, grad = case.heads // key.shape[1], grads.get("output")
-        d_weights = sum(largest(x) for name, x in grads.items() if name != "output")
+        d_weights = sum(largest(x) * terms[name] for name, x in grads.items() if name != "output")
         if grad is not None:
             d_weights += gain * largest(grad if value is None else grad.double() @ value.repeat_interleave(group, 1).mT)
             terms["value"] = gain * largest(grad)
@@ -323,8 +354,23 @@ def _terms(case, tensors, grads):
             "bias": d_weights,
             "map": d_weights * max(1.0, scores),
             "sinks": d_weights,
+            "key_weights": d_weights,
         }
     return terms
+
+
+def _check_top_keys(case, doubled, found, exact):
+    """Rounding may swap two keys whose weights are all but equal, so keys are judged by their exact weights."""
+    assert torch.equal(found < 0, exact < 0), f"other places of top_keys are empty in {case}"
+    ordered = found.sort().values
+    assert ((ordered.diff() > 0) | (ordered[..., 1:] == -1)).all(), f"top_keys lists a key twice in {case}"
+    on_scores = "-scores" in (case.mode or "")
+    plain = replace(case, mode=case.mode if on_scores else None, weights=True, dropout_p=0.0, stats=())
+    weights = evaluate(plain, {n: x for n, x in doubled.items() if n not in ("value", "key_weights")}, "reference")
+    if "key_weights" in doubled:
+        weights = weights * doubled["key_weights"][:, :, None]
+    ours, theirs = (weights.gather(-1, keys.clamp(min=0)) for keys in (found, exact))
+    assert ((ours - theirs).abs() <= 1e-4 * theirs).all(), f"top_keys differs in {case}"
 
 
 def check(case, backend, device="cpu", *, backward=True):
@@ -342,6 +388,9 @@ def check(case, backend, device="cpu", *, backward=True):
         assert x.dtype == ref[name].dtype, f"{name} is {x.dtype} in {case}"
         if name == "top_key":
             assert torch.equal(x, ref64[name]), f"{name} differs in {case}"
+            continue
+        if name == "top_keys":
+            _check_top_keys(case, doubled, x, ref64[name])
             continue
         results = x, ref[name], ref64[name]
         if name == "lse":  # which is -inf in an empty row

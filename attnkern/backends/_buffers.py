@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attnkern._core.call import TERMS, Call, Gradients
-from attnkern._core.stats import COLUMNS, Read, Readings
+from attnkern._core.stats import COLUMNS, Read, ReadGradients, Readings
 
 _BEHIND_SCORES = ("query", "key", "mask", "bias")
 
@@ -62,6 +62,18 @@ def readings(call: Call, wanted: Read) -> Readings:
         empty(call.query, (batch, heads, length, len(COLUMNS) + wanted.num_groups), torch.float32),
         empty(call.query, (batch, heads, length, int(wanted.top)), torch.int64),
         empty(call.query, (batch, heads, int(wanted.received), call.key.shape[2]), torch.float32),
+        empty(call.query, (batch, heads, length, wanted.top_k), torch.int64),
+        empty(call.query, (batch, heads, length, wanted.top_k), torch.float32),
+        empty(call.query, (batch, heads, wanted.pooled_rows, wanted.pooled_columns), torch.float32),
+    )
+
+
+def read_gradients(call: Call, grad_pooled: Tensor | None, sinks: bool, key_weights: bool) -> ReadGradients:
+    batch, heads, length, _ = call.query.shape
+    return ReadGradients(
+        None if grad_pooled is None else grad_pooled.contiguous(),
+        call.query.new_zeros(batch, heads, length, 1, dtype=torch.float32) if sinks else None,
+        call.query.new_zeros(batch, heads, 1, call.key.shape[2], dtype=torch.float32) if key_weights else None,
     )
 
 

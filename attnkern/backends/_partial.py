@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from attnkern._core.call import OPS, Call, Partial
-from attnkern._core.stats import COLUMNS, AttentionStats, Read
+from attnkern._core.stats import COLUMNS, AttentionStats, Read, Readings
 from attnkern._core.tuples import replaced
 from attnkern.backends import _reading
 from attnkern.backends.reference import combine, on_heads
@@ -35,28 +35,59 @@ def attend(call: Call, partial: Partial, backend: str, run: Run) -> list[Tensor]
 def read(call: Call, partial: Partial | None, wanted: Read, backend: str, run: Run) -> AttentionStats:
     """The statistics, and the output if there is a value."""
     sinks = None if partial is None else partial.sinks
-    if sinks is not None and wanted.received:
-        wanted = replaced(wanted, sinks=sinks.detach().contiguous())
-    output, (rows, top_key, received) = _reading.read(_readable(call), wanted, backend)
-    row_max, row_sum, entropy, top_weight, weight_at, mass = rows.split([1] * len(COLUMNS) + [wanted.num_groups], -1)
-    lse = _lse(row_max, row_sum)
-    if sinks is not None:
-        (log_share,), lse = _log_shares([lse], sinks)
-        share = log_share.exp()
-        entropy = (share * (entropy - log_share.nan_to_num(neginf=0.0))).float()
-        top_weight, weight_at, mass = (share.float() * x for x in (top_weight, weight_at, mass))
-        output = None if output is None else (share.float() * output).to(output.dtype)
+    if sinks is not None and (wanted.received or wanted.row_groups is not None):
+        wanted = replaced(wanted, sinks=sinks.contiguous())
+    output, readings = _reading.read(_readable(call), wanted, backend)
+    found = report(wanted, output, readings, sinks)
     if output is None and call.value is not None:
-        output = run(call)[0] if partial is None else attend(call, partial, backend, run)[0]
+        return replaced(found, output=run(call)[0] if partial is None else attend(call, partial, backend, run)[0])
+    return found
+
+
+def report(wanted: Read, output: Tensor | None, readings: Readings, sinks: Tensor | None = None) -> AttentionStats:
+    """What was asked for, from what a kernel wrote. Each operation counts here, since decoding is bound by the host."""
+    rows = readings.rows
+    lse = log_share = share = None
+    if wanted.lse or sinks is not None:
+        lse = _lse(rows)
+        if sinks is not None:
+            (log_share,), lse = _log_shares([lse], sinks)
+            share = log_share.exp().float()
+        lse = lse.squeeze(-1).float().contiguous()
+
+    def column(name: str) -> Tensor:
+        x = rows.select(3, COLUMNS.index(name))
+        return (x if share is None else x * share.squeeze(-1)).contiguous()
+
+    entropy = mass = top_key = top_keys = top_weights = None
+    if wanted.entropy and log_share is not None:
+        without_sink = rows.narrow(3, COLUMNS.index("entropy"), 1)
+        entropy = (log_share.exp() * (without_sink - log_share.nan_to_num(neginf=0.0))).squeeze(-1).float().contiguous()
+    elif wanted.entropy:
+        entropy = column("entropy")
+    if wanted.num_groups > 0:
+        mass = rows.narrow(3, len(COLUMNS), wanted.num_groups)
+        mass = (mass if share is None else share * mass).contiguous()
+    if wanted.top or wanted.top_k:
+        unknown = (rows.narrow(3, COLUMNS.index("row_sum"), 1) if share is None else share).isnan()
+        if wanted.top:
+            top_key = readings.top_key.masked_fill(unknown, -1).squeeze(-1)
+        if wanted.top_k:
+            top_keys = readings.top_keys.masked_fill(unknown, -1)
+            top_weights = readings.top_weights if share is None else share.detach() * readings.top_weights
+            top_weights = top_weights.masked_fill(unknown, torch.nan)
     return AttentionStats(
-        lse=lse.squeeze(-1).float().contiguous(),
-        entropy=entropy.squeeze(-1).contiguous(),
-        top_key=top_key.masked_fill(lse.isnan(), -1).squeeze(-1) if wanted.top else None,
-        top_weight=top_weight.squeeze(-1).contiguous(),
-        mass=mass.contiguous(),
-        weight_at=weight_at.squeeze(-1).contiguous(),
-        received=received.squeeze(2) if wanted.received else None,
-        output=output,
+        lse=lse if wanted.lse else None,
+        entropy=entropy,
+        top_key=top_key,
+        top_weight=column("top_weight") if wanted.top else None,
+        mass=mass,
+        weight_at=None if wanted.at is None else column("weight_at"),
+        received=readings.received.squeeze(2) if wanted.received else None,
+        output=output if output is None or share is None else (share * output).to(output.dtype),
+        top_keys=top_keys,
+        top_weights=top_weights,
+        pooled=None if wanted.row_groups is None else readings.pooled,
     )
 
 
@@ -87,13 +118,11 @@ def _from_parts(call: Call, partial: Partial, backend: str, run: Run) -> list[Te
 def _part(call: Call, queries: Sequence[Tensor | None], backend: str, run: Run) -> tuple[Sequence[Tensor], Tensor]:
     """The outputs as if the allowed keys were the whole row, and their log-sum-exp, float64 `[B, H, T, 1]`."""
     output, readings = _reading.read(_readable(call), Read(), backend)
-    return _on_queries(call, queries, run) if output is None else [output], _lse(
-        readings.rows[..., :1], readings.rows[..., 1:2]
-    )
+    return _on_queries(call, queries, run) if output is None else [output], _lse(readings.rows)
 
 
-def _lse(row_max: Tensor, row_sum: Tensor) -> Tensor:
-    return row_max.detach().double() + row_sum.double().log()
+def _lse(rows: Tensor) -> Tensor:
+    return rows.narrow(3, 0, 1).detach().double() + rows.narrow(3, 1, 1).double().log()
 
 
 def _on_queries(call: Call, queries: Sequence[Tensor | None], run: Run) -> Sequence[Tensor]:

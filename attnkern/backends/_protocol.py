@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attnkern._core.call import Call, Gradients
-from attnkern._core.stats import Read, Readings
+from attnkern._core.stats import Read, ReadGradients, Readings
 
 # Fills N outputs `[B, H, T, Dv]` (same strides, the last 1), and the statistics `[B, H, N * STATS, T]` if given.
 Forward = Callable[[Call, Sequence[Tensor], Tensor | None], None]
@@ -17,7 +17,9 @@ Backward = Callable[[Call, Sequence[Tensor], Sequence[Tensor], Any, Gradients], 
 ReadForward = Callable[[Call, Read, Tensor | None, Tensor, Readings], None]
 # Takes the gradients of the output (None if the call has no value) and of `Readings.rows` (contiguous), then the
 # output, the statistics, `rows` and `top_key`, and fills the gradients. The forward pass may still have had a value.
-ReadBackward = Callable[[Call, Read, Tensor | None, Tensor, Tensor | None, Tensor, Tensor, Tensor, Gradients], None]
+ReadBackward = Callable[
+    [Call, Read, Tensor | None, Tensor, Tensor | None, Tensor, Tensor, Tensor, Gradients, ReadGradients], None
+]
 
 
 class Fused(Protocol):

@@ -66,7 +66,8 @@ class Plan:
         self._run(self.fused.prepare_read_backward, call, wanted, *tensors)
 
     def _run(self, prepare: Callable[..., Callable[..., None]], call: Call, wanted: Read, *rest: Any) -> None:
-        tensors = [x if x is not None and x.numel() > 0 else None for x in (*rest[:-1], *rest[-1])]
+        flat = [x for entry in rest for x in (entry if isinstance(entry, tuple) else (entry,))]
+        tensors = [x if x is not None and x.numel() > 0 else None for x in flat]
         key = signature((*call.tensors, *wanted.tensors, *tensors), wanted.settings)
         run = self._reads.get(key) or self._reads.keep(key, prepare(call, wanted, *rest))
         run(call, wanted, *rest)

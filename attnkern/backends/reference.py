@@ -54,9 +54,15 @@ def read(call: Call, partial: Partial | None, wanted: Read) -> AttentionStats:
     ranked = ranked.masked_fill(empty, 0)
     log_p = torch.where(p == 0, 0, ranked.log_softmax(-1)[..., 1:])
 
-    mass = None
+    weighted = p if wanted.key_weights is None else p * wanted.key_weights
+    mass = pooled = top_keys = top_weights = None
     if wanted.groups is not None:
-        mass = p @ (wanted.groups.mT == torch.arange(wanted.num_groups, device=p.device)).to(p.dtype)
+        mass = weighted @ one_hot(wanted.groups.mT, wanted.num_groups or wanted.pooled_columns, p.dtype)
+        if wanted.row_groups is not None:
+            pooled = one_hot(wanted.row_groups, wanted.pooled_rows, p.dtype).mT @ mass
+    if wanted.top_k:
+        ranks = scores if wanted.key_weights is None else scores + wanted.key_weights.log()
+        top_keys, top_weights = top(ranks.detach().masked_fill(~allowed, -torch.inf), weighted.detach(), wanted.top_k)
     return AttentionStats(
         lse=ranked.logsumexp(-1, keepdim=True).masked_fill(empty, -torch.inf).squeeze(-1),
         entropy=(p * -log_p).sum(-1),
@@ -66,7 +72,24 @@ def read(call: Call, partial: Partial | None, wanted: Read) -> AttentionStats:
         weight_at=None if wanted.at is None else (p * (keys == wanted.at)).sum(-1),
         received=p.detach().sum(-2),
         output=None if call.value is None else attend(call, partial)[0],
+        top_keys=top_keys,
+        top_weights=top_weights,
+        pooled=pooled,
     )
+
+
+def one_hot(labels: Tensor, count: int, dtype: torch.dtype) -> Tensor:
+    return (labels == torch.arange(count, device=labels.device)).to(dtype)
+
+
+def top(ranks: Tensor, weights: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The `k` keys of highest rank above -inf, the lowest index first on a tie, and their weights."""
+    unknown = weights.isnan().any(-1, keepdim=True)
+    ranks, keys = torch.nn.functional.pad(ranks, (0, k), value=-torch.inf).sort(dim=-1, descending=True, stable=True)
+    ranks, keys = ranks[..., :k], keys[..., :k]
+    weights = torch.nn.functional.pad(weights, (0, k)).gather(-1, keys)
+    falling = weights.cummin(-1).values  # rounding may order two weights otherwise than their ranks
+    return keys.masked_fill(unknown | (ranks == -torch.inf), -1), falling.masked_fill(unknown, torch.nan)
 
 
 def final_scores(call: Call) -> tuple[Tensor, Tensor]:

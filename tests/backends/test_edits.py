@@ -79,7 +79,7 @@ def test_the_statistics_of_the_example(backend, sink):
         mass=[p[1] + p[3], 0, p[0] + p[2]], weight_at=p[3:], received=p, output=[14 * sum(p)],
     )  # fmt: skip
     for name, x, wanted in zip(found._fields, found, expected, strict=True):
-        assert x.flatten().tolist() == pytest.approx(wanted), name
+        assert x is wanted or x.flatten().tolist() == pytest.approx(wanted), name
 
 
 @pytest.mark.parametrize("sink", [None, 1.5])

@@ -26,7 +26,7 @@ def layer(backend, kind="zero_out_max", **options):
             softcap=4.0, sinks=sinks, compose=Compose(GroupMap(table, queries, keys), "multiply"), backend=backend,
             counterfactual=kind and Counterfactual(kind, [1, 2], 0, queries > 0, keys > 0), **options,
         )  # fmt: skip
-        return tuple(found)
+        return tuple(x for x in found if x is not None)
 
     return run
 
