@@ -1,5 +1,6 @@
 """Training for faithful attention, after Moradi, Kambhatla and Sarkar (2021)."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from attnkern._core.errors import InputError
 from attnkern._core.interventions import Counterfactual
 from attnkern._core.selection import Selection, select_indices
 from attnkern._core.tf32 import cudnn_as_matmul
@@ -82,11 +84,13 @@ def faithfulness_loss(
     *,
     weights: Mapping[str, float] | None = None,
     cap: float = CAP,
+    strength: float = 1.0,
 ) -> Tensor:
-    """The mean over the labelled tokens of `NLL(label) − Σ_k weights[k] · min(−log P_k(ŷ), cap)`.
+    """The mean over the labelled tokens of `NLL(label) − strength · Σ_k weights[k] · min(−log P_k(ŷ), cap)`.
 
     `ŷ` is the token that `logits` prefer, and `P_k` comes from `changed[k]`. Both are as `counterfactual_logits` gives
     them. By default `zero_out_max` weighs 0.568, `uniform` 0.285 and `random_permute` 0.142, as in the paper's code.
+    At full `strength` those cost the small LSTM several BLEU, so try a lower one on your validation set.
     """
     weights = WEIGHTS if weights is None else weights
     if set(weights) != set(changed):
@@ -95,9 +99,15 @@ def faithfulness_loss(
         raise ValueError(f"logits {[*wrong[0].shape]} do not go with labels {[*labels.shape]}")
     if not cap > 0:
         raise ValueError(f"cap must be above 0, not {cap!r}")
+    check_strength(strength)
     labelled = labels != NO_LABEL
-    losses = _nll(logits, labels) - faithfulness(logits.argmax(-1), changed, weights, cap)
+    losses = _nll(logits, labels) - strength * faithfulness(logits.argmax(-1), changed, weights, cap)
     return losses.where(labelled, 0).sum() / labelled.sum().clamp(min=1)
+
+
+def check_strength(strength: float) -> None:
+    if not (isinstance(strength, int | float) and 0 <= strength < math.inf):
+        raise InputError(f"`strength` must be a number, at least 0, not {strength!r}.")
 
 
 def faithfulness(

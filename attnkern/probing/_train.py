@@ -27,9 +27,11 @@ from attnkern._runs.checksums import digest
 from attnkern._runs.metrics import score
 from attnkern._runs.runs import (
     FORMAT_VERSION,
+    MANIFEST,
     SUMMARY,
     Json,
     open_run,
+    read_manifest,
     read_summary,
     versions,
     write_json,
@@ -38,6 +40,7 @@ from attnkern._runs.runs import (
 from attnkern.corpus.language_codes import language_of
 from attnkern.corpus.pairs import open_pairs
 from attnkern.corpus.sentences import Source
+from attnkern.probing._faithful import check_strength
 from attnkern.probing._lstm.bitext import Bitext, BitextDataset, read_bitext
 from attnkern.probing._lstm.codes import moses_codes
 from attnkern.probing._lstm.model import OBJECTIVES, LSTMTranslator, Shape
@@ -56,6 +59,7 @@ from attnkern.probing._recurrent import DEFAULT_SOURCE_LIMIT, RecurrentEngine, r
 from attnkern.report import for_training
 
 TRANSLATIONS = "translations.txt"
+DEFAULT_STRENGTH = 0.2  # chosen on the validation set by bench/faithful.py
 
 _MOST_WORDS = 50_000  # a side
 _LONGEST = 50  # tokens a side, in training and validation
@@ -92,6 +96,7 @@ def train_lstm(
     test_target: Source | None = None,
     size: str = "small",
     objective: str = "none",
+    strength: float | None = None,
     init: str | os.PathLike[str] | None = None,
     epochs: int | None = None,
     batch_size: int | None = None,
@@ -118,6 +123,7 @@ def train_lstm(
         size: `"small"` or `"paper"`, which sets the shape, `epochs`, `batch_size`, `learning_rate` and `patience`.
         objective: what to add to the cross-entropy: `"none"`, the term of `faithfulness_loss` (`"faithful"`), or 0.04
             times the attention's entropy (`"entropy"`). The validation loss includes it.
+        strength: multiplies the term of `"faithful"`. 1 gives the paper's weights. By default 0.2.
         init: the folder of a trained LSTM. Its shape, words and weights are the start, with a fresh optimiser.
         batch_size: pairs in a step, over all of torchrun's ranks.
         patience: stop after this many epochs without a lower validation loss.
@@ -135,6 +141,10 @@ def train_lstm(
     check_choices(size=(size, tuple(SIZES)), objective=(objective, OBJECTIVES))
     check_counts(checkpoint_steps=checkpoint_steps)
     check_seed(seed)
+    if strength is not None:
+        check_strength(strength)
+        if objective != "faithful":
+            raise InputError("`strength` scales the `objective` faithful. Give that too, or leave it out.")
     trackers = choose_trackers(log_with)
     start = None if init is None else _starting_model(Path(init), Path(out), source_lang, target_lang)
     if start is not None:
@@ -160,6 +170,8 @@ def train_lstm(
     # Left out when not in use, so that a run which was started before they existed is still the same run.
     if objective != "none":
         settings["objective"] = model.objective = objective
+    if objective == "faithful" and (overwrite or strength not in (None, 1) or not _is_at_full_strength(Path(out))):
+        settings["strength"] = model.strength = DEFAULT_STRENGTH if strength is None else strength
     if init is not None:
         settings["init"], inputs["init"] = (
             weights_digest(model, repr([model.source_vocabulary, model.target_vocabulary])),
@@ -202,6 +214,11 @@ def train_lstm(
         (folder / CHECKPOINT).unlink()
         for_training.write(folder, summary)
         return TrainResult(folder, summary)
+
+
+def _is_at_full_strength(folder: Path) -> bool:
+    """Whether it holds a run that states no strength. That one has the paper's weights, and resumes with them."""
+    return (folder / MANIFEST).exists() and "strength" not in read_manifest(folder)["settings"]
 
 
 def _read(

@@ -36,6 +36,7 @@ class LSTMTranslator(Translator):
 
     start, end, unknown, banned = START, END, UNKNOWN, (PAD, START)
     objective = "none"  # what training adds to the cross-entropy
+    strength = 1.0  # multiplies the term of the objective `faithful`
 
     def __init__(
         self,
@@ -88,7 +89,8 @@ class LSTMTranslator(Translator):
             with torch.no_grad():
                 predicted = argmax(self.output(states))
             contexts = zip(WEIGHTS, self._changed_contexts(hidden, memory, padding), strict=True)
-            penalty = -faithfulness(predicted, {kind: self.output(states_of(x)) for kind, x in contexts}).sum()
+            changed = {kind: self.output(states_of(x)) for kind, x in contexts}
+            penalty = -self.strength * faithfulness(predicted, changed).sum()
         elif self.objective == "entropy":
             p = real.pack(weights).float()
             penalty = -_ENTROPY_WEIGHT * (p * p.clamp(min=torch.finfo(p.dtype).tiny).log()).sum()
