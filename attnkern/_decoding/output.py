@@ -4,6 +4,7 @@ import abc
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from attnkern._core.errors import InputError
@@ -27,26 +28,30 @@ class TokenChooser(abc.ABC):
 
     def __init__(self, vocabulary: int, never: Sequence[int], device: torch.device) -> None:
         self.device = device
-        self._vocabulary = vocabulary
+        self.vocabulary = vocabulary
         self._never = upload(never, device, torch.int64)
 
     @abc.abstractmethod
     def logits(self, states: Tensor) -> Tensor:
         """`[P, vocabulary]`, which the caller may overwrite."""
 
+    def ban(self, logits: Tensor, banned: Sequence[Sequence[int]]) -> Tensor:
+        """In place: -inf for the tokens that never win, and for those in each row's list."""
+        if pairs := [(row, token) for row, bans in enumerate(banned) for token in bans]:
+            rows, columns = upload(pairs, self.device).T
+            logits[rows, columns] = logits.new_full((), -torch.inf)  # a number would be copied, with a wait
+        return logits.index_fill_(1, self._never, -torch.inf)
+
     def choose(
         self, states: Tensor, banned: Sequence[Sequence[int]], tokens: Sequence[int] | None = None
     ) -> tuple[list[int], list[float]]:
         """For each row, the best token that is not in its list of `banned`, the lowest on a tie; and the
         log-probability of its entry in `tokens`, or else of that winner, among the tokens that are not banned."""
-        size = logit_rows(self._vocabulary, self.device)
+        size = logit_rows(self.vocabulary, self.device)
         results: list[Tensor] = []
         for start in range(0, len(states), size):
             part = slice(start, start + size)
-            logits = self.logits(states[part]).index_fill_(1, self._never, -torch.inf)
-            if pairs := [(row, token) for row, bans in enumerate(banned[part]) for token in bans]:
-                rows, columns = upload(pairs, self.device).T
-                logits[rows, columns] = logits.new_full((), -torch.inf)  # a number would be copied, with a wait
+            logits = self.ban(self.logits(states[part]), banned[part])
             best = argmax(logits)
             top = logits.gather(1, best[:, None])
             wanted = best if tokens is None else upload(tokens[part], self.device)
@@ -72,6 +77,8 @@ class OutputLayer(TokenChooser):
 
     def logits(self, states: Tensor) -> Tensor:
         """`[P, vocabulary]` from the last layer's `[P, width]`. The next call overwrites it."""
+        if states.requires_grad and torch.is_grad_enabled():
+            return F.linear(self._final(states), self._weight, self._bias)
         if len(states) > len(self._buffer):
             self._buffer = self._weight.new_empty(len(states), len(self._weight))
         logits = linear_into(self._buffer[: len(states)], self._final(states), self._weight)

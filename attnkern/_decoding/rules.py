@@ -8,6 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+import torch
+import transformers as tf
+
 from attnkern._core.errors import InputError
 
 DEFAULT_MAX_NEW_TOKENS = 256
@@ -53,23 +56,41 @@ class Rules:
     def has_ended(self, generated: Sequence[int]) -> bool:
         return generated[-1] in self.ends
 
-    def banned(self, source: Sequence[int], generated: Sequence[int]) -> list[int]:
-        """What may not come next, beside `never`."""
-        history = self.history(source, generated)
-        banned = [phrase[-1] for phrase in self.bad_phrases if history[1 - len(phrase) :] == phrase[:-1]]
-        if len(generated) < self.min_new_tokens:
-            banned += self.ends
-        if len(generated) == (self.forced_first is not None):
-            banned += self.never_first
-        return banned + _completions(history, history, self.no_repeat) + _completions(history, source, self.no_copy)
+    def processors(self, source: Sequence[int]) -> list[Any]:
+        """Those of `generate()` that ban a token at some steps only."""
+        read, found = len(self.history(source, ())), []
+        if self.min_new_tokens:
+            found.append(tf.MinNewTokensLengthLogitsProcessor(read, self.min_new_tokens, list(self.ends)))
+        if self.never_first:
+            found.append(
+                tf.SuppressTokensAtBeginLogitsProcessor(self.never_first, read + (self.forced_first is not None))
+            )
+        if self.no_repeat:
+            found.append(tf.NoRepeatNGramLogitsProcessor(self.no_repeat))
+        if self.no_copy:
+            found.append(tf.EncoderNoRepeatNGramLogitsProcessor(self.no_copy, torch.tensor([source])))
+        return found
 
 
-def _completions(history: tuple[int, ...], text: Sequence[int], size: int) -> list[int]:
-    """The tokens that would make `history` end in an n-gram of `text`."""
-    if size == 0 or len(history) < size - 1:
-        return []
-    tail = history[len(history) - size + 1 :]
-    return [text[end] for end in range(size - 1, len(text)) if tuple(text[end - size + 1 : end]) == tail]
+class Bans:
+    """What may not come next in one translation, beside `never`. It is worked out on the host."""
+
+    def __init__(self, rules: Rules, source: Sequence[int], vocabulary: int) -> None:
+        self._rules, self._source, self._vocabulary = rules, source, vocabulary
+        with torch.device("cpu"):
+            self._processors = rules.processors(source)
+
+    def after(self, generated: Sequence[int]) -> list[int]:
+        history = self._rules.history(self._source, generated)
+        # Not transformers' processor, which in 5.17 misses a phrase that starts with the first token of the history.
+        banned = [phrase[-1] for phrase in self._rules.bad_phrases if history[1 - len(phrase) :] == phrase[:-1]]
+        if not self._processors:
+            return banned
+        size = max(self._vocabulary, *history, *self._source) + 1  # a model may read ids that it cannot write
+        ids, scores = torch.tensor([history], device="cpu"), torch.zeros(1, size, device="cpu")
+        for processor in self._processors:
+            scores = processor(ids, scores)
+        return banned + scores[0, : self._vocabulary].numpy().nonzero()[0].tolist()
 
 
 def read_rules(config: Any, max_new_tokens: int | None, positions: int | None) -> Rules:

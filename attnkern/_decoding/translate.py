@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attnkern._decoding.output import TokenChooser
 from attnkern._decoding.packing import Packing, by_head
-from attnkern._decoding.rules import Rules
+from attnkern._decoding.rules import Bans, Rules
 from attnkern._decoding.seq2seq.blocks import encode
 from attnkern._decoding.seq2seq.network import Attention, Network
 from attnkern._decoding.transfer import upload
@@ -129,10 +129,11 @@ def translate(
     chosen: list[list[int]] = [[] for _ in sources]
     logprobs: list[list[float]] = [[] for _ in sources]
     bans: list[list[list[int]]] = [[] for _ in sources]
+    banning = [Bans(rules, source, output.vocabulary) for source in sources]
     live = list(range(len(sources)))  # the sentence in each of the decoder's rows
     for step in range(rules.max_new_tokens):
         states = decoder.step([tokens[index][-1] if step else rules.start for index in live])
-        banned = [rules.banned(sources[index], tokens[index]) for index in live]
+        banned = [banning[index].after(tokens[index]) for index in live]
         if (forced := rules.forced(step)) is None:
             given = None if references is None else [references[index][step] for index in live]
             winners, scores = output.choose(states, banned, given)

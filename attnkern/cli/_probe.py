@@ -50,6 +50,8 @@ def add(commands: Any) -> None:
     option("--seed", metavar="N", type=int, help="for random_permute (default: 0)")
     option("--permutations", metavar="N", type=int, help="how many to try on each token (default: 1)")
     option("--sweep", choices=["layers", "heads"], help="also change each of the chosen layers, or heads, alone")
+    option("--search", metavar="STEPS", type=int, help="also search for weights that keep each token; 20 are enough")
+    option("--forbid", metavar="K", type=int, help="how many of each head's top keys those may not use (default: 1)")
 
     option = parser.add_argument_group("how to run").add_argument
     option("--out", metavar="DIR", help="the run's folder; the same run resumes there (default: one under runs/)")

@@ -1,22 +1,11 @@
-"""The engine for a decoder-only model: each step tested alone, and all steps and kinds in one forward pass.
-
-A changed step attends to the original keys and values of the positions before it, and to its own changed key and value.
-So each layer has one buffer: the original columns, then a column for each step, which each kind overwrites in turn.
-For a prompt of three tokens, whose last is step 0:
-
-                prompt   generated   changed
-    step 0      1 1 0    0 0         1 0 0
-    step 1      1 1 1    0 0         0 1 0
-    step 2      1 1 1    1 0         0 0 1
-"""
+"""The engine for a decoder-only model: all steps, and several kinds, in one forward pass of its own."""
 
 import dataclasses
 import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from attnkern._core.interventions import Counterfactual
@@ -28,7 +17,9 @@ from attnkern._decoding.rules import Rules
 from attnkern._decoding.transfer import upload
 from attnkern._decoding.translate import Trace
 from attnkern.functional import attention, attention_weights
+from attnkern.probing._alone import StepsAlone, mix
 from attnkern.probing._engine import Engine, Experiment, Ids, WeightAverager
+from attnkern.probing._search import Reweigh
 
 _MOST_TOKENS = 2048  # in a forward pass that holds several kinds
 
@@ -52,98 +43,99 @@ class CausalEngine(Engine[CausalCache]):
         layers: Sequence[int],
         averager: WeightAverager | None,
     ) -> Iterator[Tensor]:
-        changed_pass = _ChangedPass(traces, tested, self._calls(layers), averager, self.backend)
+        changed_pass, calls = _ChangedPass(self._model, traces, tested), self._calls(layers)
+        keys = kinds[0].keys  # which all kinds share
+        flags = changed_pass.alone.flags(changed_pass.prompts if keys is None else keys)
+        flagged, columns = [dataclasses.replace(kind, keys=flags) for kind in kinds], flags.any(0).nonzero()[:, 0]
+
+        def attend(number: int, slot: int, call: AttentionCall) -> Tensor:
+            q, k, mask, options = call.query, call.key, call.mask, {**call.options, "backend": self.backend}
+            if averager and number in calls:
+                if slot == 0:
+                    averager.add(None, changed_pass.original_weights(number, call, options))
+                if averager.wants(kinds[slot]):
+                    weights = _applied_weights(q, k, mask, flagged[slot], columns, options)
+                    averager.add(kinds[slot], changed_pass.on_prompt(weights))
+            return attention(
+                q, k, call.value, mask, counterfactual=flagged[slot] if number in calls else None, **options
+            )
+
         size = max(1, _MOST_TOKENS // len(tested.rows))
         for first in range(0, len(kinds), size):
-            yield from changed_pass.run(self._model, kinds[first : first + size], with_original=first == 0)
+            yield from changed_pass.run(range(len(kinds))[first : first + size], attend)
 
-    def _calls(self, layers: Collection[int]) -> set[int]:
+    def reweighed(self, traces: Sequence[Trace[CausalCache]], tested: Packing, reweigh: Reweigh) -> Tensor:
+        changed_pass, calls = _ChangedPass(self._model, traces, tested), self._calls(self.experiment.layers)
+
+        def attend(number: int, slot: int, call: AttentionCall) -> Tensor:
+            options = {**call.options, "backend": self.backend}
+            if number not in calls:
+                return attention(call.query, call.key, call.value, call.mask, **options)
+            weights = attention_weights(call.query, call.key, call.mask, **options)
+            new = reweigh(self._call_layers[number], changed_pass.on_prompt(weights), changed_pass.on_prompt(call.mask))
+            return mix(weights.scatter(-1, changed_pass.prompt_columns.expand_as(new), new), call.value)
+
+        [states] = changed_pass.run([0], attend)
+        return states
+
+    def _calls(self, layers: Sequence[int]) -> set[int]:
         return {number for number, layer in enumerate(self._call_layers) if layer in layers}
 
 
 class _ChangedPass:
-    def __init__(
-        self,
-        traces: Sequence[Trace[CausalCache]],
-        tested: Packing,
-        changed_calls: Collection[int],
-        averager: WeightAverager | None,
-        backend: str,
-    ) -> None:
-        self._caches, self._packing = [trace.states for trace in traces], tested
-        self._changed_calls, self._averager, self._backend = changed_calls, averager, backend
-        device, (_, self._steps) = tested.mask.device, tested.mask.shape
-        self._prompts = length_mask([len(trace.source) for trace in traces], device)
-        self._originals = max(len(trace.source) + len(trace.tokens) - 1 for trace in traces)  # columns
-        self._last = upload([len(trace.source) - 1 for trace in traces], device)  # the position of step 0
-        self._positions = self._last[:, None] + torch.arange(self._steps, device=device)
+    def __init__(self, model: PackedModel, traces: Sequence[Trace[CausalCache]], tested: Packing) -> None:
+        self._model, self._caches, self._packing = model, [trace.states for trace in traces], tested
+        device, (_, steps) = tested.mask.device, tested.mask.shape
+        self.prompts = length_mask([len(trace.source) for trace in traces], device)
+        last = upload([len(trace.source) - 1 for trace in traces], device)  # step 0 is the prompt's last token
+        self._positions = last[:, None] + torch.arange(steps, device=device)
+        self.alone = StepsAlone(self._positions, max(len(trace.source) + len(trace.tokens) - 1 for trace in traces))
+        self.prompt_columns = self.alone.columns(self.prompts.shape[1])
         inputs = [[trace.source[-1], *trace.tokens[:-1]] for trace in traces]
-        self._ids = upload([row + [0] * (self._steps - len(row)) for row in inputs], device)
+        self._ids = upload([row + [0] * (steps - len(row)) for row in inputs], device)
         self._buffers: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def run(self, model: PackedModel, kinds: Sequence[Counterfactual], with_original: bool) -> Sequence[Tensor]:
-        """For each kind, the last layer's output at the tested steps."""
-        packing, mask_of = self._packing, functools.cache(self._mask)
-        flags = self._flags(kinds[0].keys)  # which all kinds share
-        flagged = [dataclasses.replace(kind, keys=flags) for kind in kinds]
-        columns = flags.any(0).nonzero()[:, 0]
+    def run(self, slots: Sequence[int], attend: Callable[[int, int, AttentionCall], Tensor]) -> Sequence[Tensor]:
+        """For each of `slots`, the last layer's output at the tested steps.
 
-        def attend(number: int, call: AttentionCall) -> Tensor:
-            heads, changes = call.query.shape[1], number in self._changed_calls
-            (k, v), mask = self._keys_and_values(number), mask_of(rule_of(call))
-            options = {**call.options, "backend": self._backend}
-            if changes and with_original and self._averager:
-                self._average_original(number, k, mask, options)
-            outputs = []
-            parts = zip(*(x[:, :, 0].chunk(len(kinds)) for x in (call.query, call.key, call.value)), strict=True)
-            for kind, counterfactual, (query, key, value) in zip(kinds, flagged, parts, strict=True):
-                k[:, :, self._originals :][packing.rows, :, packing.columns] = key
-                v[:, :, self._originals :][packing.rows, :, packing.columns] = value
-                q = by_head(packing.pad(query.flatten(1)), heads)
-                mixed = attention(q, k, v, mask, counterfactual=counterfactual if changes else None, **options)
-                outputs.append(packing.pack(mixed))
-                if changes and self._averager and self._averager.wants(kind):
-                    weights = _applied_weights(q, k, mask, counterfactual, columns, options)
-                    self._averager.add(kind, self._on_prompt(weights))
-            return torch.cat(outputs).unflatten(1, (heads, -1))
+        `attend` takes the number of the call, the slot, and a padded call in which each step is alone.
+        """
+        packing, alone = self._packing, self.alone
 
-        ids, positions = (x[packing.rows, packing.columns].repeat(len(kinds)) for x in (self._ids, self._positions))
-        return model.states(ids, positions, attend).chunk(len(kinds))
+        @functools.cache
+        def mask_of(rule: PositionRule) -> Tensor:
+            return alone.mask(rule.allowed(self._positions, alone.width))
+
+        def attend_packed(number: int, call: AttentionCall) -> Tensor:
+            (keys, values), mask, outputs = self._keys_and_values(number), mask_of(rule_of(call)), []
+            parts = zip(*(x.chunk(len(slots)) for x in (call.query, call.key, call.value)), strict=True)
+            for slot, packed in zip(slots, parts, strict=True):
+                q, k, v = (by_head(packing.pad(x.flatten(1)), x.shape[1]) for x in packed)
+                padded = call._replace(query=q, key=alone.join(keys, k), value=alone.join(values, v), mask=mask)
+                outputs.append(packing.pack(attend(number, slot, padded)))
+            return torch.cat(outputs).unflatten(1, (call.query.shape[1], -1))
+
+        ids, positions = (x[packing.rows, packing.columns].repeat(len(slots)) for x in (self._ids, self._positions))
+        return self._model.states(ids, positions, attend_packed).chunk(len(slots))
+
+    def on_prompt(self, x: Tensor) -> Tensor:
+        """The prompt's entries of weights or of a mask, `[B, H or 1, T, columns]`."""
+        return x.gather(-1, self.prompt_columns.expand(-1, x.shape[1], -1, -1))
+
+    def original_weights(self, number: int, call: AttentionCall, options: dict[str, Any]) -> Tensor:
+        """On the prompt. An original step's own key is among the original columns."""
+        q, width = _padded([cache.queries[number] for cache in self._caches], self.alone.steps), self.alone.width
+        itself = torch.arange(width, device=q.device) == self._positions[:, None, :, None]
+        weights = attention_weights(q, call.key[:, :, :width], call.mask[..., :width] | itself, **options)
+        return weights[..., : self.prompts.shape[1]]
 
     def _keys_and_values(self, number: int) -> tuple[Tensor, Tensor]:
+        """The original ones, with room for the changed ones, which each slot overwrites in turn."""
         if number not in self._buffers:
-            columns = self._originals + self._steps
+            columns = self.alone.width + self.alone.steps
             keys = _padded([cache.keys[number] for cache in self._caches], columns)
             self._buffers[number] = keys, _padded([cache.values[number] for cache in self._caches], columns)
         return self._buffers[number]
-
-    def _mask(self, rule: PositionRule) -> Tensor:
-        device = self._positions.device
-        earlier = torch.arange(self._originals, device=device) < self._positions[:, None, :, None]
-        same = torch.eye(self._steps, dtype=torch.bool, device=device).expand(len(earlier), 1, -1, -1)
-        return torch.cat([rule.allowed(self._positions, self._originals) & earlier, same], -1)
-
-    def _flags(self, keys: Tensor | None) -> Tensor:
-        """From flags on the prompt to flags on the buffer, where step 0's changed column is the prompt's last token."""
-        keys = self._prompts if keys is None else keys
-        flags = F.pad(keys, (0, self._originals + self._steps - keys.shape[1]))
-        flags[:, self._originals] = keys.gather(1, self._last[:, None])[:, 0]
-        return flags
-
-    def _on_prompt(self, weights: Tensor) -> Tensor:
-        """The other way, for weights `[B, H, T, columns]`."""
-        rows = torch.arange(len(weights), device=weights.device)
-        weights[rows, :, 0, self._last] = weights[:, :, 0, self._originals].clone()
-        return weights[..., : self._prompts.shape[1]]
-
-    def _average_original(self, number: int, k: Tensor, mask: Tensor, options: dict[str, Any]) -> None:
-        """An original step's own key is among the original columns."""
-        assert self._averager is not None
-        q = _padded([cache.queries[number] for cache in self._caches], self._steps)
-        itself = torch.arange(self._originals, device=q.device) == self._positions[:, None, :, None]
-        allowed = mask[..., : self._originals] | itself
-        weights = attention_weights(q, k[:, :, : self._originals], allowed, **options)
-        self._averager.add(None, weights[..., : self._prompts.shape[1]])
 
 
 def _applied_weights(

@@ -1,6 +1,7 @@
 """From source tokens to the token that wins each step under each counterfactual, for any kind of model."""
 
 import abc
+import functools
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,6 +18,7 @@ from attnkern._decoding.rules import Rules
 from attnkern._decoding.transfer import upload
 from attnkern._decoding.translate import States, Stepper, Trace, translate
 from attnkern.functional import attention_weights
+from attnkern.probing._search import Finding, Reweigh, Search, StepSearch
 
 # The default. A run stores its kinds, so a kind that is added to the kernels must not be added here.
 PAPER_KINDS = ("random_permute", "uniform", "zero_out_max", "zero_out", "last_state", "only_max", "keep_max_uniform")
@@ -26,6 +28,7 @@ Ids = Sequence[Sequence[int]]
 # A batch holds fewer sentences once they are longer than this many tokens, so that its memory stays bounded.
 _USUAL_LENGTH = 64
 _MOST_KINDS = 16  # in one pass, likewise
+_SEARCHED_STEPS = 8  # at a time, for each sentence that a batch may hold. A backward pass keeps every layer's states.
 
 
 class SweepCell(NamedTuple):
@@ -43,6 +46,7 @@ class Experiment:
     seed: int = 0
     permutations: int = 1  # number i is the one that `seed + i` draws
     cells: tuple[SweepCell, ...] = ()
+    search: Search | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,7 @@ class Outcome:
     further: list[Effect]  # of the permutations after the first
     cells: list[dict[str, Effect]]  # as in the experiment
     attention: Tensor = field(compare=False)  # [1 + kinds, T, S]
+    findings: dict[int, Finding] = field(compare=False)  # of a search, by step
 
     @property
     def winners(self) -> dict[str, list[int]]:
@@ -122,6 +127,14 @@ class Engine(abc.ABC, Generic[States]):
     ) -> Iterable[Tensor]:
         """For each kind, what the output layer takes, with a row for each `tested` step."""
 
+    @abc.abstractmethod
+    def reweighed(self, traces: Sequence[Trace[States]], tested: Packing, reweigh: Reweigh) -> Tensor:
+        """Likewise, with the weights that `reweigh` gives in the experiment's layers. It is differentiable in those."""
+
+    def searched_steps(self, batch_size: int, source_length: int) -> int:
+        """How many steps to search at a time."""
+        return max(1, batch_size * _SEARCHED_STEPS * _USUAL_LENGTH // max(source_length, _USUAL_LENGTH))
+
     @torch.no_grad()
     def run(
         self, sources: Ids, batch_size: int, references: Ids | None = None, spans: Sequence[range] | None = None
@@ -132,7 +145,7 @@ class Engine(abc.ABC, Generic[States]):
             for group in batches([len(trace.tokens) for trace in traces], batch_size, batch_size * _USUAL_LENGTH // 2):
                 indices = [batch[place] for place in group]
                 changed = None if spans is None else [spans[index] for index in indices]
-                outcomes = _GroupTest(self, [traces[place] for place in group], changed).outcomes()
+                outcomes = _GroupTest(self, [traces[place] for place in group], changed).outcomes(batch_size)
                 yield from zip(indices, outcomes, strict=True)
             traces.clear()  # before the next batch's are made
 
@@ -153,6 +166,7 @@ class _GroupTest(Generic[States]):
 
     def __init__(self, engine: Engine[States], traces: Sequence[Trace[States]], spans: Sequence[range] | None) -> None:
         self._engine, self._traces, self._device = engine, traces, engine.output.device
+        self._spans = spans or [range(len(trace.source)) for trace in traces]
         lengths = [len(trace.tokens) for trace in traces]
         self._forced = [engine.rules.forced(step) is not None for step in range(max(lengths))]
         tested = length_mask(lengths) & ~torch.tensor(self._forced, device="cpu")
@@ -160,7 +174,7 @@ class _GroupTest(Generic[States]):
         columns = range(max(len(trace.source) for trace in traces))
         self._keys = None if spans is None else upload([[x in span for x in columns] for span in spans], self._device)
 
-    def outcomes(self) -> list[Outcome]:
+    def outcomes(self, batch_size: int) -> list[Outcome]:
         experiment = self._engine.experiment
         names, count = experiment.kinds, len(experiment.kinds)
         kinds = self._kinds(names, experiment.heads)
@@ -177,6 +191,7 @@ class _GroupTest(Generic[States]):
         else:
             widest = max(len(trace.source) for trace in self._traces)
             attention = torch.zeros(len(self._traces), 1 + count, len(self._forced), widest)
+        findings = self._findings(batch_size)
         return [
             Outcome(
                 tokens=trace.tokens,
@@ -187,9 +202,25 @@ class _GroupTest(Generic[States]):
                 further=effects[row][count:],
                 cells=[dict(zip(names, cell[row], strict=True)) for cell in cells],
                 attention=attention[row, :, : len(trace.tokens), : len(trace.source)],
+                findings=findings[row],
             )
             for row, trace in enumerate(self._traces)
         ]
+
+    def _findings(self, batch_size: int) -> list[dict[int, Finding]]:
+        engine, found = self._engine, [dict[int, Finding]() for _ in self._traces]
+        if engine.experiment.search is None:
+            return found
+        size = engine.searched_steps(batch_size, max(len(trace.source) for trace in self._traces))
+        for start in range(0, len(self._places), size):
+            places = self._places[start : start + size]
+            rows = slice(places[0][0], places[-1][0] + 1)
+            traces, local = self._traces[rows], [(row - rows.start, step) for row, step in places]
+            run = functools.partial(engine.reweighed, traces)
+            search = StepSearch(run, engine.output, traces, local, self._spans[rows], engine.experiment.heads)
+            for (row, step), finding in zip(places, search.findings(engine.experiment.search), strict=True):
+                found[row][step] = finding
+        return found
 
     def _kinds(self, names: Sequence[str], heads: tuple[int, ...] | None, draw: int = 0) -> list[Counterfactual]:
         seed = self._engine.experiment.seed + draw

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,9 +10,7 @@ from torch import Tensor, nn
 from attnkern._core.errors import InputError
 from attnkern._core.interventions import Counterfactual
 from attnkern._core.selection import Selection, select_indices
-from attnkern._core.tf32 import cudnn_as_matmul
-from attnkern.functional import attention, counterfactuals
-from attnkern.probing._isolated import transformer_logits
+from attnkern.probing._teacher_forced import transformer_logits, translator_logits
 from attnkern.probing._translator import Translator
 
 WEIGHTS = {"zero_out_max": 0.568, "uniform": 0.285, "random_permute": 0.142}  # those of the paper's code
@@ -35,6 +32,7 @@ def counterfactual_logits(
     """The teacher-forced logits `[B, T, vocabulary]`, and by kind the logits with each step's attention changed alone.
 
     All are differentiable. A counterfactual's weights are constants: gradients reach the values, not the scores.
+    In train mode all of them come from one draw of dropout.
 
     Args:
         model: a `Translator`, or a Hugging Face encoder-decoder or decoder-only model.
@@ -67,7 +65,7 @@ def counterfactual_logits(
 
     if isinstance(model, Translator):
         select_indices("layers", layers, 1)
-        original, *changed = _translator_logits(model, input_ids, labels, real, changes)
+        original, *changed = translator_logits(model, input_ids, labels, real, changes)
     elif hasattr(model, "can_generate") and model.can_generate():  # type: ignore[operator]
         original, *changed = transformer_logits(model, input_ids, labels, real, changes, layers)
     else:
@@ -121,24 +119,3 @@ def faithfulness(
 def _nll(logits: Tensor, tokens: Tensor) -> Tensor:
     wide = logits.flatten(0, -2).to(torch.promote_types(logits.dtype, torch.float32))
     return F.cross_entropy(wide, tokens.flatten(), reduction="none", ignore_index=NO_LABEL).view_as(tokens)
-
-
-@cudnn_as_matmul()
-def _translator_logits(
-    model: Translator, source: Tensor, labels: Tensor, real: Tensor, kinds: Sequence[Counterfactual]
-) -> list[Tensor]:
-    """Only the original context goes on to the next step, so each step is changed alone."""
-    if (real[:, 1:] & ~real[:, :-1]).any():
-        raise ValueError("a Translator's input_ids must be padded on the right")
-    keys, values, state = model.encode(source.where(real, 0), ~real)
-    k, v, mask = keys[:, None], values[:, None], real[:, None, None]
-    inputs = F.pad(labels.where(labels != NO_LABEL, model.end)[:, :-1], (1, 0), value=model.start)
-    context, steps = torch.zeros_like(values[:, 0]), list[tuple[Any, ...]]()
-    for tokens in inputs.unbind(1):
-        query, hidden, state = model.advance(tokens, context, state)
-        context = attention(query[:, None, None], k, v, mask, scale=1.0)[:, 0, 0]
-        steps.append((query.detach().clone(), hidden.clone(), context))  # the model may update its state in place
-    queries, hidden, original = (torch.stack(part, 1) for part in zip(*steps, strict=True))
-    changed = counterfactuals(queries[:, None], k.detach(), v, mask, kinds=kinds, scale=1.0)
-    contexts = [original, *(x[:, 0] for x in changed)]
-    return [model.predict(hidden.flatten(0, 1), x.flatten(0, 1)).unflatten(0, labels.shape) for x in contexts]

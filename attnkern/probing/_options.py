@@ -9,6 +9,7 @@ from attnkern._core.interventions import COUNTERFACTUALS, check_name
 from attnkern._core.selection import Selection, select_indices
 from attnkern.corpus.text import is_text
 from attnkern.probing._engine import PAPER_KINDS, Experiment, SweepCell
+from attnkern.probing._search import Search
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,8 @@ class Options:
     seed: int
     permutations: int
     sweep: str | None
+    search: int | None = None
+    forbid: int | None = None
     max_new_tokens: int | None
     max_source_tokens: int | None
     truncate: bool
@@ -36,7 +39,9 @@ class Options:
     def __post_init__(self) -> None:
         check_name("backend", self.backend, BACKENDS)
         check_counts(max_new_tokens=self.max_new_tokens, max_source_tokens=self.max_source_tokens)
-        check_counts(permutations=self.permutations)
+        check_counts(permutations=self.permutations, search=self.search, forbid=self.forbid)
+        if self.forbid is not None and self.search is None:
+            raise InputError("`forbid` says which keys a search may not use. Give `search` too, such as 20 steps.")
         if not isinstance(self.seed, int):
             raise TypeError(f"seed must be an int, not {type(self.seed).__name__}")
         if self.keys is not None:
@@ -64,7 +69,8 @@ class Options:
             raise InputError("this model has one attention layer with one head, so there is nothing to `sweep`.")
         swept: Sequence[int | None] = {None: [], "layers": [None], "heads": heads}[self.sweep]
         cells = tuple(SweepCell(layer, head) for layer in layers for head in swept)
-        return Experiment(layers, heads, self.kinds, self.seed, self.permutations, cells)
+        search = None if self.search is None else Search(self.search, self.forbid or 1)
+        return Experiment(layers, heads, self.kinds, self.seed, self.permutations, cells, search)
 
 
 def select_kinds(selection: str | Sequence[str] | None) -> tuple[str, ...]:

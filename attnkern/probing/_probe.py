@@ -30,6 +30,8 @@ from attnkern.probing._words import FunctionWords
 DEFAULT_MODEL = "google-t5/t5-small"
 
 
+@torch.inference_mode(False)  # a search takes gradients
+@torch.no_grad()
 def probe(
     model: str | os.PathLike[str] | torch.nn.Module = DEFAULT_MODEL,
     source: Source | None = None,
@@ -51,6 +53,8 @@ def probe(
     seed: int = 0,
     permutations: int = 1,
     sweep: str | None = None,
+    search: int | None = None,
+    forbid: int | None = None,
     max_new_tokens: int | None = None,
     max_source_tokens: int | None = None,
     truncate: bool = False,
@@ -88,6 +92,8 @@ def probe(
         seed: with each sentence's tokens, picks the derangement of `random_permute`.
         permutations: how many derangements to try on each token. They are those of `seed`, `seed + 1` and so on.
         sweep: `"layers"` or `"heads"`: also change each of the chosen ones alone.
+        search: also search for weights that keep each token, for up to this many steps of Adam. 20 are enough.
+        forbid: how many of each head's top keys those weights may not use. By default 1.
         max_new_tokens: the length at which a translation is cut. By default the model's, or 256.
         max_source_tokens: a longer sentence is skipped and reported. By default the model's limit.
         truncate: cut such a sentence, or a reference over `max_new_tokens`, and report that.
@@ -120,6 +126,7 @@ def probe(
         kinds=select_kinds(kinds), seed=seed, permutations=permutations, sweep=sweep, max_new_tokens=max_new_tokens,
         max_source_tokens=max_source_tokens, truncate=bool(truncate), backend=backend,
         template=template, chat=bool(chat), stop=(stop,) if isinstance(stop, str) else tuple(stop or ()), keys=keys,
+        search=search, forbid=forbid,
     )  # fmt: skip
     words = FunctionWords(target_lang, function_words)
 

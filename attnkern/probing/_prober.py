@@ -54,6 +54,8 @@ class Prober:
         optional = {
             "permutations": options.permutations > 1 and options.permutations,
             "sweep": options.sweep,
+            "search": experiment.search and experiment.search.steps,
+            "forbid": experiment.search and experiment.search.forbid,
             "truncate": options.truncate,
             "keys": (self._keys, subject.default_keys) != ("all", "all") and self._keys,
         }

@@ -14,8 +14,9 @@ from attnkern._decoding.packing import Packing, length_mask
 from attnkern._decoding.rules import DEFAULT_MAX_NEW_TOKENS, Rules
 from attnkern._decoding.transfer import upload
 from attnkern._decoding.translate import Trace
-from attnkern.functional import attention, counterfactuals
+from attnkern.functional import attention, attention_weights, counterfactuals
 from attnkern.probing._engine import Engine, Experiment, Ids, WeightAverager
+from attnkern.probing._search import Reweigh
 from attnkern.probing._translator import Translator
 
 DEFAULT_SOURCE_LIMIT = 512
@@ -51,13 +52,24 @@ class RecurrentEngine(Engine[Steps]):
         layers: Sequence[int],
         averager: WeightAverager | None,
     ) -> list[Tensor]:
-        parts = zip(*(trace.states for trace in traces), strict=True)
-        q, hidden, k, v = (pad_sequence(list(part), batch_first=True)[:, None] for part in parts)
-        mask = length_mask([len(trace.source) for trace in traces], q.device)[:, None, None]
+        q, hidden, k, v, mask = _padded(traces)
         if averager:
             averager.see([None, *kinds], q, k, mask, 1.0)
         contexts = counterfactuals(q, k, v, mask, kinds=kinds, scale=1.0, backend=self.backend)
         return [torch.cat([tested.pack(hidden), tested.pack(context)], 1) for context in contexts]
+
+    def reweighed(self, traces: Sequence[Trace[Steps]], tested: Packing, reweigh: Reweigh) -> Tensor:
+        q, hidden, k, v, mask = _padded(traces)
+        weights = reweigh(0, attention_weights(q, k, mask, scale=1.0, backend=self.backend), mask)
+        return torch.cat([tested.pack(hidden), tested.pack(weights @ v)], 1)
+
+
+def _padded(traces: Sequence[Trace[Steps]]) -> tuple[Tensor, ...]:
+    """The fields of `Steps` as batches with one head, and then the sources' mask."""
+    parts = [
+        pad_sequence(list(part), batch_first=True)[:, None] for part in zip(*(x.states for x in traces), strict=True)
+    ]
+    return *parts, length_mask([len(trace.source) for trace in traces], parts[0].device)[:, None, None]
 
 
 class _Predictor(TokenChooser):

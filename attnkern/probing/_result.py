@@ -19,6 +19,7 @@ from attnkern._runs.runs import (
     refusing_damage,
     write_json,
 )
+from attnkern.probing._records import found_weights
 from attnkern.report import for_probe, frames, sentence
 from attnkern.report.for_probe import OUTPUTS, TOKENS
 
@@ -70,6 +71,24 @@ class ProbeResult:
             kind: by default a part of the aggregate, and one that preserved the token if any did.
         """
         return sentence.plot(self._record(line), self._kinds, token, kind)
+
+    def found(self, line: int | Mapping[str, Any], token: int) -> list[tuple[int, np.ndarray]] | None:
+        """The counterfactual that the search found for one token, or None if it found none.
+
+        Each entry is a changed layer and its weights, float32 `[changed heads, keys]`. The keys are the sentence's
+        under `keys="sentence"`, and otherwise all of `source_ids`. To replay it, give those keys these shares of
+        their total weight, at this token's step alone.
+
+        Args:
+            line: as in `attention`.
+            token: its position in the translation, from 0.
+        """
+        record = self._record(line)
+        if "search" not in record:
+            raise InputError(f"the run in {self.folder} made no search. Probe again with `search`.")
+        if not -(count := len(record["tokens"])) <= token < count:
+            raise InputError(f"line {record['line']} has tokens 0 to {count - 1}, and no token {token}.")
+        return None if record["search"]["steps"][token] is None else found_weights(record, token % count)
 
     @property
     def _kinds(self) -> list[str]:

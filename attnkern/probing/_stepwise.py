@@ -22,7 +22,9 @@ from attnkern._decoding.transfer import upload
 from attnkern._decoding.translate import Trace
 from attnkern._decoding.twins import configs
 from attnkern.functional import attention, attention_weights
+from attnkern.probing._alone import mix
 from attnkern.probing._engine import Engine, Experiment, Ids, Outcome, WeightAverager
+from attnkern.probing._search import Reweigh
 
 
 class WholeModel(TokenChooser):
@@ -83,6 +85,27 @@ class StepwiseEngine(Engine[None]):
                     if averager.wants(entry):
                         averager.add(entry, part)
         return torch.stack([logits for logits, _ in steps], 1)[1:].unbind()
+
+    def searched_steps(self, batch_size: int, source_length: int) -> int:
+        return 1
+
+    def reweighed(self, traces: Sequence[Trace[None]], tested: Packing, reweigh: Reweigh) -> Tensor:
+        [trace], [step], numbers = traces, tested.columns.tolist(), itertools.count()
+        prompt = len(trace.source)
+
+        def attend(call: AttentionCall) -> Tensor:
+            output = self._model.plain_attention(call)
+            if (layer := self._call_layers[next(numbers)]) not in self.experiment.layers:
+                return output
+            mask, bias = (None if x is None else x[:, :, -1:] for x in (call.mask, call.bias))
+            options = {"bias": bias, "backend": self.backend, **call.options}
+            weights = attention_weights(call.query[:, :, -1:], call.key, mask, **options)
+            allowed = attention_weights(call.query[:, :, -1:], call.key, mask, counterfactual="uniform", **options) > 0
+            at_every_step = weights[..., :prompt].expand(-1, -1, len(trace.tokens), -1)
+            new = reweigh(layer, at_every_step, allowed[..., :prompt])[:, :, step, None]
+            return torch.cat([output[:, :, :-1], mix(torch.cat([new, weights[..., prompt:]], -1), call.value)], 2)
+
+        return self._model.next_logits([*trace.source, *trace.tokens[:step]], 1, attend)
 
     def _step(
         self, trace: Trace[None], step: int, entries: Sequence[Counterfactual | None], layers: Collection[int]

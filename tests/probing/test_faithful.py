@@ -116,6 +116,8 @@ def test_the_loss_on_a_worked_example():
     changed = {kind: torch.tensor([[p, p]]).log().requires_grad_() for kind, p in changed.items()}
     loss = faithfulness_loss(logits, changed, torch.tensor([[1, -100]]))  # the model prefers token 0
     assert loss.item() == pytest.approx(math.log(5) - 0.568 * math.log(2) - 0.285 * 2.5 - 0.142 * math.log(4))
+    weak = faithfulness_loss(logits, changed, torch.tensor([[1, -100]]), strength=0.2)
+    assert weak.item() - math.log(5) == pytest.approx(0.2 * (loss.item() - math.log(5)))
     loss.backward()
     assert [bool(x.grad.any()) for x in changed.values()] == [True, False, True]
 
@@ -123,10 +125,10 @@ def test_the_loss_on_a_worked_example():
 @pytest.mark.parametrize("objective", ["faithful", "entropy"])
 def test_the_lstm_trains_on_the_stated_loss(objective):
     model, plain, (ids, mask) = lstm(), lstm(), sentences(LENGTHS)
-    model.objective = objective
+    model.objective, model.strength = objective, 0.3
     found = summed_loss(model(ids, LABELS.clamp(min=0), LENGTHS, [4, 2]), 0.0) / 6
     logits, changed = counterfactual_logits(plain, ids, LABELS, mask, seed=0)
-    expected = faithfulness_loss(logits, changed, LABELS)
+    expected = faithfulness_loss(logits, changed, LABELS, strength=0.3)
     if objective == "entropy":
         expected = torch.nn.functional.cross_entropy(logits.flatten(0, 1), LABELS.flatten())
         for row, length in enumerate(LENGTHS):
@@ -137,6 +139,35 @@ def test_the_lstm_trains_on_the_stated_loss(objective):
     torch.testing.assert_close(found, expected)
     gradients = (torch.autograd.grad(loss, list(x.parameters())) for x, loss in ((model, found), (plain, expected)))
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+class Noisy(LSTMTranslator):
+    def predict(self, hidden, context):
+        return super().predict(torch.nn.functional.dropout(hidden, 0.3, self.training), context)
+
+
+def noisy(family):
+    if family == "lstm":
+        model = lstm()
+        model.__class__ = Noisy
+        return model
+    rates = {"dropout": 0.2, "attention_dropout": 0.3}
+    return build(family, **{"t5": {"dropout_rate": 0.2}, "gpt2": {"attn_pdrop": 0.3, "resid_pdrop": 0.2},
+                            "m2m_100": {**rates, "decoder_layers": 4, "decoder_layerdrop": 0.5}}[family])  # fmt: skip
+
+
+@pytest.mark.parametrize("family", ["t5", "m2m_100", "gpt2", "lstm"])
+def test_in_train_mode_all_passes_share_one_dropout_and_the_next_call_draws_another(family):
+    model, (ids, mask) = noisy(family).train(), sentences(LENGTHS)
+    torch.manual_seed(0)
+    draws = [counterfactual_logits(model, ids, LABELS, mask, keys=mask < 0, seed=0) for _ in range(3)]
+    for logits, changed in draws:
+        for same in changed.values():  # no key is flagged, so no weight changes
+            torch.testing.assert_close(same, logits, atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(draws[0][0], draws[1][0], atol=0.01)
+    faithfulness_loss(*draws[0], LABELS).backward()
+    logits, changed = counterfactual_logits(model, ids, LABELS, mask, kinds=["zero_out"])
+    assert not torch.allclose(logits, changed["zero_out"], atol=0.01)
 
 
 def test_each_call_draws_a_new_permutation():

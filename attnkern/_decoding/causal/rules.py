@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from transformers import GenerationConfig
+from transformers import GenerationConfig, MinLengthLogitsProcessor
 
 from attnkern._core.errors import InputError
 from attnkern._decoding.rules import DEFAULT_MAX_NEW_TOKENS, Rules, read_rules
@@ -22,9 +22,9 @@ class CausalRules(Rules):
     def history(self, source: Sequence[int], generated: Sequence[int]) -> tuple[int, ...]:
         return (*source, *generated)
 
-    def banned(self, source: Sequence[int], generated: Sequence[int]) -> list[int]:
-        too_short = len(source) + len(generated) < self.min_length
-        return [*super().banned(source, generated), *(self.ends if too_short else ())]
+    def processors(self, source: Sequence[int]) -> list[Any]:
+        too_short = [MinLengthLogitsProcessor(self.min_length, list(self.ends))] if self.min_length else []
+        return [*super().processors(source), *too_short]
 
     def has_ended(self, generated: Sequence[int]) -> bool:
         text = self.decode(generated) if self.stop else ""
