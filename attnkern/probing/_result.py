@@ -68,7 +68,7 @@ class ProbeResult:
         Args:
             line: as in `attention`.
             token: its position in the translation, from 0.
-            kind: by default a part of the aggregate, and one that preserved the token if any did.
+            kind: by default the search or a part of the aggregate, and one that preserved the token if any did.
         """
         return sentence.plot(self._record(line), self._kinds, token, kind)
 
@@ -94,7 +94,7 @@ class ProbeResult:
     def _kinds(self) -> list[str]:
         if not self.summary:
             raise InputError("this rank has only its share of the run. Call `open_probe` once all ranks are done.")
-        return self.summary["settings"]["kinds"]
+        return for_probe.with_weights(self.summary["settings"])
 
     def _record(self, line: int | Mapping[str, Any]) -> Json:
         if isinstance(line, Mapping):

@@ -71,5 +71,5 @@ class Exports:
         return [(Path(name).name, self.address(name)) for name in wanted]
 
     def address(self, name: str) -> str:
-        content = self._files[name]
+        content = self._files.get(name)
         return data_address(name, content) if content else ""

@@ -1,16 +1,20 @@
 """The rows of the probe's tables: each counterfactual, and what is derived from them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from attnkern._runs.runs import Json
 
 CLASSES = ("function", "content", "all")
-UNITS = {"tokens": "tokens", "words": "whole words"}
+UNITS = {"words": "whole words", "tokens": "tokens"}
 AGGREGATED = ("random_permute", "uniform", "zero_out_max")
+SEARCHED = ("top_removed", "search")  # the weights that a search stores, after those of the kinds
+# Rows with no weights of their own. A token is preserved if any part preserves it.
+UNIONS = {"aggregate": AGGREGATED, "aggregate_search": ("search", *AGGREGATED)}
 KEEPS_TOP = ("only_max", "keep_max_uniform")
 OTHER_WAY = "† Keeps the top source token, so it reads the other way: little change speaks for attention."
+OTHER_WAY_SHORT = "† keeps the top source token, so it reads the other way"
 MEAN_RATE = "random_permute_mean"  # a fraction for each token, so it has no whole words and no top tokens
 
 MEANINGS = {
@@ -18,6 +22,9 @@ MEANINGS = {
     "uniform": "the same weight on every source token",
     "zero_out_max": "the top weight removed, the rest rescaled",
     "aggregate": "any of random_permute, uniform, zero_out_max",
+    "top_removed": "the weights that the search may not use removed, the rest rescaled",
+    "search": "the best weights that a search found, with the top source tokens forbidden",
+    "aggregate_search": "the aggregate or the search",
     "zero_out": "no weight anywhere",
     "last_state": "all weight on the last source token",
     "only_max": "all weight on the top source token",
@@ -54,6 +61,24 @@ def marked(kind: str) -> str:
     return kind + "†" * (kind in KEEPS_TOP)
 
 
+def other_way(kinds: Iterable[str]) -> list[str]:
+    """The note that explains the mark, if any of these rows has it."""
+    return [OTHER_WAY] if set(KEEPS_TOP) & set(kinds) else []
+
+
+def with_weights(settings: Json) -> list[str]:
+    """The rows whose weights a run stored, in the order in which it stored them."""
+    return [*settings["kinds"], *(SEARCHED if settings.get("search") else ())]
+
+
+def witness(preserved: Json) -> str | None:
+    """The row that a finding goes by: the widest union, or else what tells another story and preserves most."""
+    if union := next((row for row in reversed(UNIONS) if row in preserved), None):
+        return union
+    rivals = [kind for kind in (*AGGREGATED, "last_state", "zero_out", *reversed(SEARCHED)) if kind in preserved]
+    return max(rivals, key=lambda kind: preserved[kind]["all"], default=None)
+
+
 def class_name(label: str, unit: str) -> str:
     """For a legend. A rate over tokens can be twice the rate over whole words, so the unit is always named."""
     if label == "all":
@@ -66,7 +91,7 @@ def is_classified(settings: Json) -> bool:
 
 
 def row_names(kinds: Sequence[str], permutations: int = 1) -> list[str]:
-    rows = {*kinds, "aggregate"} if set(AGGREGATED) <= set(kinds) else {*kinds}
+    rows = {*kinds, *(row for row, parts in UNIONS.items() if set(parts) <= set(kinds))}
     if permutations > 1 and "random_permute" in rows:
         rows |= {MEAN_RATE, "random_permute_any", *(["aggregate_any"] if "aggregate" in rows else [])}
     return [row for row in MEANINGS if row in rows] + [kind for kind in kinds if kind not in MEANINGS]
@@ -75,8 +100,7 @@ def row_names(kinds: Sequence[str], permutations: int = 1) -> list[str]:
 def preserved_by_row(record: Json, rows: Sequence[str], permutations: int = 1) -> np.ndarray:
     """`[row, token]`, for a sentence or for one cell of its sweep: 1 where the token is preserved."""
     flags = dict(record["preserved"])
-    if "aggregate" in rows:
-        flags["aggregate"] = np.max([flags[kind] for kind in AGGREGATED], axis=0)
+    flags |= {row: np.max([flags[kind] for kind in parts], axis=0) for row, parts in UNIONS.items() if row in rows}
     if MEAN_RATE in rows:
         counts = np.array(record["permutations_preserved"])
         flags |= {MEAN_RATE: counts / permutations, "random_permute_any": counts > 0}

@@ -41,7 +41,7 @@ _ESCAPES = str.maketrans(
 def to_latex(name: str, tables: Sequence[Table]) -> str:
     """A file of floats. Each label has the run and `name`, so that one paper can hold the tables of several runs."""
     floats, labels = [], set[str]()
-    for table in tables:
+    for table in (table for table in tables if table.typeset):
         stem = "-".join(filter(None, map(slug, [name, *table.choice.values(), table.run])))
         for part in _fitted(table):
             numbered = (f"{stem}-{number}" for number in itertools.count(2))

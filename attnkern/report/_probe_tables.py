@@ -2,46 +2,33 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from urllib.parse import urlencode
 
 from attnkern._runs.runs import Json
-from attnkern.report._bootstrap import RESAMPLES
+from attnkern.report import _probe_sweep
 from attnkern.report._kinds import (
     CLASSES,
-    KEEPS_TOP,
-    OTHER_WAY,
     PAPER,
     PAPER_SHARES,
     PAPER_ZERO_OUT,
+    UNIONS,
     UNITS,
     classes,
     is_classified,
     marked,
+    other_way,
 )
 from attnkern.report._summary import RARE
-from attnkern.report._tables import Cell, Column, Sheet, Table, counted, estimate, figure
+from attnkern.report._tables import BRACKETS, Cell, Column, Sheet, Table, bounds, counted, estimate, figure, percentage
 
 _PAPER = "The paper is Moradi, Kambhatla and Sarkar (2019): an LSTM on IWSLT 2014, German to English."
-_BRACKETS = f"Brackets are 95% intervals, from {RESAMPLES:,} resamples of the sentences."
 _WHOLE = "A subword takes the class of its word, and a whole word is preserved when all its tokens are."
-
-
-def percentage(count: float, total: float) -> float | None:
-    return 100 * count / total if total else None
-
-
-def _bounds(interval: Sequence[float] | None) -> Json:
-    return dict(zip(("low", "high"), interval or (None, None), strict=True))
 
 
 def _kind_row(kind: str, figures: Iterable[Cell]) -> list[Cell]:
     """The aggregate is the study's main figure, so it is in bold."""
-    return [cell._replace(bold=kind == "aggregate") for cell in (Cell(marked(kind)), *figures)]
-
-
-def _other_way(kinds: Iterable[str]) -> list[str]:
-    return [OTHER_WAY] if set(KEEPS_TOP) & set(kinds) else []
+    return [cell._replace(bold=kind in UNIONS) for cell in (Cell(marked(kind)), *figures)]
 
 
 def _without_paper(table: Table) -> Table:
@@ -64,7 +51,7 @@ def shares(summary: Json) -> Sheet:
             "unit": unit,
             "counted": summary[unit]["counted"][label],
             "percent": percentage(summary[unit]["counted"][label], summary[unit]["counted"]["all"]),
-            **_bounds(summary[unit]["share_intervals"][label] if label != "all" else None),
+            **bounds(summary[unit]["share_intervals"][label] if label != "all" else None),
             "paper": PAPER_SHARES[label],
         }
         for label in CLASSES
@@ -77,7 +64,7 @@ def shares(summary: Json) -> Sheet:
     columns = [Column(label, name) for name in UNITS.values() for label in ("count", "%")]
     columns = [Column("class", text=True), *columns, Column("%", "the paper")]
     words = summary["inputs"]["function_words"] or "the bundled, model-written list"
-    notes = [f"Function words are the closed classes, punctuation and the end token, by {words}.", _BRACKETS]
+    notes = [f"Function words are the closed classes, punctuation and the end token, by {words}.", BRACKETS]
     table = Table("Shares of function and content words", columns, rows, [*notes, _PAPER])
     return Sheet(records, [table], [_without_paper(table)])
 
@@ -96,7 +83,7 @@ def preservation(summary: Json) -> Sheet:
                     "preserved": preserved[label],
                     "counted": counts["counted"][label],
                     "percent": percentage(preserved[label], counts["counted"][label]),
-                    **_bounds(counts["intervals"][kind][label] if "intervals" in counts else None),
+                    **bounds(counts["intervals"][kind][label] if "intervals" in counts else None),
                     "paper": published.get(label),
                 }
                 for label in classes(summary)
@@ -108,11 +95,31 @@ def preservation(summary: Json) -> Sheet:
         rows.append([Cell("out of"), *totals, *(Cell("") for _ in compared)])
         columns = [Column("counterfactual", text=True), *(Column(label, "here") for label in classes(summary))]
         columns += [Column(label, "the paper") for label in compared]
-        notes = [_BRACKETS, *_other_way(counts["preserved"])]
+        notes = [BRACKETS, *other_way(counts["preserved"])]
         if compared:
             notes += [_WHOLE, _PAPER, *([PAPER_ZERO_OUT] if "zero_out" in counts["preserved"] else [])]
         tables.append(Table(f"Per cent of {name} preserved", columns, rows, notes, choice={"Count": name}))
     return Sheet(records, tables, [_without_paper(table) for table in tables if compared])
+
+
+def without_punctuation(summary: Json) -> Sheet:
+    """The rates of function words in `preservation`, without punctuation and the end token."""
+    if not (units := summary.get("without_punctuation")):
+        return Sheet([], [])
+    records = [
+        {"unit": unit, "kind": kind, "preserved": preserved["function"], "counted": counts["counted"]["function"]}
+        | {"percent": percentage(preserved["function"], counts["counted"]["function"])}
+        | bounds(counts["intervals"][kind]["function"])
+        for unit, counts in units.items()
+        for kind, preserved in counts["preserved"].items()
+    ]
+    cells = {(record["kind"], record["unit"]): estimate(record, "percent") for record in records}
+    kinds = units["tokens"]["preserved"]
+    rows = [_kind_row(kind, (cells.get((kind, unit), Cell("-")) for unit in UNITS)) for kind in kinds]
+    rows.append([Cell("out of"), *(Cell(f"{units[unit]['counted']['function']:,}") for unit in UNITS)])
+    columns = [Column("counterfactual", text=True), *map(Column, UNITS.values())]
+    title = "Per cent of function words preserved, without punctuation and the end token"
+    return Sheet(records, [Table(title, columns, rows, [BRACKETS, *other_way(kinds)])])
 
 
 def without_repeats(summary: Json) -> Sheet:
@@ -138,7 +145,7 @@ def without_repeats(summary: Json) -> Sheet:
     title = (
         f"Per cent preserved, without the {counted(summary['repeats']['sentences'], 'translation')} caught in a loop"
     )
-    return Sheet(records, [Table(title, columns, rows, _other_way(units["tokens"]["preserved"]))])
+    return Sheet(records, [Table(title, columns, rows, other_way(units["tokens"]["preserved"]))])
 
 
 def logprob_change(summary: Json) -> Sheet:
@@ -148,13 +155,13 @@ def logprob_change(summary: Json) -> Sheet:
     for kind, means in changes["mean"].items():
         found = [
             {"kind": kind, "class": label, "counted": changes["counted"][kind][label], "mean": means[label]}
-            | _bounds(changes["intervals"][kind][label])
+            | bounds(changes["intervals"][kind][label])
             for label in classes(summary)
         ]
         records += found
         rows.append(_kind_row(kind, (estimate(record, "mean", "+.2f") for record in found)))
-    notes = ["Counterfactual minus original, in nats: below 0, the token became less likely.", _BRACKETS]
-    notes += _other_way(changes["mean"])
+    notes = ["Counterfactual minus original, in nats: below 0, the token became less likely.", BRACKETS]
+    notes += other_way(changes["mean"])
     if (known := records[-1]["counted"]) < (total := summary["tokens"]["counted"]["all"]):
         notes.append(f"It was recorded for {known:,} of the {total:,} tokens.")
     columns = [Column("counterfactual", text=True), *map(Column, classes(summary))]
@@ -197,60 +204,12 @@ def _ranked(ranking: str, place: Json, text: str, preserved: int, seen: int) -> 
     ]
 
 
-def sweep(summary: Json) -> Sheet:
-    """Heat maps: layers by heads for each counterfactual, or layers by counterfactuals."""
-    totals = summary["tokens"]["counted"]
-    records = [
-        {
-            "layer": cell["layer"],
-            "head": cell["head"],
-            "kind": kind,
-            "class": label,
-            "preserved": preserved[label],
-            "counted": totals[label],
-            "percent": percentage(preserved[label], totals[label]),
-            "logprob_change": cell["logprob_change"].get(kind, {}).get(label),
-        }
-        for cell in summary.get("sweep", ())
-        for kind, preserved in cell["preserved"].items()
-        for label in classes(summary)
-    ]
-    maps: dict[tuple[str | None, str], list[Json]] = {}
-    for record in records:
-        maps.setdefault((None if record["head"] is None else record["kind"], record["class"]), []).append(record)
-    order = sorted(maps, key=lambda key: key[1] != "all")
-    return Sheet(records, [_heat_map(kind, label, maps[kind, label]) for kind, label in order])
-
-
-def _heat_map(kind: str | None, label: str, records: Sequence[Json]) -> Table:
-    widest = max(100 - record["percent"] for record in records) if records[0]["counted"] else 0
-    rows: dict[int, list[Cell]] = {}
-    for record in records:
-        change = "" if record["logprob_change"] is None else figure(record["logprob_change"], "+.2f")
-        shade = (record["percent"] - 100) / widest if widest else 0
-        cell = Cell(figure(record["percent"]), change, shade)
-        rows.setdefault(record["layer"], [Cell(str(record["layer"]))]).append(cell)
-    first = [record for record in records if record["layer"] == records[0]["layer"]]
-    columns = [Column(str(record["head"]), "head") if kind else Column(record["kind"]) for record in first]
-    note = (
-        "Below each figure is the mean change in log-probability. The fewer tokens are preserved, the more that "
-        "attention matters; on a page, the lowest figure of a table has the deepest shade."
-    )
-    return Table(
-        f"Per cent of {label} tokens preserved, with " + (f"{kind} in one head" if kind else "one layer changed"),
-        [Column("layer"), *columns],
-        list(rows.values()),
-        [note],
-        stacked=True,
-        choice={**({"Counterfactual": kind} if kind else {}), "Tokens": label},
-    )
-
-
 SHEETS = {
     "shares": shares,
     "preservation": preservation,
+    "without_punctuation": without_punctuation,
     "without_repeats": without_repeats,
     "logprob_change": logprob_change,
     "top": top,
-    "sweep": sweep,
+    "sweep": _probe_sweep.sheet,
 }

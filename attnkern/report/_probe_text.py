@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Sequence
 
 from attnkern._runs.runs import Json
+from attnkern.report import _probe_sweep
 from attnkern.report._finding import finding
 from attnkern.report._kinds import classes, is_classified
-from attnkern.report._probe_tables import percentage, sweep, without_repeats
-from attnkern.report._tables import counted, figure, to_text, wrapped
+from attnkern.report._probe_tables import without_repeats
+from attnkern.report._tables import counted, figure, percentage, to_text, wrapped
 
 
 def spans(indices: Sequence[int]) -> str:
@@ -36,6 +37,8 @@ def facts(summary: Json) -> dict[str, str]:
     changed = f"{site} in layers {spans(settings['layers'])}, heads {spans(settings['heads'])}"
     if "permutations" in settings:
         changed += f"; {settings['permutations']:,} permutations"
+    if settings.get("search"):
+        changed += f"; a search of {counted(settings['search'], 'step')}, with the top {settings['forbid']} forbidden"
     return {
         "Model": f"{inputs['model']} in {settings['dtype']}",
         "Task": task,
@@ -128,8 +131,8 @@ def describe(summary: Json) -> str:
     for row in units[0]["preserved"]:
         lines.append(line(row, (figure(share(unit, row, label)) for unit in units for label in labels)))
     lines.append(line("out of", (f"{unit['counted'][label]:,}" for unit in units for label in labels)))
-    lines += ["", wrapped(finding(summary))]
-    for table in (*without_repeats(summary).tables, *sweep(summary).tables[:1]):
+    lines += ["", wrapped([*finding(summary), *_probe_sweep.finding(summary)])]
+    for table in (*without_repeats(summary).tables, *_probe_sweep.sheet(summary).tables[:1]):
         lines += ["", to_text(table, details=False)]
     if found := remarks(summary):
         lines += ["", *found]

@@ -18,8 +18,12 @@ class Step(NamedTuple):
     beats: bool
 
 
-def _lead(first: Variant, second: Variant) -> float | None:
-    return mean_difference(paired(first.cells, second.cells), "bleu")
+def _lead(first: Variant, second: Variant) -> float:
+    """Two with no seed in common go by their gains, each over the baseline with its own seeds."""
+    if pairs := paired(first.cells, second.cells):
+        return mean_difference(pairs, "bleu") or 0
+    one, other = first.scores["bleu"].gain, second.scores["bleu"].gain
+    return 0 if one is None or other is None else one - other
 
 
 def in_order(members: Sequence[Variant]) -> list[Variant]:
@@ -29,12 +33,12 @@ def in_order(members: Sequence[Variant]) -> list[Variant]:
     """
 
     def wins(variant: Variant) -> int:
-        leads = (_lead(variant, other) or 0 for other in members)
+        leads = (_lead(variant, other) for other in members)
         return sum((lead > 0) - (lead < 0) for lead in leads)
 
     order = sorted(members, key=lambda variant: (-wins(variant), -variant.scores["bleu"].mean))
     # With unequal seeds the leads can form a circle. Each swap puts one more pair right, so this ends.
-    while behind := [at for at, pair in enumerate(itertools.pairwise(order)) if (_lead(*pair) or 0) < 0]:
+    while behind := [at for at, pair in enumerate(itertools.pairwise(order)) if _lead(*pair) < 0]:
         order.insert(behind[0], order.pop(behind[0] + 1))
     return order
 

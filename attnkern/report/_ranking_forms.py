@@ -70,7 +70,7 @@ def answer(task: Json) -> str:
             )
         doubt = ", untested" if best.scores["bleu"].p is None else ", which may be chance" if gain > 0 else ""
         return f"No method beats the baseline: the best, {name} is {size} it{doubt}."
-    text = f"{name} teaches most: its student is {size} the baseline"
+    text = f"The {best.setting.method} method teaches most: with {setting}, its student is {size} the baseline"
     for control in (variant for variant in ranking if variant.setting.method in CONTROLS):
         if (lead := step(task, control, best).lead) is not None and lead >= 0:
             return f"{text}, but the control {control.setting.method} does as well or better."
@@ -164,7 +164,7 @@ def chart(task: Json, setting: str) -> "Figure":
         verdict = "*" if one.beats else "n.s." if one.p_values else "?"
         axes.text(1.07, row + 0.5, verdict, color=ink, va="center", fontsize=SMALL, transform=margin)
     name_rows(axes, [variant.setting.label + MARKS[variant.uses_reference] for variant in ranking])
-    axes.set_xlabel(textwrap.fill(f"BLEU, with {setting}", 40), loc="right")
+    axes.set_xlabel(textwrap.fill(f"BLEU, with {setting}", 30), loc="right")
     axes.grid(axis="x")
     picture.legend(loc="outside upper center", ncols=4, borderpad=0)
     notes = ["* clearly ahead,  n.s. not clearly,  ? untested"]

@@ -10,7 +10,7 @@ from attnkern._runs.methods import FORWARD_ONLY, METHODS
 from attnkern._runs.runs import Json
 from attnkern.report._bootstrap import RESAMPLES, means, rounded
 from attnkern.report._figures import SMALL, name_rows, one_column
-from attnkern.report._tables import Cell, Column, Sheet, Table, estimate, figure
+from attnkern.report._tables import Cell, Column, Sheet, Table, estimate, figure, listed
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -18,6 +18,10 @@ if TYPE_CHECKING:
 SCORES = ("as stored", "absolute")
 _GRADIENTS = [method for method in METHODS if method not in FORWARD_ONLY]
 _DEGREES = ((0.6, "agrees well"), (0.3, "agrees in part"), (0.1, "agrees weakly"))  # each from that τ on
+_TAU = (
+    "Each figure is Kendall's τ, which is 1 if two methods put the source tokens in the same order of importance, 0 if "
+    "their orders are unrelated, and −1 if they are opposite."
+)
 _METHOD = (
     "For each target token, Kendall's τ-b compares how two methods order the source tokens: 1 is the same order, 0 is "
     "unrelated, and −1 is the reverse. The overlap is the share of the top three source tokens that both have. Figures "
@@ -87,19 +91,24 @@ def finding(found: Sequence[Json]) -> list[str]:
     if taus := with_gradients(stored):
         clauses: dict[str, list[str]] = {}
         for method, tau in sorted(taus.items(), key=lambda entry: -entry[1]):
-            degree = next((words for least, words in _DEGREES if tau >= least), "does not agree")
-            clauses.setdefault(degree, []).append(f"{method} (τ {figure(tau, '.2f')})")
-        listed = ". It ".join(f"{degree} with {', '.join(methods)}" for degree, methods in clauses.items())
-        sentences.append(f"Attention {listed}.")
+            clauses.setdefault(_degree(tau), []).append(f"{method} ({figure(tau, '.2f')})")
+        sentences.append(f"Attention {listed(f'{degree} with {listed(names)}' for degree, names in clauses.items())}.")
         if (sizes := with_gradients(absolute)) and sizes != taus:
-            sentences.append(f"On the gradients' absolute values, τ is {_span(list(sizes.values()))}.")
+            sentences.append(f"On the gradients' absolute values, the figure is {_span(list(sizes.values()))}.")
     best, worst = (choose(stored, key=lambda record: record["tau"]) for choose in (max, min))
     if best is not worst:
         sentences.append(
-            f"{pair(best)} agree most (τ {figure(best['tau'], '.2f')}), and {pair(worst)} least "
-            f"(τ {figure(worst['tau'], '.2f')})."
+            f"{pair(best)} agree most ({figure(best['tau'], '.2f')}), and {pair(worst)} least "
+            f"({figure(worst['tau'], '.2f')})."
         )
-    return sentences or [f"For {pair(best)}, Kendall's τ is {figure(best['tau'], '.2f')}."]
+    answer, *rest = sentences or [
+        f"{best['first']} {_degree(best['tau'])} with {best['second']} ({figure(best['tau'], '.2f')})."
+    ]
+    return [answer, _TAU, *rest]
+
+
+def _degree(tau: float) -> str:
+    return next((words for least, words in _DEGREES if tau >= least), "does not agree")
 
 
 def chart(methods: Sequence[str], found: Sequence[Json]) -> "Figure | None":

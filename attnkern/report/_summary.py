@@ -11,12 +11,13 @@ import numpy as np
 
 from attnkern._runs.runs import Json
 from attnkern.report._bootstrap import RESAMPLES, Ratios, means, rounded
-from attnkern.report._kinds import CLASSES, MEAN_RATE, is_classified, preserved_by_row, row_names
+from attnkern.report._kinds import CLASSES, MEAN_RATE, is_classified, preserved_by_row, row_names, with_weights
 from attnkern.report._repeats import repeats_itself
 
 TOP = 20
 RARE = 20  # coverage ranks only what was seen more often than this
 _LINES_LISTED = 100
+_COLUMNS = len(CLASSES) + 1  # the last is function words without punctuation and the end token
 _SPACES = frozenset("▁ĠĊĉč \n\t\r")  # white space as SentencePiece and byte-level BPE spell it, and as it is
 
 
@@ -32,8 +33,8 @@ def summarise(sentences: Iterable[Json], skipped: Iterable[Json], settings: Json
 
     for entry in skipped:
         note(entry["reason"], entry["line"])
-    with tempfile.TemporaryFile() as spool:
-        counts = _Totals(settings, spool)
+    with tempfile.TemporaryFile() as spool, tempfile.TemporaryFile() as sweep_spool:
+        counts = _Totals(settings, spool, sweep_spool)
         for sentence in sentences:
             for fate in ("cut", "source_cut"):
                 if sentence.get(fate):
@@ -73,28 +74,32 @@ def _interval(bounds: np.ndarray) -> list[float | None] | None:
     return None if np.isnan(bounds).any() else [rounded(bound) for bound in bounds]
 
 
-def _named(rows: Sequence[str], values: np.ndarray, convert: Callable[..., object]) -> Json:
-    """`values[row, class]` as nested dictionaries."""
-    entries = zip(rows, values, strict=True)
-    return {row: dict(zip(CLASSES, map(convert, by_class), strict=True)) for row, by_class in entries}
+def _named(
+    rows: Sequence[str], values: np.ndarray, convert: Callable[..., object], labels: Sequence[str] = CLASSES
+) -> Json:
+    """`values[row, class]` as nested dictionaries, for the first classes."""
+    entries = zip(rows, values[:, : len(labels)], strict=True)
+    return {row: dict(zip(labels, map(convert, by_class), strict=True)) for row, by_class in entries}
 
 
 class _Totals:
-    def __init__(self, settings: Json, spool: IO[bytes]) -> None:
-        self._kinds = list(settings["kinds"])
+    def __init__(self, settings: Json, spool: IO[bytes], sweep_spool: IO[bytes]) -> None:
+        self._kinds, self._sweep_kinds = with_weights(settings), list(settings["kinds"])
         self._ranked = CLASSES[:2] if is_classified(settings) else CLASSES[2:]
         self._on_sentence = np.zeros(2)  # the weight that the counted steps put on the sentence, and their number
         self._permutations = settings.get("permutations", 1)
         self._rows = row_names(self._kinds, self._permutations)
         self._whole = [index for index, row in enumerate(self._rows) if row != MEAN_RATE]
-        self._sweep_rows = row_names(self._kinds)
+        self._sweep_rows = row_names(self._sweep_kinds)
         # For tokens and then for words, the class's share and its rows; and then the change in log-probability.
         self._sections = np.cumsum([1, len(self._rows), 1, len(self._whole), len(self._kinds)])
-        self._ratios = Ratios(spool, (self._sections[-1], len(CLASSES)))
+        self._ratios = Ratios(spool, (self._sections[-1], _COLUMNS))
         self._without_repeats = np.zeros_like(self._ratios.sums)
         # By class and text: how often each row preserved it, and last how often it was seen.
         self._vocabulary: dict[str, dict[tuple[str, str], np.ndarray]] = {"tokens": {}, "words": {}}
+        # By layer and head, the change in log-probability. The first sentence gives the rates their shape.
         self._sweep: dict[tuple[int, int | None], np.ndarray] = {}
+        self._sweep_spool, self._sweep_ratios = sweep_spool, Ratios(sweep_spool, (0,))
 
     def add(self, sentence: Json, repeats: bool) -> None:
         free = [step for step, forced in enumerate(sentence["forced"]) if not forced]
@@ -116,24 +121,28 @@ class _Totals:
         self._note("words", word_classes, [_spelling(sentence, word) for word in words], by_word)
 
         parts = []
-        token_members = _members(token_classes)
-        for values, members in ((flags[:, steps], token_members), (by_word, _members(word_classes))):
-            parts += [np.array([[members.sum(axis=0)], [[len(members)] * len(CLASSES)]]), _sums(values, members)]
-        parts.append(_sums(self._changes(sentence)[:, steps], token_members))
+        spelled = {step for word in words if _has_letters(sentence, word) for step in word}
+        spelled |= {step for step in steps if _has_letters(sentence, [step])}  # of a word that is not counted whole
+        token_members = _members(token_classes, [step in spelled for step in steps])
+        word_members = _members(word_classes, [word[0] in spelled for word in words])
+        for values, members in ((flags[:, steps], token_members), (by_word, word_members)):
+            parts += [np.array([[members.sum(axis=0)], [[len(members)] * _COLUMNS]]), _sums(values, members)]
+        parts.append(_sums(_changes(sentence, self._kinds)[:, steps], token_members))
         self._ratios.add(figures := np.concatenate(parts, axis=1))
         if not repeats:
             self._without_repeats += figures
 
-        for cell in sentence.get("sweep", ()):
-            values = np.concatenate([preserved_by_row(cell, self._sweep_rows), self._changes(cell)])
-            place = cell["layer"], cell["head"]
-            self._sweep[place] = self._sweep.get(place, 0) + _sums(values[:, steps], token_members)
+        if "sweep" in sentence:
+            self._add_sweep(sentence["sweep"], steps, token_members[:, : len(CLASSES)])
 
-    def _changes(self, record: Json) -> np.ndarray:
-        """`[kind, token]`, with NaN where none was recorded."""
-        if "logprob_change" not in record:
-            return np.full((len(self._kinds), len(record["preserved"][self._kinds[0]])), np.nan)
-        return np.array([record["logprob_change"][kind] for kind in self._kinds], dtype=float)
+    def _add_sweep(self, cells: Sequence[Json], steps: Sequence[int], members: np.ndarray) -> None:
+        rates = np.stack([_sums(preserved_by_row(cell, self._sweep_rows)[:, steps], members) for cell in cells], axis=1)
+        if not self._sweep:
+            self._sweep_ratios = Ratios(self._sweep_spool, rates.shape[1:])
+        self._sweep_ratios.add(rates)
+        for cell in cells:
+            place, changes = (cell["layer"], cell["head"]), _changes(cell, self._sweep_kinds)
+            self._sweep[place] = self._sweep.get(place, 0) + _sums(changes[:, steps], members)
 
     def _note(self, unit: str, classes: Sequence[str], texts: Sequence[str], flags: np.ndarray) -> None:
         seen = self._vocabulary[unit]
@@ -179,16 +188,26 @@ class _Totals:
                 "counted": tokens,
                 "weight": rounded(max(0, 1 - self._on_sentence[0] / tokens)),
             }
+        if "function" in self._ranked:
+            found["without_punctuation"] = {
+                unit: {
+                    "counted": {"function": _count(sums[share][0, 0, -1])},
+                    "preserved": _named(rows, sums[share + 1][0, :, -1:], _count, ["function"]),
+                    "intervals": _named(rows, 100 * bounds[share + 1][:, -1:], _interval, ["function"]),
+                }
+                for unit, rows, share in self._units()
+            }
         if self._sweep:
-            split = len(self._sweep_rows)
+            rates = self._sweep_ratios.sums[0], self._sweep_ratios.intervals(seed)
             found["sweep"] = [
                 {
                     "layer": layer,
                     "head": head,
-                    "preserved": _named(self._sweep_rows, cell[0, :split], _count),
-                    "logprob_change": _named(self._kinds, means(cell[:, split:]), rounded),
+                    "preserved": _named(self._sweep_rows, preserved, _count),
+                    "intervals": _named(self._sweep_rows, 100 * interval, _interval),
+                    "logprob_change": _named(self._sweep_kinds, means(changes), rounded),
                 }
-                for (layer, head), cell in self._sweep.items()
+                for ((layer, head), changes), preserved, interval in zip(self._sweep.items(), *rates, strict=True)
             ]
         found["top"] = {
             unit: {row: {label: _top(seen, label, index) for label in self._ranked} for index, row in enumerate(whole)}
@@ -197,11 +216,23 @@ class _Totals:
         return found
 
 
-def _members(classes: Sequence[str]) -> np.ndarray:
+def _changes(record: Json, kinds: Sequence[str]) -> np.ndarray:
+    """`[kind, token]`, with NaN where none was recorded."""
+    if "logprob_change" not in record:
+        return np.full((len(kinds), len(record["preserved"][kinds[0]])), np.nan)
+    return np.array([record["logprob_change"][kind] for kind in kinds], dtype=float)
+
+
+def _members(classes: Sequence[str], has_letters: Sequence[bool]) -> np.ndarray:
     """`[item, class]`: 1 where the item counts in the class."""
-    return np.array([(found == "function", found == "content", True) for found in classes], float).reshape(
-        -1, len(CLASSES)
-    )
+    items = zip(classes, has_letters, strict=True)
+    rows = [(found == "function", found == "content", True, found == "function" and word) for found, word in items]
+    return np.array(rows, float).reshape(-1, _COLUMNS)
+
+
+def _has_letters(sentence: Json, word: Sequence[int]) -> bool:
+    """False for punctuation, and for the end token, which adds no text."""
+    return any(mark.isalnum() for step in word for mark in sentence["pieces"][step])
 
 
 def _listed(sentence: Json, step: int) -> str:

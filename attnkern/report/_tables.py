@@ -11,6 +11,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from attnkern._runs.runs import Json
+from attnkern.report._bootstrap import RESAMPLES
+
+BRACKETS = f"Brackets are 95% intervals, from {RESAMPLES:,} resamples of the sentences."
 
 
 class Column(NamedTuple):
@@ -35,6 +38,7 @@ class Table:
     notes: Sequence[str] = ()
     stacked: bool = False  # details stand below their text, and not beside it
     choice: Mapping[str, str] = field(default_factory=dict)  # picks it from its siblings, on a page
+    typeset: bool = True  # it goes into the LaTeX file too
     subject: str = ""  # the model that it is about, for a caption that stands far from the report
     run: str = ""  # a short digest, which tells two runs of one model apart
 
@@ -51,6 +55,15 @@ class Sheet(NamedTuple):
     records: Sequence[Json]
     tables: Sequence[Table]
     without_paper: Sequence[Table] = ()  # the same tables, without the columns that a paper gave
+
+
+def percentage(count: float, total: float) -> float | None:
+    return 100 * count / total if total else None
+
+
+def bounds(interval: Sequence[float] | None) -> Json:
+    """As fields of a record."""
+    return dict(zip(("low", "high"), interval or (None, None), strict=True))
 
 
 def figure(value: float | None, form: str = ".1f") -> str:

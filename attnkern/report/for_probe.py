@@ -6,23 +6,22 @@ from pathlib import Path
 
 from attnkern._core.errors import InputError
 from attnkern._runs.runs import FORMAT_VERSION, REPORT, SKIPPED, SUMMARY, Json, check_records, read_log, write_text
-from attnkern.report import _probe_figures, _probe_tables
-from attnkern.report._charts import Chart, bars
+from attnkern.report import _probe_figures, _probe_sweep, _probe_tables
 from attnkern.report._exports import Exports, about, file_names
 from attnkern.report._finding import finding
-from attnkern.report._kinds import AGGREGATED, MEANINGS, UNITS, row_names
-from attnkern.report._pages import packs, render
+from attnkern.report._html import packs, render
+from attnkern.report._kinds import MEANINGS, UNIONS, row_names
+from attnkern.report._kinds import with_weights as with_weights
 from attnkern.report._probe_text import describe as describe
 from attnkern.report._probe_text import facts, remarks, subject
 from attnkern.report._summary import summarise
-from attnkern.report._tables import Sheet
 
 TOKENS = "tokens.jsonl"
 OUTPUTS = (SUMMARY, REPORT, *file_names(_probe_tables.SHEETS, _probe_figures.NAMES))
 
 _SHOWN = (
     "line", "source", "translation", "tokens", "pieces", "words", "classes", "forced", "cut", "replaced_by",
-    "source_tokens", "source_cut", "attention", "logprob", "logprob_change", "predicted", "permutations_preserved",
+    "source_tokens", "source_cut", "logprob", "logprob_change", "predicted", "permutations_preserved",
 )  # fmt: skip
 
 
@@ -75,7 +74,7 @@ def write(folder: Path, summary: Json) -> Path:
     """Write the page, the tables and the figures, and return the page's path."""
     settings = summary["settings"]
     sheets = {name: about(subject(summary), settings, build(summary)) for name, build in _probe_tables.SHEETS.items()}
-    exports = Exports(sheets, _probe_figures.drawings(sheets))
+    exports = Exports(sheets, _probe_figures.drawings(summary, sheets))
     page = render(
         "probe.html",
         summary=summary,
@@ -84,20 +83,27 @@ def write(folder: Path, summary: Json) -> Path:
         facts=facts(summary),
         remarks=remarks(summary),
         sheets=sheets,
-        charts=_charts(sheets),
+        where=_probe_sweep.finding(summary),
         meanings={row: MEANINGS.get(row, "") for row in summary["tokens"]["preserved"]},
-        choices=row_names(settings["kinds"]),
+        choices=row_names(with_weights(settings)),
         study={
-            "kinds": settings["kinds"],
-            "aggregated": AGGREGATED,
+            "kinds": with_weights(settings),
+            "unions": UNIONS,
             "permutations": settings.get("permutations"),
             "lines": sum(summary["sentences"][fate] for fate in ("probed", "blank", "too_long")),
         },
-        packs=packs({name: record[name] for name in _SHOWN if name in record} for record in read_log(folder / TOKENS)),
+        packs=packs(map(_for_page, read_log(folder / TOKENS))),
     )
     write_text(folder / REPORT, page)
     exports.write(folder)
     return folder / REPORT
+
+
+def _for_page(record: Json) -> Json:
+    """`planes` has the original weights and the kinds', and then any that a search found."""
+    shown = {name: record[name] for name in _SHOWN if name in record}
+    shown["planes"] = [part["attention"] for part in (record, record.get("search", {})) if "attention" in part]
+    return shown | ({"search_steps": record["search"]["steps"]} if "search" in record else {})
 
 
 def fragment(summary: Json, page: Path) -> str:
@@ -105,22 +111,13 @@ def fragment(summary: Json, page: Path) -> str:
     whole = ("preservation", "without_repeats", "logprob_change")
     sheets = {name: _probe_tables.SHEETS[name](summary) for name in (*whole, "sweep")}
     tables = [*(table for name in whole for table in sheets[name].tables), *sheets["sweep"].tables[:1]]
+    chart = Exports({}, {"chart": _probe_figures.drawings(summary, sheets)["preservation_words"]})
     pieces = render(
         "notebook.html",
-        finding=finding(summary),
+        finding=[*finding(summary), *_probe_sweep.finding(summary)],
         facts={**facts(summary), "Report": str(page)},
         remarks=remarks(summary),
-        charts=[_charts(sheets)["words"]],
+        exports=chart,
         tables=tables,
     )
     return "".join(pieces)
-
-
-def _charts(sheets: dict[str, Sheet]) -> dict[str, Chart]:
-    """The rates for each unit, and the change in log-probability."""
-    changes = sheets["logprob_change"].records
-    charts = {"logprob_change": bars("Mean change in nats, with 95% intervals", changes, "mean", "tokens")}
-    for unit, name in UNITS.items():
-        records = [record for record in sheets["preservation"].records if record["unit"] == unit]
-        charts[unit] = bars(f"Per cent of {name} preserved, with 95% intervals", records, "percent", unit, (0, 100))
-    return charts

@@ -20,8 +20,8 @@ from attnkern.report import _entropy, _store_tables
 from attnkern.report._agreement import agreement
 from attnkern.report._bootstrap import Ratios
 from attnkern.report._exports import Exports, about, file_names
-from attnkern.report._pages import packs, render
-from attnkern.report._tables import counted
+from attnkern.report._html import packs, render
+from attnkern.report._tables import counted, figure
 from attnkern.report.heat_maps import scale_rows
 
 OUTPUTS = (REPORT, *file_names(("agreement", "entropy", "entropy_tests"), ("agreement", "entropy")))
@@ -70,7 +70,7 @@ def write(folder: Path, summary: Json) -> Path:
     page = render(
         "store.html",
         summary=summary,
-        finding=_store_tables.finding(records),
+        finding=_store_tables.finding(records) or _spread(sheets["entropy"].records),
         facts=_facts(summary),
         remarks=remarks,
         sheets=sheets,
@@ -81,6 +81,15 @@ def write(folder: Path, summary: Json) -> Path:
     write_text(folder / REPORT, page)
     exports.write(folder)
     return folder / REPORT
+
+
+def _spread(entropies: Sequence[Json]) -> list[str]:
+    """What there is to say of one method."""
+    return [
+        f"The {x['method']} maps spread each target token over about {figure(2 ** x['mean'])} source tokens: their "
+        f"entropy, a measure of that spread, is {figure(x['mean'], '.2f')} bits."
+        for x in entropies
+    ]
 
 
 def _pairs(folder: Path, summary: Json) -> Iterator[StoredPair]:
@@ -97,7 +106,7 @@ def _as_ids(side: str, ids: Iterable[int]) -> list[str]:
 
 
 def _for_page(pair: StoredPair, spell: Spelling) -> Json:
-    """`maps` is int8 `[method, target, source]`, in which 127 is a row's largest magnitude."""
+    """The plane is int8 `[method, target, source]`, in which 127 is a row's largest magnitude."""
     source, target = spell("source", pair.source_ids), spell("target", pair.target_ids)
     levels = (127 * scale_rows(_stacked(pair))).round().astype(np.int8)
     return {
@@ -107,7 +116,7 @@ def _for_page(pair: StoredPair, spell: Spelling) -> Json:
         "source_tokens": source,
         "tokens": target,
         "flags": list(pair.flags.values()),
-        "maps": base64.b64encode(zlib.compress(levels.tobytes())).decode(),
+        "planes": [base64.b64encode(zlib.compress(levels.tobytes())).decode()],
     }
 
 

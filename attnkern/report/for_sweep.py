@@ -9,7 +9,7 @@ from attnkern._runs.runs import REPORT, Json, write_bytes, write_text
 from attnkern.report import _entropy, _ranking_forms, _student_tables
 from attnkern.report._cautions import cautions
 from attnkern.report._exports import Drawing, Exports, about, data_address
-from attnkern.report._pages import render
+from attnkern.report._html import render
 from attnkern.report._ranking import neighbours as neighbours
 from attnkern.report._ranking import rankings
 from attnkern.report._student_tables import CAVEAT, LEGEND, READING
@@ -59,7 +59,7 @@ def fragment(summary: Json) -> str:
         finding=[f"{task['name']}: {_ranking_forms.answer(task)}" for task in summary["tasks"]],
         facts={"Study": summary["title"], **{task["name"]: _progress(task) for task in summary["tasks"]}},
         remarks=[] if tables else LEGEND,
-        charts=[],
+        exports=Exports({}, {}),
         tables=[table for table in tables if table.choice["Metric"] == "BLEU"],
     )
     return "".join(pieces)

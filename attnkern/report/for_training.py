@@ -10,7 +10,7 @@ from attnkern._runs.methods import BASELINE
 from attnkern._runs.runs import REPORT, Json, read_summary, write_text
 from attnkern.report._exports import Exports, about, file_names
 from attnkern.report._figures import BLUE, GREY, ORANGE, one_column
-from attnkern.report._pages import render
+from attnkern.report._html import render
 from attnkern.report._student_tables import CAVEAT, MARKS, REFERENCE
 from attnkern.report._tables import Cell, Column, Sheet, Table, counted, figure, points
 from attnkern.report._variants import LEVEL, METRICS

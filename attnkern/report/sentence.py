@@ -12,7 +12,7 @@ from attnkern._core.errors import InputError, check_choices
 from attnkern._runs.runs import Json
 from attnkern.report import heat_maps
 from attnkern.report._figures import LITERAL, SMALL
-from attnkern.report._kinds import AGGREGATED, preserved_by_row, row_names
+from attnkern.report._kinds import UNIONS, preserved_by_row, row_names
 
 # The columns of `rows`, with their types in pandas.
 COLUMNS = {
@@ -27,7 +27,8 @@ def attention(record: Json, kinds: Sequence[str], kind: str | None) -> np.ndarra
         check_choices(kind=(kind, tuple(kinds)))
     if "attention" not in record:
         raise InputError(f"no attention was stored with line {record['line']}. Probe again with `overwrite`.")
-    levels = np.frombuffer(zlib.decompress(base64.b64decode(record["attention"])), np.uint8)
+    stored = [record["attention"], *([record["search"]["attention"]] if "search" in record else [])]
+    levels = np.frombuffer(b"".join(zlib.decompress(base64.b64decode(part)) for part in stored), np.uint8)
     planes = levels.reshape(1 + len(kinds), len(record["tokens"]), len(record["source_tokens"]))
     return (planes[0 if kind is None else 1 + kinds.index(kind)] / np.float32(255)) ** 2
 
@@ -54,9 +55,9 @@ def plot(record: Json, kinds: Sequence[str], step: int, kind: str | None) -> Any
     step %= count
     if record["forced"][step]:
         raise InputError(f"token {step} of line {record['line']} was forced, so it was not tested.")
-    if kind is None or (kind == "aggregate" and kind in row_names(kinds)):
-        # The aggregate has no weights of its own: show a counterfactual that preserved the token, if one did.
-        parts = [one for one in kinds if one in AGGREGATED] or kinds
+    if kind is None or (kind in UNIONS and kind in row_names(kinds)):
+        # A union has no weights of its own: show a part that preserved the token, if one did.
+        parts = [one for one in UNIONS[kind or "aggregate_search"] if one in kinds] or kinds
         kind = next((one for one in parts if record["preserved"][one][step]), parts[0])
     original = attention(record, kinds, None)
     changed = original.copy()

@@ -30,9 +30,26 @@ def sentence(line=1, text="Das Haus", kept=None, source="The house", **fields):
         "replaced_by": {kind: [None if flag else f"▁{kind}!" for flag in flags] for kind, flags in preserved.items()},
         "logprob": [-0.5] * len(tokens),
         "logprob_change": {kind: [-0.25 if flag else -2.0 for flag in flags] for kind, flags in preserved.items()},
-        "attention": base64.b64encode(zlib.compress((255 * weights**0.5).round().astype(np.uint8).tobytes())).decode(),
+        "attention": packed(weights),
         **fields,
     }  # fmt: skip
+
+
+def searched(record, removed, found):
+    """The record, with a search that preserved the steps `found`, and `removed` by removing the top key alone."""
+    steps, weights = range(len(record["tokens"])), np.zeros((2, len(record["tokens"]), len(record["source_tokens"])))
+    weights[0, :, -1], weights[1, :, -2:] = 1, [0.36, 0.64]
+    for kind, kept in (("top_removed", removed), ("search", found)):
+        record["preserved"][kind] = [step in kept for step in steps]
+        record["replaced_by"][kind] = [None if step in kept else "▁other" for step in steps]
+        record["logprob_change"][kind] = [-1.0 for _ in steps]
+    return record | {
+        "search": {"attention": packed(weights), "steps": [7 if step in found else None for step in steps]}
+    }
+
+
+def packed(weights):
+    return base64.b64encode(zlib.compress((255 * weights**0.5).round().astype(np.uint8).tobytes())).decode()
 
 
 def settings(**changes):

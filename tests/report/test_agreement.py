@@ -45,7 +45,8 @@ def test_the_finding_says_whether_attention_agrees_with_the_gradients():
     methods = ["attention", "deeplift", "saliency", "value_zeroing"]
     records = _store_tables.records(methods, sums, np.full((*sums.shape[1:], 2), np.nan))
     assert _store_tables.finding(records) == [
-        "Attention agrees well with saliency (τ 0.60). It does not agree with deeplift (τ −1.00).",
-        "On the gradients' absolute values, τ is 0.60 to 1.00.",
-        "attention and value_zeroing agree most (τ 1.00), and attention and deeplift least (τ −1.00).",
+        "Attention agrees well with saliency (0.60) and does not agree with deeplift (−1.00).",
+        _store_tables._TAU,
+        "On the gradients' absolute values, the figure is 0.60 to 1.00.",
+        "attention and value_zeroing agree most (1.00), and attention and deeplift least (−1.00).",
     ]

@@ -1,7 +1,9 @@
-"""The pages in Chromium and in Firefox. ATTNKERN_REQUIRE_BROWSER=1 makes the absence of either a failure."""
+"""The reports in Chromium and in Firefox."""
 
+# ruff: noqa: F811
+
+import base64
 import json
-import os
 import re
 import shutil
 from pathlib import Path
@@ -9,51 +11,23 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from attnkern.attribution import open_maps
+from attnkern.attribution import attribute, open_maps
 from attnkern.report import report
-from tests.report.stored import AWKWARD, cell, probe_folder, sentence, sweep_folder, task
+from tests.browsers import boxes, browser, expect, opacities, page  # noqa: F401
+from tests.report.stored import AWKWARD, cell, probe_folder, searched, sentence, sweep_folder, task
+from tests.report.test_probe import swept
+from tests.report.test_training import student
 
-REQUIRED = os.environ.get("ATTNKERN_REQUIRE_BROWSER") == "1"
-if REQUIRED:
-    from playwright import sync_api
-else:
-    sync_api = pytest.importorskip("playwright.sync_api")
-expect = sync_api.expect
-expect.set_options(timeout=60_000)  # for a busy machine
-
-# Each browser's names on PATH, and how to launch it. That channel drives an unmodified Firefox, by WebDriver BiDi.
-BROWSERS = {
-    "chromium": (("chromium", "chromium-browser", "google-chrome"), {"args": ["--disable-gpu", "--disable-quic"]}),
-    "firefox": (("firefox", "firefox-esr"), {"channel": "moz-firefox"}),
-}
-
-
-@pytest.fixture(scope="module", params=BROWSERS)
-def browser(request):
-    names, options = BROWSERS[request.param]
-    if (program := next(filter(None, map(shutil.which, names)), None)) is None:
-        (pytest.fail if REQUIRED else pytest.skip)(f"needs {request.param} on PATH")
-    with sync_api.sync_playwright() as playwright:
-        browser = getattr(playwright, request.param).launch(executable_path=program, **options)
-        yield browser
-        browser.close()
+RELEASED = Path(__file__).parents[1] / "released"
 
 
 @pytest.fixture
-def visit(browser):
-    """Opens a folder's report. The test fails if the page asks for another file, or logs an error."""
-    page, asked, faults = browser.new_page(offline=True), [], []
-    page.on("request", lambda request: asked.append(request.url))
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("console", lambda message: message.type == "error" and faults.append(message.text))
-
+def visit(page):
     def visit(folder, address=""):
         page.goto(report(folder).as_uri() + address)
         return page
 
-    yield visit
-    page.close()
-    assert ([url for url in asked if not url.startswith("data:") and "/report.html" not in url], faults) == ([], [])
+    return visit
 
 
 def picked(page):
@@ -84,7 +58,7 @@ def test_picking_a_token_shows_both_attentions_and_what_each_gives(visit, tmp_pa
     assert len(set(page.locator("canvas").evaluate_all("maps => maps.map(map => map.toDataURL())"))) == 2
 
     page.locator("#top").get_by_label("Counterfactual").select_option("zero_out_max")
-    expect(page.locator("#top caption:visible")).to_have_text(["The tokens that zero_out_max preserved most"])
+    expect(page.locator("#top caption:visible")).to_have_text(["The whole words that zero_out_max preserved most"])
 
     page.locator("#search").focus()  # and from here by keyboard alone
     for key in ("Tab", "Tab", "ArrowDown"):
@@ -157,14 +131,17 @@ def expect_open(page, line, token, address):
     assert page.evaluate("location.hash") == address
 
 
-def test_the_legend_follows_the_count_menu(visit, tmp_path):
-    page = visit(probe_folder(tmp_path, [sentence(1), sentence(2)]))
-    legend, main = page.locator("#preserved .keys:visible .content"), page.locator("#preserved .main:visible")
-    expect(legend).to_have_text("tokens of content words")
-    page.locator("#preserved").get_by_label("Count").select_option("whole words")
-    expect(legend).to_have_text("whole content words")
-    expect(main).to_contain_text(["aggregate", "aggregate"])  # in the chart and in the table
-    expect(main.first).to_have_css("font-weight", "700")
+def test_the_first_chart_counts_words_as_the_headline_does_and_follows_the_menu(visit, tmp_path, figures):
+    record = sentence(text="Das Haus boot ,", kept={"uniform": [2, 3, 4]}, words=[0, 1, 1, 2, 3])
+    page = visit(probe_folder(tmp_path, [record]))
+    expect(page.locator(".finding p").first).to_contain_text("66.7% of function words and 0.0% of content words")
+    expect(page.locator(".finding")).to_contain_text("67% of the function words. Without them, the figure is 0.0%")
+    main = page.locator("#preserved .choices .main:visible td")
+    for unit, content in (("whole words", "0.0"), ("tokens", "50.0")):
+        expect(main.nth(1)).to_have_text(content)
+        picture = page.locator("#preserved img:visible").get_attribute("src").partition(",")[2]
+        assert f"% of {unit} preserved" in base64.b64decode(picture).decode()
+        page.locator("#preserved").get_by_label("Count").select_option("tokens")
 
 
 def test_the_address_holds_sentence_token_and_kind_through_reload_and_back(visit, tmp_path):
@@ -209,7 +186,7 @@ def test_search_marks_and_picks_the_word_on_either_side(visit, tmp_path):
     page = visit(probe_folder(tmp_path, [sentence(1), sentence(2, "Haustür und Tür", source="front door and gate")]))
     page.locator("#search").fill("tur")
     expect_open(page, 2, "Tür", "#line=2&token=2&kind=aggregate&search=tur")  # the whole word, before a part of one
-    expect(page.locator("mark")).to_have_text(["Tür", "Tür"])  # in the list and in the sentence
+    expect(page.locator("mark, .found")).to_have_text(["Tür", "Tür"])  # in the list and in the sentence
     page.locator("#search").fill("door")
     expect(page.locator("#source mark")).to_have_text("door")
     expect(picked(page)).to_have_text("und")  # which gives it most weight
@@ -246,10 +223,6 @@ def test_a_line_that_is_not_there_says_so(visit, tmp_path):
     expect(page.locator("#absent")).to_be_hidden()
 
 
-def boxes(locator):
-    return locator.evaluate_all("all => all.map(one => one.getBoundingClientRect().toJSON())")
-
-
 @pytest.mark.parametrize("width", [1280, 390])
 def test_a_long_sentence_keeps_its_labels_and_a_table_its_row_names(width, visit, tmp_path):
     words = [f"word{number}" for number in range(60)]
@@ -265,7 +238,7 @@ def test_a_long_sentence_keeps_its_labels_and_a_table_its_row_names(width, visit
         pitch = cells[size] / 61
         assert pitch >= 11  # the type's size
         assert [int((box[start] + box[size] / 2 - cells[start]) / pitch) for box in boxes(labels)] == list(range(61))
-    [name], [header] = boxes(page.locator("#original .picked")), boxes(page.locator("#original .columns"))
+    [name], [header] = boxes(page.locator("#original .rows .picked")), boxes(page.locator("#original .columns"))
     assert frame["left"] <= name["left"]
     assert frame["top"] <= header["top"] < header["bottom"] <= name["top"] < name["bottom"] <= frame["bottom"]
     assert min(box["left"] for box in boxes(page.locator("th[scope=row]:visible"))) >= 0
@@ -274,27 +247,142 @@ def test_a_long_sentence_keeps_its_labels_and_a_table_its_row_names(width, visit
 
 def test_a_page_that_was_sent_alone_gives_its_files(visit, tmp_path, figures):
     page = visit(probe_folder(tmp_path, [sentence()]))
-    written = (tmp_path / "figures/preservation_tokens.pdf").read_bytes()
+    written = (tmp_path / "figures/preservation_words.pdf").read_bytes()
     shutil.rmtree(tmp_path / "figures")
     with page.expect_download() as download:
-        page.get_by_role("link", name="preservation_tokens.pdf").click()
+        page.get_by_role("link", name="preservation_words.pdf").click()
     assert (download.value.suggested_filename, download.value.path().read_bytes()) == (
-        "preservation_tokens.pdf",
+        "preservation_words.pdf",
         written,
     )
 
 
 def test_a_stores_maps_stand_side_by_side_with_their_values(visit, tmp_path, monkeypatch):
-    released = Path(__file__).parents[1] / "released"
-    monkeypatch.chdir(released)  # where its tokenizer is
+    monkeypatch.chdir(RELEASED)  # where its tokenizer is
     entry = open_maps("maps", "saliency")[1]
-    page = visit(shutil.copytree(released / "maps", tmp_path / "maps"), f"#line={entry.line}")
+    page = visit(shutil.copytree(RELEASED / "maps", tmp_path / "maps"), f"#line={entry.line}")
     expect(page.locator(".panels .name")).to_have_text(["attention", "saliency"])
     expect(page.locator(".columns").last.locator("span")).to_have_text([x.lstrip("▁") for x in entry.source_tokens])
     left, right = boxes(page.locator("canvas"))
     assert (left["top"], left["right"] < right["left"]) == (right["top"], True)
-    read = "map => Array.from(map.getContext('2d').getImageData(0, 0, map.width, map.height).data)"
-    opacity = np.reshape(page.locator("canvas").last.evaluate(read)[3::4], entry.map.shape) / 255
-    assert opacity == pytest.approx(
-        0.03 + 0.97 * (entry.map / entry.map.amax(1, keepdim=True)).numpy() ** 0.7, abs=0.02
+    opacity = np.reshape(opacities(page.locator("canvas").last), entry.map.shape)
+    assert opacity**2 == pytest.approx((entry.map / entry.map.amax(1, keepdim=True)).numpy(), abs=0.01)
+
+
+# Model-written, and as long as a long line of news.
+NEWS = (
+    "The regional transport authority said on Tuesday that the bridge , which was closed after engineers found cracks "
+    "in two of its piers , would not reopen before the spring , and that the ferries brought in to carry commuters "
+    "across the estuary would run until midnight on weekdays , despite complaints from people who live near the quay ."
+)
+
+
+def long_probe(folder):
+    return probe_folder(folder, [sentence(line, NEWS, source=NEWS) for line in range(1, 14)])
+
+
+def long_store(folder):
+    options = {"method": ["attention", "value_zeroing"], "target_lang": "de", "prefix": "", "progress": False}
+    return attribute(RELEASED / "teacher", [NEWS], [NEWS], out=folder, **options).folder
+
+
+def expect_in_view(page, selector, count):
+    expect(page.locator(selector)).to_have_count(count)
+    for one in page.locator(selector).all():
+        expect(one).to_be_in_viewport(ratio=0.7)
+
+
+@pytest.mark.parametrize("width", [1280, 390])
+def test_a_link_shows_its_token_in_maps_that_stand_side_by_side_and_scroll_together(width, page, visit, tmp_path):
+    page.set_viewport_size({"width": width, "height": 800})
+    visit(long_probe(tmp_path), "#line=2&token=50")
+    for token in (50, 3):  # in a new tab, and in one that is open
+        page.evaluate(f"location.hash = 'line=2&token={token}'")
+        expect(page.locator("#original .picked")).to_have_text([NEWS.split()[token]] * 2)
+        expect_in_view(page, "#target [aria-selected=true], .picked", 5)
+        page.evaluate("scrollTo(0, 0)")
+    left, right = boxes(page.locator(".map"))
+    assert (left["top"], left["right"] < right["left"] < right["right"] <= width) == (right["top"], True)
+    expect(page.locator("#scale .ticks span")).to_have_text(["0", "0.25", "1.00"])
+    page.locator("#counterfactual .map").evaluate("map => map.scrollTo(70, 90)")
+    expect(page.locator("#original .map")).to_have_js_property("scrollLeft", 70)
+    expect(page.locator("#original .map")).to_have_js_property("scrollTop", 90)
+
+    page.locator("#line-1").click()
+    expect(page.locator("#about")).to_have_text("Line 1")
+    expect_in_view(page, "#target [aria-selected=true], .picked", 5)
+
+
+@pytest.mark.parametrize("width", [1280, 390])
+def test_a_stores_long_maps_stay_in_view_together(width, page, visit, tmp_path):
+    page.set_viewport_size({"width": width, "height": 800})
+    visit(long_store(tmp_path), "#line=1&token=50")
+    expect_in_view(page, "#target [aria-selected=true], .picked, #scale", 6)
+    left, right = boxes(page.locator(".map"))
+    assert left["top"] == right["top"]
+    page.keyboard.press("ArrowRight")
+    expect(page).to_have_url(re.compile("token=51$"))
+    page.locator(".map").first.evaluate("map => map.scrollTo(40, 0)")
+    expect(page.locator(".map").last).to_have_js_property("scrollLeft", 40)
+
+
+def test_the_arrow_keys_work_after_a_search_after_show_all_and_after_the_link(visit, tmp_path):
+    records = [sentence(line, text, kept={"uniform": [1]}) for line, text in enumerate(["a Haus b", "c Haus d"], 1)]
+    page = visit(probe_folder(tmp_path, records))
+    for key, token in (("ArrowRight", "Haus"), ("ArrowDown", "c")):
+        page.get_by_role("link", name="Sentences").click()
+        page.keyboard.press(key)
+        expect(picked(page)).to_have_text(token)
+
+    page.locator("#search").fill("haus")
+    expect_open(page, 1, "Haus", "#line=1&token=1&kind=aggregate&search=haus")
+    page.keyboard.press("ArrowDown")
+    expect(page.locator("#about")).to_have_text("Line 2")
+    for key, token in (("ArrowRight", "d"), ("ArrowLeft", "Haus")):
+        page.keyboard.press(key)
+        expect(picked(page)).to_have_text(token)
+
+    page.locator("#top").get_by_role("link", name="Haus", exact=True).click()
+    page.get_by_role("button", name="Show all").click()
+    for key, token in (("ArrowRight", "Haus"), ("ArrowDown", "c")):
+        expect(page).to_have_url(re.compile("kind=aggregate$"))
+        page.keyboard.press(key)
+        expect(picked(page)).to_have_text(token)
+
+
+def test_the_weights_that_a_search_found_stand_beside_the_original_ones(visit, tmp_path):
+    page = visit(probe_folder(tmp_path, [searched(sentence(), removed=[], found=[0])], search=20, forbid=1))
+    expect(page.locator("#counterfactual figcaption")).to_contain_text(re.compile("search gives Das.*after 7 steps"))
+    assert (weights(page, "original"), weights(page, "counterfactual")) == ([1, 0, 0], [0, 0.36, 0.64])
+    expect(page.locator(".finding")).to_contain_text("moved the bound from 0.0% to 50.0% of function words")
+
+
+def test_a_layer_sweep_names_its_layer_and_has_intervals(visit, tmp_path):
+    page = visit(probe_folder(tmp_path, swept([None]), sweep="layers"))
+    expect(page.locator("#sweep .finding")).to_contain_text("Attention matters most in layer 1")
+    expect(page.locator("#sweep td:visible").last).to_have_text("33.3 [33.3, 33.3]")
+
+
+def test_a_sweep_opens_on_its_best_setting_and_its_figure_follows_the_menu(visit, tmp_path, figures):
+    cells = [cell("none", 18.0), cell("none", 24.5, 1), cell("saliency", 24.54, 1, p=0.4), cell("attention", 21.0)]
+    cells += [cell("attention", 26.0, 1), cell("diagonal", 19.0), cell("attention", 29.0, 1, op="add")]
+    page = visit(sweep_folder(tmp_path, task(cells)))
+    expect(page.locator(".finding")).to_contain_text("with add at encoder, its student is 4.5 BLEU above the baseline")
+    ranking = page.locator(".choices", has=page.get_by_role("combobox", name="Setting"))
+    for setting in ("add at encoder", "multiply at encoder"):
+        page.get_by_role("combobox", name="Setting").select_option(setting)
+        picture = base64.b64decode(ranking.locator("img:visible").get_attribute("src").partition(",")[2]).decode()
+        assert f"BLEU, with {setting}" in picture
+    expect(ranking.locator("th[scope=row]:visible")).to_have_text(
+        ["attention", "diagonal (control)", "saliency", "no maps"]
     )
+    expect(ranking.locator("tr:visible", has_text="saliency").locator("td")).to_have_text(
+        ["", "24.5†", "+0.04", "no (p 0.40)"]
+    )
+    assert "<!-- ? -->" in picture
+
+
+def test_a_students_page_opens_with_how_far_it_is_from_the_baseline(visit, tmp_path):
+    page = visit(student(tmp_path, baseline={"folder": "baseline", "bleu": 95.0}))
+    expect(page.locator(".finding p").first).to_contain_text("91.0 BLEU worse than the baseline")
+    expect(page.locator(".finding")).to_contain_text("Training stopped at its limit of 2 epochs")

@@ -9,7 +9,7 @@ import pytest
 from matplotlib import pyplot
 
 from attnkern.probing import open_probe
-from attnkern.report import _figures, report
+from attnkern.report import _figures, _probe_sweep, report
 from attnkern.report._probe_figures import drawings
 from attnkern.report._probe_tables import SHEETS
 from tests.report.stored import AWKWARD, Page, cell, probe_folder, sentence, sweep_folder, task
@@ -66,21 +66,17 @@ def test_each_figure_fits_a_column_and_the_page_holds_every_file(make, names, tm
 
 def test_bars_and_cells_hold_the_tables_figures(tmp_path):
     summary = open_probe(probe_folder(tmp_path, swept([None]), sweep="layers")).summary
-    draw = drawings({name: build(summary) for name, build in SHEETS.items()})
+    draw = drawings(summary, {name: build(summary) for name, build in SHEETS.items()})
     [axes] = (picture := draw["preservation_words"]()).axes
     names = [label.get_text() for label in axes.get_yticklabels()]
-    for bars, label in zip(axes.containers, picture.legends[0].texts, strict=True):
+    for bars, label in zip(axes.containers, picture.legends[0].texts[:2], strict=True):
         widths = {names[round(bar.get_center()[1])]: round(bar.get_width()) for bar in bars}
         assert (label.get_text(), widths["uniform"], widths["zero_out_max"]) in [
             ("whole function words", 33, 0),
             ("whole content words", 33, 0),
         ]
-    axes = draw["sweep"]().axes[0]
-    assert axes.collections[0].get_array()[names.index("uniform")].round().tolist() == [100, 33]
-    assert (
-        _figures.render(drawings({name: build(summary | {"sweep": []}) for name, build in SHEETS.items()})["sweep"])
-        == []
-    )
+    assert np.round(draw["sweep"]().axes[0].lines[0].get_xdata()).tolist() == [100, 33]
+    assert _figures.render(lambda: _probe_sweep.chart(summary | {"sweep": []})) == []
 
 
 def test_a_tokens_pair_of_heat_maps(tmp_path):

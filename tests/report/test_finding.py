@@ -9,6 +9,8 @@ from attnkern.probing import open_probe
 from attnkern.probing._result import finish
 from attnkern.report import report
 from attnkern.report._finding import finding
+from attnkern.report._probe_figures import drawings
+from attnkern.report._probe_tables import SHEETS
 from tests.report.stored import Page, probe_folder, read_csv, sentence
 
 
@@ -22,16 +24,16 @@ def summary_of(folder, kept, count=30, **changes):
     [
         (
             lambda line: {"uniform": [0, 2]},
-            "not explain most function words: other weights give the same word. Attention may explain most content",
+            "not explain most function words, but it may explain most content",
         ),
         (
             lambda line: {"uniform": [1]},
-            "may explain most function words: other weights change them. Attention does not explain most content",
+            "may explain most function words, but it does not explain most content",
         ),
-        (lambda line: {}, "may explain most words of either class"),
+        (lambda line: {}, "may explain most words: "),
         (
             lambda line: {"uniform": [0, 1, 2] if line < 17 else []},
-            "do not settle whether attention explains most words of either class",
+            "do not settle whether attention explains most words: ",
         ),
     ],
 )
@@ -44,9 +46,9 @@ def test_the_answer_goes_by_whole_words_and_gives_both_units(tmp_path):
         text="Das Haus boot", kept={"uniform": [2]}, words=[0, 1, 1, 2], pieces=["Das", " Haus", "boot", ""]
     )
     result = finish(probe_folder(tmp_path, [{**record, "line": line} for line in (1, 2)]))
-    answer, rates = finding(result.summary)
+    answer, _, rates = finding(result.summary)
     assert "may explain" in answer
-    assert "0.0% of content words, counted as whole words" in rates
+    assert answer.endswith("0.0% of content words.")
     assert "50.0% of content words' tokens" in rates
     page = Page((tmp_path / "report.html").read_text("utf-8"))
     assert page.texts.index(answer) < page.texts.index("Model")
@@ -56,7 +58,8 @@ def test_the_answer_goes_by_whole_words_and_gives_both_units(tmp_path):
 
 def test_without_the_aggregate_the_answer_takes_what_there_is(tmp_path):
     summary = summary_of(tmp_path / "one", lambda line: {"uniform": [0, 2]}, kinds=["uniform", "zero_out_max"])
-    assert finding(summary)[1].startswith("uniform preserved 100.0% of function words and 0.0% of content words")
+    assert finding(summary)[0].endswith("100.0% of function words and 0.0% of content words.")
+    assert "here, uniform (the same weight" in finding(summary)[2]
     summary["words"]["preserved"] = {"only_max": summary["words"]["preserved"]["uniform"]}
     assert [text[:28] for text in finding(summary)] == ["This run does not say: none ", "only_max reads the other way"]
     assert "no finding" in finding(summary_of(tmp_path / "empty", dict, count=0))[0]
@@ -65,14 +68,16 @@ def test_without_the_aggregate_the_answer_takes_what_there_is(tmp_path):
 def test_two_kinds_read_the_other_way_and_the_papers_zero_out_is_left_out(tmp_path):
     folder = shutil.copytree(Path(__file__).with_name("released"), tmp_path / "run")
     page = Page(report(folder).read_text("utf-8"))
-    assert finding(open_probe(folder).summary)[2].startswith("only_max and keep_max_uniform read the other way")
+    assert finding(open_probe(folder).summary)[-1].startswith("only_max and keep_max_uniform read the other way")
     assert {text for text in page.texts if text.endswith("†")} == {"only_max†", "keep_max_uniform†"}
     papers = {
         row["kind"]: row["paper"] for row in read_csv(folder / "tables/preservation.csv") if row["class"] == "function"
     }
     assert (papers["zero_out"], papers["last_state"]) == ("", "20")
     assert any("zero_out (9 and 0) is another test" in text for text in page.texts)
-    assert sum(tag == "circle" for tag, _ in page.tags) == 2 * 2 * 7  # units, classes, and kinds but for zero_out
+    summary = open_probe(folder).summary
+    chart = drawings(summary, {name: build(summary) for name, build in SHEETS.items()})["preservation_words"]()
+    assert len(chart.axes[0].lines[0].get_xdata()) == 2 * 7  # classes, and kinds but for zero_out
 
 
 @pytest.mark.parametrize(("token", "piece"), [("▁", " "), ("▁", ""), ("Ġ", " "), ("ĊĊ", "\n\n")])

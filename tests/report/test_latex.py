@@ -36,7 +36,7 @@ def test_a_table_has_a_label_names_the_model_and_comes_without_the_paper(tmp_pat
     labels = [
         label for path in tmp_path.glob("tables/*.tex") for label in re.findall(r"label\{.*?\}", path.read_text())
     ]
-    assert len(set(labels)) == len(labels) == 7
+    assert len(set(labels)) == len(labels) == 8
 
 
 def test_two_runs_of_one_model_share_no_label_and_no_caption(tmp_path):

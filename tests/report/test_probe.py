@@ -12,9 +12,8 @@ from attnkern.cli import main
 from attnkern.probing import ProbeResult
 from attnkern.probing._result import OUTPUTS, finish
 from attnkern.report import report
-from attnkern.report._charts import bars
 from attnkern.report._probe_text import spans
-from tests.report.stored import AWKWARD, Page, probe_folder, read_csv, sentence
+from tests.report.stored import AWKWARD, Page, probe_folder, read_csv, searched, sentence
 
 RELEASED = Path(__file__).with_name("released")
 
@@ -33,7 +32,8 @@ def test_the_command_writes_what_the_probe_wrote(tmp_path, capsys, figures):
     finish(probe_folder(tmp_path, swept([0, 1]), sweep="heads"))
     written = contents(tmp_path)
     # No translation is caught in a loop, and only two tables have columns of the paper's.
-    unwritten = {name for name in OUTPUTS if "without_" in name and not name.startswith(("tables/sh", "tables/pres"))}
+    kept = ("tables/sh", "tables/pres", "tables/without_punctuation.")
+    unwritten = {name for name in OUTPUTS if "without_" in name and not name.startswith(kept)}
     assert set(written) == {*OUTPUTS, "run.json", "tokens.jsonl", "skipped.jsonl"} - unwritten
     for name in OUTPUTS:
         (tmp_path / name).unlink(missing_ok=name in unwritten)
@@ -88,6 +88,34 @@ def test_the_heat_map_is_deepest_where_fewest_tokens_survive(heads, tmp_path):
     shades = [attrs["style"] for tag, attrs in Page(result._repr_html_()).tags if tag == "td" and "style" in attrs]
     assert ("background: rgb(var(--low) / 0.33)" if heads == [None] else "background: rgb(var(--low) / 0.50)") in shades
     assert "Per cent of all tokens preserved" in str(result)
+    assert f"matters most in layer 1{', head 0' * (heads != [None])}: " in str(result)
+
+
+def test_a_layer_sweep_has_intervals_and_marks_the_kinds_that_read_the_other_way(tmp_path):
+    def record(line):
+        flags = [[True] * 3, [line % 2 == 0] * 3]
+        cells = [{"layer": n, "head": None, "preserved": {"uniform": x, "only_max": x}} for n, x in enumerate(flags)]
+        return sentence(
+            line, sweep=cells, preserved=cells[0]["preserved"], logprob_change=dict.fromkeys(kinds, [0] * 3)
+        )
+
+    kinds = ["uniform", "only_max"]
+    finish(probe_folder(tmp_path, map(record, range(400)), kinds=kinds, sweep="layers"))
+    last = read_csv(tmp_path / "tables/sweep.csv")[-1]
+    assert [float(last[name]) for name in ("low", "percent", "high")] == pytest.approx([45.1, 50, 54.9], abs=0.7)
+    typeset = (tmp_path / "tables/sweep.tex").read_text()
+    assert (r"only\_max\dag{}" in typeset, "reads the other way" in typeset) == (True, True)
+
+
+def test_a_search_adds_its_rows_and_its_weights(tmp_path):
+    records = [searched(sentence(line, kept={"uniform": [0]}), removed=[2], found=[1, 2]) for line in (1, 2)]
+    result = finish(probe_folder(tmp_path, records, search=20, forbid=3))
+    counts = {row: found["all"] for row, found in result.summary["words"]["preserved"].items()}
+    assert [counts[row] for row in ("aggregate", "top_removed", "search", "aggregate_search")] == [2, 2, 4, 6]
+    assert "from 50.0% to 100.0% of function words and from 0.0% to 100.0% of content" in " ".join(str(result).split())
+    assert result.attention(1, "search")[0].tolist() == pytest.approx([0, 0.36, 0.64])
+    assert result.to_pandas().groupby("kind").preserved.sum().to_dict() == counts
+    assert result.plot(1, 1).axes[1].get_title().startswith("search gives “Haus”")
 
 
 def test_users_text_stays_text(tmp_path):
@@ -106,7 +134,7 @@ def test_users_text_stays_text(tmp_path):
 
 
 def test_memory_does_not_grow_with_the_corpus(tmp_path, monkeypatch):
-    monkeypatch.setattr("attnkern.report._pages._PACK", 5)
+    monkeypatch.setattr("attnkern.report._html._PACK", 5)
     monkeypatch.setattr("attnkern.report._bootstrap._BLOCK", 10)
 
     def peak(count):
@@ -127,16 +155,6 @@ def test_a_rank_that_ends_early_has_no_results_to_show(tmp_path):
     result = ProbeResult(tmp_path, {})
     assert "The last rank to finish" in repr(result)
     assert result._repr_html_() is None
-
-
-def test_bars_run_from_zero_in_either_direction():
-    records = [
-        {"kind": "uniform", "class": label, "mean": mean, "low": mean - 0.5, "high": mean + 0.5}
-        for label, mean in (("function", -3.5), ("content", 0.5), ("all", 99))
-    ]
-    chart = bars("", records, "mean", "tokens")
-    assert chart.ticks == [("−4", 0), ("−3", 20), ("−2", 40), ("−1", 60), ("0", 80), ("1", 100)]
-    assert [bar[1:4] for bar in chart.rows["uniform"]] == [(10, 70, (0, 20)), (80, 10, (80, 100))]
 
 
 def test_spans():

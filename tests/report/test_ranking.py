@@ -96,6 +96,11 @@ def test_two_methods_are_compared_on_all_the_seeds_that_they_share():
     assert order(study) == {"multiply at encoder": ["attention", "saliency", "diagonal"]}
 
 
+def test_with_no_seed_in_common_the_larger_gain_comes_first():
+    cells = [*seeded(none=[20.0, 10.0], saliency=[None, 19.0]), cell("attention", 28.0, heads="even")]
+    assert list(order(task(cells))) == ["multiply at encoder", "multiply at encoder, heads even"]
+
+
 def test_leads_in_a_circle_leave_none_behind_the_next():
     study = task(seeded(attention=[2.0, None, 21.0], saliency=[1.0, 12.0], deeplift=[None, 11.0, 22.0]))
     assert sentences(study)[0].count("(+1.0 on seed") == 2
@@ -120,7 +125,7 @@ BASE = cell("none", 20.0)
     [
         (
             [BASE, cell("attention", 21.0), cell("saliency", 26.0, op="add")],
-            "saliency, with add at encoder, teaches most",
+            "saliency method teaches most: with add at",
         ),
         ([BASE, cell("attention", 26.0)], "its student is 6.0 BLEU above the baseline."),
         ([BASE, cell("attention", 26.0), cell("diagonal", 27.0)], "the control diagonal does as well or better"),

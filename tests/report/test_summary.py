@@ -37,6 +37,13 @@ def test_counts_of_tokens_and_of_whole_words():
     assert "logprob_change" not in summary
 
 
+def test_function_words_are_also_counted_without_punctuation_and_the_end_token():
+    record = sentence(text="in , 's der Stadt .", kept={"uniform": [0, 1, 4, 5, 6]})
+    found = summarise([record], [], settings())["without_punctuation"]["words"]
+    assert (found["counted"], found["preserved"]["uniform"]) == ({"function": 3}, {"function": 1})
+    assert "without_punctuation" not in summarise([record], [], settings(function_words=None))
+
+
 def test_a_reference_token_that_the_model_would_not_choose_is_left_out_with_its_word():
     summary = summarise([{**PIECES, "predicted": [None, None, "▁Ge", None, None]}], [], settings(reference="digest"))
     assert summary["mispredicted_tokens"] == 1

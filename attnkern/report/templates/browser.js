@@ -1,12 +1,16 @@
 // The probe's view of a sentence: its tokens, and for the picked one the original and a counterfactual attention.
 
-let sentence = null, step = 0; // the open sentence, and the picked token
 let found = {}; // the tokens on each side that were searched for
 
 const radios = Array.from(part("kinds").querySelectorAll("input"));
+const panels = [part("original"), part("counterfactual")];
+const strips = panels.map((panel) => new TokenStrip(panel.querySelector(".weights")));
+const maps = panels.map((panel) => new HeatMap(panel.querySelector("[role=img]"), (row) => pick(row)));
+[strips, maps].forEach((pair) => scrollTogether(pair.map((one) => one.place)));
+
 const chosenKind = () => radios.find((radio) => radio.checked).value;
-const keeps = (kind, at, record = sentence) => kind === "aggregate"
-  ? study.aggregated.some((one) => keeps(one, at, record)) : record.replaced_by[kind][at] === null;
+const keeps = (kind, at, record = sentence) => kind in study.unions
+  ? study.unions[kind].some((one) => keeps(one, at, record)) : record.replaced_by[kind][at] === null;
 const isCounted = (at, record = sentence) => !record.forced[at] && (record.predicted?.[at] ?? null) === null;
 
 function probability(logprob) {
@@ -53,10 +57,8 @@ async function narrow(wanted) {
   return { entries: having, first: kept.indexOf(true), caption, fields };
 }
 
-function show(record, wanted) {
-  const chosen = record.tokens.map((token, at) => record.predicted?.[at] ?? token);
-  const winners = study.kinds.map((kind) => record.replaced_by[kind].map((token, at) => token ?? chosen[at]));
-  sentence = { ...record, chosen, winners };
+function show(wanted) {
+  sentence.chosen = sentence.tokens.map((token, at) => sentence.predicted?.[at] ?? token);
   if (wanted.address) {
     (radios.find((radio) => radio.value === wanted.kind) ?? radios.find((radio) => radio.defaultChecked)).checked = true;
   }
@@ -65,8 +67,7 @@ function show(record, wanted) {
     target: narrowed ? occurrences(sentence, narrowed.fields)[0].item : covered(sentence.pieces, query()),
   };
   showSentence();
-  step = clamp(Number.parseInt(wanted.token ?? firstPick()) || 0, sentence.tokens.length);
-  showToken();
+  return firstPick();
 }
 
 // The word that was searched for. If only the source has it, the token that gives it most weight.
@@ -75,48 +76,35 @@ function firstPick() {
   if (!found.source.length || !sentence.bytes) return sentence.forced.indexOf(false);
   const totals = sentence.tokens.map((_, row) =>
     weightsAt(0, row).reduce((sum, weight, at) => sum + weight * found.source.includes(at), 0));
-  return totals.indexOf(Math.max(...totals));
-}
-
-function pick(wanted, cause = null) {
-  if (part("sentence").hidden) return;
-  step = clamp(wanted, sentence.tokens.length);
-  showToken();
-  remember(cause);
+  return largestAt(totals);
 }
 
 function showSentence() {
   const { tokens, pieces, words } = sentence;
   const notes = [sentence.source_cut && "source cut short", sentence.cut && "translation cut short"];
   part("about").textContent = [`Line ${sentence.line}`, ...notes.filter(Boolean)].join("; ");
-  part("source").replaceChildren(...marked(sentence.source, query()));
-  part("source").dir = direction(sentence.source);
-  part("target").dir = direction(sentence.translation);
-  part("target").replaceChildren(...tokens.flatMap((token, at) => {
-    const piece = pieces[at], special = !piece && words[at] !== words[at - 1] && words[at] !== words[at + 1];
-    const text = special ? token : piece.trim() || "·", option = element("span", "", { role: "option", id: `token-${at}`, title: token });
-    option.append(found.target.includes(at) ? element("mark", text) : text);
-    if (special) option.dir = "ltr";
-    option.onclick = () => pick(at);
-    return [special || /^\s/.test(piece) ? " " : "", option, special || /\S\s+$/.test(piece) ? " " : ""];
-  }));
+  const isSpecial = (at) => !pieces[at] && words[at] !== words[at - 1] && words[at] !== words[at + 1];
+  target.setText(tokens.map((token, at) => (isSpecial(at) ? ` ${token} ` : pieces[at])));
+  if (sentence.bytes) strips.forEach((strip) => strip.setText(asPieces(sentence.source_tokens)));
   part("no-attention").hidden = Boolean(sentence.bytes);
 }
 
-function showToken() {
-  const choice = chosenKind(), options = Array.from(part("target").children);
-  options.forEach((option, at) => {
-    option.className = isCounted(at) ? `${sentence.classes[at]}${keeps(choice, at) ? " kept" : ""}` : "uncounted";
+function showChoice() {
+  const choice = chosenKind();
+  const fate = (at) => (isCounted(at) ? `${sentence.classes[at]}${keeps(choice, at) ? " kept" : ""}` : "uncounted");
+  target.paint({
+    picked: step, className: (at) => fate(at) + (found.target.includes(at) ? " found" : ""), title: (at) => sentence.tokens[at],
   });
-  select(part("target"), options, options[step]);
   for (const input of radios) {
     const winner = sentence.replaced_by[input.value]?.[step];
     const outcome = sentence.forced[step] ? "forced" : keeps(input.value, step) ? "preserved" : "changed";
     input.nextElementSibling.replaceChildren(...(winner ? ["gives ", element("bdi", spelled(winner))] : [outcome]));
   }
-  // The aggregate has no weights of its own: show a counterfactual that preserved the token, if one did.
-  const kind = choice === "aggregate" ? study.aggregated.find((one) => keeps(one, step)) ?? study.aggregated[0] : choice;
-  showPanels(kind);
+  const [label, row] = [part("kinds").querySelector("label:has(:checked)"), part("kinds")].map((one) => one.getBoundingClientRect());
+  part("kinds").scrollLeft += Math.min(0, label.left - row.left) + Math.max(0, label.right - row.right); // on a narrow screen
+  // A union has no weights of its own: show a part that preserved the token, if one did.
+  const parts = study.unions[choice] ?? [choice];
+  showPanels(parts.find((one) => keeps(one, step)) ?? parts[0]);
 }
 
 function captions(kind) {
@@ -133,50 +121,43 @@ function captions(kind) {
   if (kind === "random_permute" && sentence.permutations_preserved) {
     changed.push(`; ${sentence.permutations_preserved[step]} of ${study.permutations} permutations preserve it`);
   }
+  const steps = sentence.search_steps?.[step];
+  if (kind === "search") changed.push(steps === null ? "; the closest attempt" : `; found after ${steps} step${steps === 1 ? "" : "s"}`);
   return [original, changed];
 }
 
-function drawWeights(place, weights, tallest) {
-  place.dir = direction(sentence.source);
-  place.replaceChildren(...sentence.source_tokens.map((token, column) => {
-    const bar = element("span", bare(token), { title: `${token}: ${weights[column].toFixed(3)}`, dir: direction(token) });
-    bar.style.setProperty("--weight", weights[column] / tallest);
-    return bar;
-  }));
-}
-
 function showPanels(kind) {
-  const planes = [0, 1 + study.kinds.indexOf(kind)], notes = captions(kind);
-  const tokens = [sentence.chosen[step], sentence.winners[planes[1] - 1][step]];
-  const weights = sentence.bytes && planes.map((plane) => weightsAt(plane, step));
-  [part("original"), part("counterfactual")].forEach((panel, side) => {
-    panel.querySelector(".name").textContent = side ? kind : "The original attention";
+  const notes = captions(kind), tokens = [sentence.chosen[step], sentence.replaced_by[kind][step] ?? sentence.chosen[step]];
+  panels.forEach((panel, side) => {
+    panel.querySelector(".name").textContent = side ? kind : "The original";
     panel.querySelector(".gives").textContent = spelled(tokens[side]);
     panel.querySelector(".gives").title = tokens[side];
     panel.querySelector("small").replaceChildren(...notes[side]);
-    const bars = panel.querySelector(".weights"), map = panel.querySelector(".map");
-    bars.hidden = map.hidden = !weights;
-    if (!weights) return;
-    drawWeights(bars, weights[side], Math.max(...weights.flat()) || 1); // one scale for both sides
-    drawMap(map, {
-      source: sentence.source_tokens,
-      target: sentence.tokens.with(step, tokens[side]),
-      rows: sentence.tokens.map((_, row) => (row === step ? weights[side] : weightsAt(0, row))),
-      dir: direction(sentence.source),
-      picked: step,
-      onPick: (row) => pick(row),
-    });
+    strips[side].place.hidden = maps[side].place.hidden = !sentence.bytes;
   });
-  part("python").hidden = !weights || sentence.forced[step];
+  part("python").hidden = !sentence.bytes || sentence.forced[step];
   part("python").lastElementChild.textContent = `open_probe(folder).plot(${sentence.line}, ${step}, "${kind}")`;
+  part("scale").hidden = !sentence.bytes;
+  if (sentence.bytes) showWeights(kind, tokens);
 }
 
-// Left and right step through the tokens from anywhere in the browser, except where a field needs them.
-onKeys(document.querySelector(".browser"), (event) => {
-  const right = part("target").dir === "rtl" ? -1 : 1;
-  const along = event.target.matches("input") ? {} : { ArrowLeft: step - right, ArrowRight: step + right };
-  return event.target === part("target") ? { ...along, ArrowUp: step - 1, ArrowDown: step + 1, Home: 0, End: Infinity } : along;
-}, (wanted) => pick(wanted, "token"));
+// Both sides have one scale, and scroll to the source token that matters in the original.
+function showWeights(kind, tokens) {
+  const source = sentence.source_tokens, original = sentence.tokens.map((_, row) => weightsAt(0, row));
+  const sides = [original, original.with(step, weightsAt(1 + study.kinds.indexOf(kind), step))];
+  const largest = Math.max(...sides.flat().map((row) => Math.max(...row))) || 1, column = standsOut((row, at) => original[row][at]);
+  sides.forEach((rows, side) => {
+    const names = sentence.tokens.with(step, tokens[side]), weight = (row, at) => `${source[at]}: ${rows[row][at].toFixed(3)}`;
+    strips[side].paint({ share: (at) => rows[step][at] / largest, title: (at) => weight(step, at) });
+    strips[side].reveal(column);
+    maps[side].draw({
+      rows: names.map(bare), columns: source.map(bare), value: (row, at) => rows[row][at], largest,
+      dir: direction(sentence.source), describe: (row, at) => `${names[row]} ← ${weight(row, at)}`,
+    });
+    maps[side].pick(step, column, { wholeRow: true });
+  });
+  drawScale(part("scale"), "Attention weight", largest, (value) => (value ? value.toFixed(2) : "0"));
+}
 
 part("kinds").addEventListener("change", () => pick(step, "kind"));
 part("sentence").addEventListener("click", (event) => {
@@ -190,4 +171,4 @@ part("sentence").addEventListener("click", (event) => {
   if (radio || getSelection().isCollapsed) part("target").focus({ preventScroll: true });
 });
 
-start({ show, narrow, state: () => ({ token: step, kind: chosenKind() }) });
+start({ show, showToken: showChoice, narrow, state: () => ({ kind: chosenKind() }) });

@@ -2,7 +2,9 @@
 // ever in the document, and only one pack of sentences is unpacked.
 //
 // A page gives `start` its view of a sentence:
-//   show(record, wanted)  draws it. `wanted` has the address's fields, if it is opened from there.
+//   show(wanted)          draws `sentence`, and returns the token to pick. `wanted` has the address's fields, if it is
+//                         opened from there.
+//   showToken()           draws the picked token, `step`.
 //   state()               the fields that the view adds to the address.
 //   narrow(wanted)        optional: null, or a shorter list that the address asks for, as
 //                         { entries, first, caption, fields }.
@@ -13,21 +15,17 @@ const packs = document.querySelectorAll("script.pack");
 const entries = Array.from(document.querySelectorAll("script.index")).flatMap((index, pack) =>
   JSON.parse(index.textContent).map(([line, source, translation], place) => ({ line, source, translation, pack, place })));
 
+const target = new TokenStrip(part("target"), (at) => { pick(at); bringIntoView(false); }, "token");
+
 let view, narrowed = null;
+let sentence = null, step = 0; // the open sentence, and the picked token
 let matches = entries, position = 0; // the list, and the open sentence's place in it
 let absent = null; // a line that was asked for and is not here
 let unpacked = { pack: -1 };
 let latest = 0; // counts the requests, so that a slow one gives way to the next
 let lastCause = null;
 
-const clamp = (value, count) => Math.max(0, Math.min(count - 1, value));
 const query = () => fold(part("search").value.trim());
-
-async function inflate(base64) {
-  const bytes = Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));
-  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"));
-  return new Uint8Array(await new Response(stream).arrayBuffer());
-}
 
 async function details(entry) {
   if (unpacked.pack !== entry.pack) {
@@ -38,14 +36,14 @@ async function details(entry) {
 }
 
 async function load(entry) {
-  const record = { ...entry, ...await details(entry) }, packed = record.attention ?? record.maps;
-  return { ...record, bytes: packed && await inflate(packed) };
+  const record = { ...entry, ...await details(entry) };
+  return { ...record, bytes: record.planes.length ? await inflate(...record.planes) : null };
 }
 
 // A click is a step for the Back button. A run of typing or of arrow keys has one `cause`, and is one step.
 function remember(cause = null) {
   const open = absent === null && matches[position], text = part("search").value;
-  const fields = { line: absent ?? open?.line, ...(open && view.state()), search: text, ...narrowed?.fields };
+  const fields = { line: absent ?? open?.line, ...(open && { token: step, ...view.state() }), search: text, ...narrowed?.fields };
   const address = `#${new URLSearchParams(Object.entries(fields).filter(([, value]) => (value ?? "") !== ""))}`;
   if (address === location.hash) return;
   history[cause !== null && cause === lastCause ? "replaceState" : "pushState"](null, "", address);
@@ -60,8 +58,41 @@ async function display(place, wanted = {}) {
   const entry = absent === null && matches[position], record = entry && await load(entry);
   if (request !== latest) return false;
   part("sentence").hidden = !record;
-  if (record) view.show(record, wanted);
+  if (!record) return true;
+  sentence = record;
+  part("source").replaceChildren(...marked(sentence.source, query()));
+  part("source").dir = direction(sentence.source);
+  const first = view.show(wanted);
+  showToken(Number.parseInt(wanted.token ?? first) || 0);
   return true;
+}
+
+function showToken(wanted) {
+  step = clamp(wanted, sentence.tokens.length);
+  view.showToken();
+  target.reveal(step);
+}
+
+// The source token that matters to the picked one. It is measured against the other rows, since a prefix or an end token
+// may have most weight in all of them.
+function standsOut(value) {
+  const usual = (at) => sentence.tokens.reduce((sum, _, row) => sum + value(row, at), 0) / (sentence.tokens.length + 1);
+  return largestAt(sentence.source_tokens.map((_, at) => value(step, at) - usual(at)));
+}
+
+function pick(wanted, cause = null) {
+  if (part("sentence").hidden) return;
+  showToken(wanted);
+  remember(cause);
+}
+
+// Scrolls the page to the picked token and its maps: `always`, or only if one of them is out of view.
+function bringIntoView(always) {
+  if (part("sentence").hidden) return part("absent").scrollIntoView({ block: "center" });
+  const box = (selector) => document.querySelector(selector).getBoundingClientRect();
+  if (!always && box("#target").top >= 0 && box(".panels").top < innerHeight - 100) return;
+  const fits = box(".panels").bottom - box("#sentence").top <= innerHeight;
+  scrollBy(0, fits ? box("#sentence").top : box("#source").bottom);
 }
 
 async function open(place, cause = null) {
@@ -84,7 +115,7 @@ function showList() {
       line.append(...marked(text, query(), 16));
       return line;
     }));
-    option.onclick = () => open(first + offset);
+    option.onclick = () => open(first + offset).then(() => bringIntoView(false));
     return option;
   });
   part("list").replaceChildren(...options);
@@ -120,7 +151,7 @@ function locate(line) {
   return found < 0 ? Infinity : found;
 }
 
-async function followAddress(scroll) {
+async function followAddress() {
   const request = ++latest, wanted = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
   const shorter = await view.narrow?.(wanted);
   if (request !== latest) return;
@@ -130,27 +161,37 @@ async function followAddress(scroll) {
   const line = Number(wanted.line || NaN), hasLine = !Number.isNaN(line);
   if (!await display(hasLine ? locate(line) : shorter?.first ?? 0, { address: true, ...wanted })) return;
   if (shorter && !hasLine) remember("address"); // a link from a table gains its line and token
-  if ((scroll && hasLine) || (shorter && !hasLine)) {
-    part("browser").scrollIntoView();
+  if (shorter || hasLine) {
     part("list").focus({ preventScroll: true });
+    bringIntoView(true);
   }
 }
 
-function onKeys(place, moves, go) {
-  place.addEventListener("keydown", (event) => {
-    const target = moves(event)[event.key];
-    if (target === undefined || event.defaultPrevented || event.altKey || event.ctrlKey || event.metaKey) return;
-    event.preventDefault();
-    go(target);
-  });
+// Left and right step through the tokens while the sentences are in view, unless the focus is on something that needs them.
+function tokenMoves({ target: place }) {
+  const { top, bottom } = part("browser").getBoundingClientRect(), inside = part("browser").contains(place);
+  if (!sentence || place.matches("select, .wide, [type=radio]") || (!inside && (bottom < 0 || top > innerHeight))) return {};
+  const [back, on] = direction(sentence.translation) === "rtl" ? ["ArrowRight", "ArrowLeft"] : ["ArrowLeft", "ArrowRight"];
+  const along = { [back]: step - 1, [on]: step + 1 };
+  if (place === part("target")) return { ...along, ArrowUp: step - 1, ArrowDown: step + 1, Home: 0, End: Infinity };
+  if (place !== part("search")) return along;
+  // The caret comes first. At the end of the text it has no use for the key that leads on.
+  const forwards = place.matches(":dir(rtl)") ? "ArrowLeft" : "ArrowRight";
+  return place.selectionStart === place.value.length ? { [forwards]: along[forwards] } : {};
 }
 
 function start(given) {
   view = given;
-  onKeys(part("list"), () => ({
+  onKeys(document.querySelector(".finder"), ({ target: place }) => (place === part("line") ? {} : {
     ArrowUp: position - 1, ArrowDown: position + 1, PageUp: position - PAGE, PageDown: position + PAGE,
-    Home: 0, End: Infinity,
+    ...(place === part("list") && { Home: 0, End: Infinity }),
   }), (place) => open(place, "list"));
+  const toTokens = () => part("target").focus({ preventScroll: true });
+  onKeys(document, tokenMoves, (wanted) => {
+    if (document.activeElement.matches("input")) toTokens();
+    pick(wanted, "token");
+  });
+  onKeys(document.querySelector(".fields"), () => ({ Enter: true }), () => (toTokens(), bringIntoView(false)));
   part("search").addEventListener("input", () => {
     search(part("search").value);
     open(0, "search");
@@ -165,18 +206,18 @@ function start(given) {
     const current = matches[position];
     search("");
     open(entries.indexOf(current));
+    part("list").focus({ preventScroll: true }); // the button is gone
   };
   for (const link of document.querySelectorAll("nav a")) { // so that the address keeps the sentence
     link.onclick = (event) => {
       event.preventDefault();
       const section = part(link.hash.slice(1));
       section.tabIndex = -1;
-      section.focus({ preventScroll: true });
+      (section === part("browser") ? part("list") : section).focus({ preventScroll: true });
       section.scrollIntoView();
     };
   }
-  addEventListener("hashchange", () => followAddress(false));
-  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => display(position, view.state()));
+  addEventListener("hashchange", followAddress);
   document.querySelector(".browser").hidden = false;
-  followAddress(true);
+  addEventListener("load", followAddress); // once the pictures above have taken their room
 }

@@ -1,21 +1,4 @@
-"use strict";
-// Putting users' text on the page, and finding words in it. It only ever goes in as text nodes.
-
-const part = (id) => document.getElementById(id);
-
-function element(tag, text = "", attributes = {}) {
-  const made = document.createElement(tag);
-  made.textContent = text;
-  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
-  return made;
-}
-
-// By most of the letters, because the first may belong to a name in another script.
-function direction(text) {
-  const letters = text.match(/\p{L}/gu) ?? [];
-  const backwards = /[\p{sc=Arabic}\p{sc=Hebrew}\p{sc=Syriac}\p{sc=Thaana}\p{sc=Nko}]/u;
-  return 2 * letters.filter((letter) => backwards.test(letter)).length > letters.length ? "rtl" : "ltr";
-}
+// Finding words in a sentence and in its tokens.
 
 const bare = (token) => token.replace(/^[▁Ġ]/, "") || "·";
 // Tokens as the text that each adds. A vocabulary with no mark for a space has a token for each word.

@@ -1,15 +1,13 @@
-"""Fills the templates, which escape every value that they are given."""
+"""The reports' templates, and their sentences in the form that a page holds."""
 
 import base64
-import functools
 import itertools
 import json
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import jinja2
-
+from attnkern._pages import fill
 from attnkern._runs.runs import Json
 
 TEMPLATES = Path(__file__).with_name("templates")
@@ -18,20 +16,8 @@ _PACK = 50  # sentences that are compressed together, and unpacked when one of t
 _SEARCHED = ("line", "source", "translation")
 
 
-@functools.cache
-def _environment() -> jinja2.Environment:
-    return jinja2.Environment(
-        loader=jinja2.FileSystemLoader(TEMPLATES),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-
-
 def render(template: str, **values: object) -> Iterator[str]:
-    """The page in pieces, so that a long one is never held whole."""
-    return _environment().get_template(template).generate(values)
+    return fill(TEMPLATES / template, **values)
 
 
 def packs(records: Iterable[Json]) -> Iterator[tuple[list[list[object]], str]]:
