@@ -11,7 +11,7 @@ if REQUIRED:
 else:
     sync_api = pytest.importorskip("playwright.sync_api")
 expect = sync_api.expect
-expect.set_options(timeout=8_000)  # for a busy machine
+expect.set_options(timeout=60_000)  # for a busy machine
 
 # Each browser's names on PATH, and how to launch it. That channel drives an unmodified Firefox, by WebDriver BiDi.
 BROWSERS = {

@@ -90,7 +90,7 @@ function pick(wanted, cause = null) {
 function bringIntoView(always) {
   if (part("sentence").hidden) return part("absent").scrollIntoView({ block: "center" });
   const box = (selector) => document.querySelector(selector).getBoundingClientRect();
-  if (!always && box("#target").top >= 0 && box(".panels").top < innerHeight - 100) return;
+  if (!always && box("#target").top >= 0 && box(".panels").bottom <= innerHeight) return;
   const fits = box(".panels").bottom - box("#sentence").top <= innerHeight;
   scrollBy(0, fits ? box("#sentence").top : box("#source").bottom);
 }
