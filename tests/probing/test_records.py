@@ -183,5 +183,5 @@ def test_a_language_without_a_word_list_gets_the_overall_rates(run):
     assert result.summary["top"]["tokens"]["only_max"]["all"]["count"]
     page = (result.folder / "report.html").read_text(encoding="utf-8")
     assert all("--function-words FILE" in text for text in (str(result), page))
-    assert '<rect class="all"' in page
+    assert "% of words." in page
     assert "function," not in (result.folder / "tables/preservation.csv").read_text(encoding="utf-8")
