@@ -9,11 +9,10 @@ from torch.compiler import is_compiling
 from attnkern._core.checks import Kind as _Kind
 from attnkern._core.checks import Window as _Window
 from attnkern._core.checks import check
-from attnkern._core.interventions import Compose
+from attnkern._core.interventions import Compose, GroupMap
 from attnkern._core.stats import AttentionStats, check_names, check_read
 from attnkern.backends import repeat as _repeat
-from attnkern.backends import steep
-from attnkern.backends.dispatch import read, run, run_partial
+from attnkern.backends.dispatch import run, run_partial, run_read
 from attnkern.backends.plan import repeats
 
 __all__ = ["attention", "attention_stats", "attention_weights", "counterfactuals"]
@@ -56,7 +55,8 @@ def attention(
         compose: a map to combine with the scores or the weights.
         counterfactual: the name of a counterfactual, or a `Counterfactual` with its heads and seed.
         backend: `"auto"`, `"triton"`, `"cuda"`, `"cpu"` or `"reference"`.
-        mask_threshold: -9,000 by default, so that -1e4 is a mask. With `-math.inf` no finite entry is, as in SDPA.
+        mask_threshold: by default -1e4 is a mask, and a position bias such as ALiBi is not, however low it falls.
+            With `-math.inf` no finite entry is a mask, as in SDPA.
         window: `(left, right)`: how many keys before and after its diagonal a query may see. `None` is no limit.
         softcap: `c`, to turn each `x = scale · q·k` into `c · tanh(x / c)`.
         sinks: `[H]`: one more logit in each head's softmax, which has no value.
@@ -177,15 +177,32 @@ def attention_stats(
         key_weights: `[B or 1, H or 1, S]`, 0 or more. It multiplies each weight before `top_keys`, `top_weights`,
             `mass` and `pooled` are taken.
     """
-    names = check_names(stats)
-    call, backend, _, lead, partial = check(
-        query, key, value, attn_mask, bias, dropout_p, is_causal, scale, enable_gqa, causal_align, mask_threshold,
+    inputs: tuple[Any, ...] = query, key, value, attn_mask, bias
+    settings = (
+        dropout_p, is_causal, scale, enable_gqa, causal_align, mask_threshold,
         compose, (counterfactual,), backend, window, softcap, sinks,
     )  # fmt: skip
+    map_ = compose.map if type(compose) is Compose else None
+    of_map = (map_.table, map_.queries, map_.keys) if type(map_) is GroupMap else (map_, None, None)
+    tensors, counts = (*inputs, *of_map, groups, at, query_groups, key_weights), (num_groups, num_query_groups)
+    signature = None
+    if not is_compiling():
+        signature = _repeat.recognise(tensors, (*settings, stats, top_k, counts))
+        if repeat := repeats.get(signature):
+            try:
+                return repeat(tensors)
+            except _repeat.LabelOutOfRange:
+                pass
+
+    names = check_names(stats)
+    call, backend, _, lead, partial = check(*inputs, *settings)
     wanted = check_read(call, names, groups, num_groups, at, top_k, query_groups, num_query_groups, key_weights)
-    steep.warn_of_a_steep_term(call, stacklevel=3)
-    found = zip(AttentionStats._fields, read(call, partial, wanted, backend), strict=True)
-    return AttentionStats(*(_led_by(lead, x) if name in (*names, "output") else None for name, x in found))
+    found, eager = run_read(call, partial, wanted, backend)
+    named = dict(zip(AttentionStats._fields, found, strict=True))
+    unasked = [name for name, x in named.items() if x is not None and name not in (*names, "output")]
+    if signature is not None and eager is not None and lead is None:
+        _repeat.remember_read(signature, tensors, call, wanted, eager, mask_threshold is None, counts, unasked)
+    return AttentionStats(*(None if name in unasked else _led_by(lead, x) for name, x in named.items()))
 
 
 def _led_by(lead: Sequence[int] | None, x: Any) -> Any:
@@ -194,20 +211,23 @@ def _led_by(lead: Sequence[int] | None, x: Any) -> Any:
 
 def _attend(inputs: tuple[Any, ...], compose: Compose | None, settings: tuple[Any, ...]) -> Sequence[Tensor]:
     """`inputs` and `settings` are the arguments of `check`. They are also what a repeated call is recognised by."""
-    tensors = (*inputs, compose.map if type(compose) is Compose else None)
-    key = None
+    map_ = compose.map if type(compose) is Compose else None
+    tensors = (*inputs, map_.table, map_.queries, map_.keys) if type(map_) is GroupMap else (*inputs, map_)
+    signature = None
     if not is_compiling():
-        key = _repeat.recognise(tensors, settings)
-        if repeat := repeats.get(key):
-            return repeat(tensors)
+        signature = _repeat.recognise(tensors, settings)
+        if repeat := repeats.get(signature):
+            try:
+                return repeat(tensors)
+            except _repeat.LabelOutOfRange:
+                pass
 
     call, backend, seeds, lead, partial = check(*inputs, *settings)
-    watched = steep.warn_of_a_steep_term(call, stacklevel=4)
     outputs, eager = run(call, backend) if partial is None else (run_partial(call, partial, backend), None)
     if lead is not None:
         return [_led_by(lead, output) for output in outputs]
-    if key is not None and eager is not None and not watched:
-        _repeat.remember(key, tensors, call, seeds, eager)
+    if signature is not None and eager is not None:
+        _repeat.remember(signature, tensors, call, seeds, eager, by_default=settings[5] is None)
     return outputs
 
 

@@ -7,6 +7,13 @@
 
 namespace attnkern {
 
+// A repeated call may pass labels as they were given, [B or 1, length], which spares torch a view of them.
+inline View labels_from_python(pybind11::handle x) {
+  if (x.is_none()) return {};
+  const TensorInfo labels = tensor_from_python(x);
+  return {labels.address(), Dtype::float32, {labels.shape[0] == 1 ? 0 : labels.strides[0], 0, 0, 0}};
+}
+
 // Keeps the settings of one call, and joins them with the tensors of any call that has the same settings.
 class CallReader {
  public:
@@ -51,11 +58,11 @@ class CallReader {
     c.map = map_view(map.read(call));
     c.permute_seeds = seeds(permute_seeds.read(call)), c.dropout_seeds = seeds(dropout_seeds.read(call));
     c.key_mask = view_from_python(key_mask.read(call)), c.first_keys = view_from_python(first_keys.read(call));
-    c.key_groups = view_from_python(key_groups.read(call));
+    c.key_groups = labels_from_python(key_groups.read(call));
     if (c.key_groups.data) {
-      c.query_groups = view_from_python(query_groups.read(call));
+      c.query_groups = labels_from_python(query_groups.read(call));
       const TensorInfo table = tensor_from_python(map.read(call));
-      c.table_rows = table.shape[2], c.table_columns = table.shape[3];
+      c.table_rows = table.shape[table.rank - 2], c.table_columns = table.shape[table.rank - 1];
     }
     const int64_t middle = alignment_ == Alignment::bottom_right ? c.keys - c.rows : 0;
     c.diagonal = right_ < 0 ? c.keys : middle + right_, c.lower_diagonal = left_ < 0 ? -c.rows : middle - left_;
@@ -65,13 +72,14 @@ class CallReader {
   const Selection selection;
 
  private:
-  // A repeated call may pass a map that the heads share as it was given, [B, T, S], which spares torch a view of it.
+  // A repeated call may likewise pass a map that the heads share, [B, T, S], and with a table, [Gq, Gk].
   static View map_view(pybind11::handle x) {
     if (x.is_none()) return {};
     TensorInfo map = tensor_from_python(x);
-    if (map.rank != 3) return view_of(map);
-    const int64_t shape[] = {map.shape[0], 1, map.shape[1], map.shape[2]};
-    const int64_t strides[] = {map.strides[0], 0, map.strides[1], map.strides[2]};
+    if (map.rank == 4) return view_of(map);
+    const int rows = map.rank - 2;
+    const int64_t shape[] = {rows ? map.shape[0] : 1, 1, map.shape[rows], map.shape[rows + 1]};
+    const int64_t strides[] = {map.strides[0], 0, map.strides[rows], map.strides[rows + 1]};
     map.rank = 4, map.shape = shape, map.strides = strides;
     return view_of(map);
   }
@@ -87,21 +95,31 @@ class CallReader {
 
 // With the results that both passes have.
 inline Reading reading_from_python(pybind11::handle wanted, pybind11::handle rows, pybind11::handle top_key) {
-  const auto view = [wanted](const char* name) { return view_from_python(wanted.attr(name)); };
-  const auto flag = [wanted](const char* name) { return wanted.attr(name).cast<bool>(); };
+  static const Name groups("groups"), at("at"), row_groups("row_groups"), sinks("sinks"), key_weights("key_weights"),
+      num_groups("num_groups"), top_k("top_k"), pooled_rows("pooled_rows"), pooled_columns("pooled_columns"),
+      entropy("entropy"), top("top"), received("received");
+  const auto number = [wanted](const Name& name) { return name.read(wanted).cast<int64_t>(); };
   Reading r{};
-  r.groups = view("groups"), r.at = view("at"), r.sinks = view("sinks");
-  r.num_groups = wanted.attr("num_groups").cast<int64_t>();
-  r.entropy = flag("entropy"), r.top = flag("top"), r.received = flag("received");
+  r.groups = labels_from_python(groups.read(wanted)), r.at = labels_from_python(at.read(wanted));
+  r.row_groups = labels_from_python(row_groups.read(wanted));
+  r.sinks = view_from_python(sinks.read(wanted)), r.key_weights = view_from_python(key_weights.read(wanted));
+  r.num_groups = number(num_groups), r.top_k = number(top_k);
+  r.pooled_rows = number(pooled_rows), r.pooled_columns = number(pooled_columns);
+  r.entropy = number(entropy), r.top = number(top), r.received = number(received);
   r.rows = view_from_python(rows);
   if (r.top) r.top_key = view_from_python(top_key);
   return r;
 }
 
 inline Reading forward_reading(pybind11::handle wanted, pybind11::handle output, pybind11::handle readings) {
-  Reading r = reading_from_python(wanted, readings.attr("rows"), readings.attr("top_key"));
+  static const Name rows("rows"), top_key("top_key"), received("received"), top_keys("top_keys"),
+      top_weights("top_weights"), pooled("pooled");
+  const auto view = [readings](const Name& name) { return view_from_python(name.read(readings)); };
+  Reading r = reading_from_python(wanted, rows.read(readings), top_key.read(readings));
   r.output = view_from_python(output);
-  if (r.received) r.received_sums = view_from_python(readings.attr("received"));
+  if (r.received) r.received_sums = view(received);
+  if (r.top_k) r.top_keys = view(top_keys), r.top_weights = view(top_weights);
+  if (r.row_groups.data) r.pooled = view(pooled);
   return r;
 }
 

@@ -65,11 +65,12 @@ struct Call {
 
 // A reading pass: `Read` and `Readings` of stats.py. Whatever was not asked for is absent.
 struct Reading {
-  View groups, at, sinks;
-  int64_t num_groups;
+  View groups, at, row_groups, sinks, key_weights;
+  int64_t num_groups, top_k, pooled_rows, pooled_columns;
   bool entropy, top, received;
-  View output, rows, top_key, received_sums;
-  View row_grads;  // in the backward pass, which also reads `rows` and `top_key`
+  View output, rows, top_key, received_sums, top_keys, top_weights, pooled;
+  // In the backward pass, which also reads `rows` and `top_key`. The last three are `ReadGradients`.
+  View row_grads, pooled_grads, sink_grads, key_weight_grads;
 };
 
 // Python has checked the labels, but they may have been changed since.

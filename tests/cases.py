@@ -22,7 +22,7 @@ DIFFERENTIABLE = ("query", "key", "value", "attn_mask", "bias", "map", "sinks", 
 
 @dataclass(frozen=True)
 class Case:
-    """`mode` is one of MODES. The shape of `bias` and `map` is given by the axes that they keep, such as "BTS"."""
+    """`mode` is one of MODES, or "frozen". `bias` and `map` name the axes that they keep, such as "BTS"."""
 
     mode: str | None = None
     batch: int = 2
@@ -276,7 +276,7 @@ def evaluate(case, tensors, backend):
             queries = _positions(case, "queries", case.rows, 0, case.table[0], device)
             map_ = attnkern.GroupMap(map_, queries, _positions(case, "keys", case.keys, 0, case.table[1], device))
         options["compose"] = attnkern.Compose(map_, op, None if case.also else case.chosen, on)
-    if case.mode in COUNTERFACTUALS:
+    if case.mode in (*COUNTERFACTUALS, "frozen"):
         seeds = torch.arange(case.batch) * (2**40 + 1) - case.seed
         flags = (_flags(case, axis, device) for axis in "TS")
         seed = seeds if case.seed % 3 else 1

@@ -173,26 +173,6 @@ def test_a_causal_bias_means_what_it_does_in_sdpa(name, rows, keys):
             attention(query, key, value, **options)
 
 
-@pytest.mark.parametrize("argument", ["attn_mask", "bias"])
-def test_a_position_bias_that_falls_below_the_threshold_warns_and_the_keyword_gives_sdpas_value(argument):
-    keys = 12288
-    query, key = torch.randn(1, 1, 4, 8), torch.randn(1, 1, keys, 8)
-    alibi = 2**-0.25 * torch.arange(1.0 - keys, 1).view(1, 1, 1, keys)
-
-    def attend(term, **options):
-        return attention(query, key, key, is_causal=True, **{argument: term}, **options)
-
-    with warnings.catch_warnings(action="error"):
-        for harmless in (alibi / 2, torch.where(alibi < -99, -1e4, 0), torch.where(alibi < -99, -torch.inf, alibi)):
-            attend(harmless)
-        got = attend(alibi, mask_threshold=-math.inf)
-    dense = alibi.expand(1, 1, 4, keys).masked_fill(torch.ones(4, keys).triu(1).bool(), -torch.inf)
-    exact = sdpa(query.double(), *[key.double()] * 2, dense.double())
-    assert_close(got, exact.float(), rtol=0, atol=3e-3)  # float32 keeps a score near 1e4 to 1e-3
-    with pytest.warns(UserWarning, match=f"{argument} falls gradually.*mask_threshold=-math.inf"):
-        attend(alibi)
-
-
 @pytest.mark.parametrize("threshold", [0, 1.0, math.nan])
 def test_a_threshold_must_be_negative(threshold):
     with pytest.raises(ValueError, match="mask_threshold must be negative"):

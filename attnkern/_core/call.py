@@ -15,6 +15,10 @@ from attnkern._core.kinds import KINDS as KINDS
 from attnkern._core.kinds import TABLE
 from attnkern._core.tuples import replaced
 
+# "frozen" is a kind that no kernel sees. A call with it always has a `Partial`, and `backends/_partial.py` serves it.
+ALL_KINDS = (*KINDS, "frozen")
+FROZEN = ALL_KINDS.index("frozen")
+
 # Kernels know these by position. csrc/contract.h lists them in the same order.
 OPS = ("add", "multiply", "average", "replace")
 ALIGNMENTS = ("none", "top_left", "bottom_right")
@@ -24,6 +28,7 @@ UNLIMITED = -1  # a side of a window
 BACKENDS = ("auto", "triton", "cuda", "cpu", "reference")
 
 # By default, a float mask or bias entry at or below this forbids its key. It covers -1e4 once bfloat16 has rounded it.
+# masks.py has the rule for long sequences.
 MASK_THRESHOLD = -9000.0
 
 
@@ -57,7 +62,7 @@ class Call(NamedTuple):
     op: int  # index into OPS
     on_weights: bool
     compose_heads: Sequence[int]  # [H] flags; all 0 without a map
-    kinds: Sequence[int]  # [N] indices into KINDS
+    kinds: Sequence[int]  # [N] indices into ALL_KINDS
     kind_heads: Sequence[int]  # [N * H] flags; all 0 for "plain"
 
     @property

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnkern._core import labels, shapes
-from attnkern._core.call import ALIGNMENTS, BACKENDS, MASK_THRESHOLD, OPS, UNLIMITED, Call, Packed, Partial
+from attnkern._core import labels, masks, shapes
+from attnkern._core.call import ALIGNMENTS, ALL_KINDS, BACKENDS, FROZEN, OPS, UNLIMITED, Call, Packed, Partial
 from attnkern._core.interventions import Compose, Counterfactual, GroupMap, check_name, head_flags
-from attnkern._core.kinds import KINDS, TABLE
+from attnkern._core.kinds import TABLE
 from attnkern._core.seeds import Seeds
 
 Window = Sequence[int | None] | None
@@ -66,9 +66,6 @@ def check(
     dropout_p = _number("dropout_p", dropout_p)
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p must be between 0 and 1, not {dropout_p}")
-    threshold = MASK_THRESHOLD if mask_threshold is None else _number("mask_threshold", mask_threshold)
-    if not threshold < -1e-30:
-        raise ValueError(f"mask_threshold must be negative, not {threshold}")
     cap = 0.0 if softcap is None else _number("softcap", softcap)
     if softcap is not None and not 1e-30 < cap < 1e30:
         raise ValueError(f"softcap must be positive and finite, or None for no cap, not {cap}")
@@ -77,6 +74,10 @@ def check(
         if bias.dim() != 4:
             raise ValueError(f"bias must be 4-D and broadcast to {list(scores)}, not {list(bias.shape)}")
         shapes.check_broadcasts("bias", bias, scores)
+    if mask_threshold is None:
+        mask, bias, threshold = masks.with_default_threshold(mask, bias, rows, key.shape[2])
+    elif not (threshold := _number("mask_threshold", mask_threshold)) < -1e-30:
+        raise ValueError(f"mask_threshold must be negative, not {threshold}")
     (map_, *groups), op, on_weights, compose_heads = _composition(compose, scores, query)
     codes, kind_heads, permute_seeds = _counterfactuals(kinds, query, compose_heads if on_weights else None)
 
@@ -87,7 +88,7 @@ def check(
         align=0 if left == right == UNLIMITED else align, left=left, right=right, op=op, on_weights=on_weights,
         compose_heads=compose_heads, kinds=codes, kind_heads=kind_heads,
     )  # fmt: skip
-    return Checked(call, backend, seeds, lead, _partial(sinks, kinds, scores, query))
+    return Checked(call, backend, seeds, lead, _partial(sinks, kinds, FROZEN in codes, scores, query))
 
 
 def _sides(window: Window) -> tuple[int, int]:
@@ -104,7 +105,9 @@ def _sides(window: Window) -> tuple[int, int]:
     return left, right
 
 
-def _partial(sinks: Tensor | None, kinds: Sequence[Kind], scores: Sequence[int], query: Tensor) -> Partial | None:
+def _partial(
+    sinks: Tensor | None, kinds: Sequence[Kind], freezes: bool, scores: Sequence[int], query: Tensor
+) -> Partial | None:
     batch, heads, seqlen_q, seqlen_k = scores
     if sinks is not None:
         shapes.check_tensor("sinks", sinks, query.device)
@@ -112,7 +115,7 @@ def _partial(sinks: Tensor | None, kinds: Sequence[Kind], scores: Sequence[int],
             raise ValueError(f"sinks must be [{heads}], one logit for each query head, not {list(sinks.shape)}")
         sinks = sinks.to(torch.promote_types(query.dtype, torch.float32))[None, :, None, None]
     given = [(x.queries, x.keys) if isinstance(x, Counterfactual) else (None, None) for x in kinds]
-    if sinks is None and all(rows is None and columns is None for rows, columns in given):
+    if sinks is None and not freezes and all(rows is None and columns is None for rows, columns in given):
         return None
     queries: list[Tensor | None] = []
     keys: list[Tensor | None] = []
@@ -205,10 +208,10 @@ def _counterfactuals(
         if entry is None:
             code, chosen, seed = 0, [0] * heads, 0
         elif isinstance(entry, str):
-            check_name("counterfactual", entry, KINDS[1:])
-            code, chosen, seed = KINDS.index(entry), [1] * heads, 0
+            check_name("counterfactual", entry, ALL_KINDS[1:])
+            code, chosen, seed = ALL_KINDS.index(entry), [1] * heads, 0
         elif isinstance(entry, Counterfactual):
-            code, chosen, seed = KINDS.index(entry.kind), head_flags(entry.heads, heads), entry.seed
+            code, chosen, seed = ALL_KINDS.index(entry.kind), head_flags(entry.heads, heads), entry.seed
             if isinstance(seed, Tensor) and seed.shape[0] != query.shape[0]:
                 raise ValueError(f"seed holds {seed.shape[0]} values for a batch of {query.shape[0]}")
         else:
@@ -218,4 +221,4 @@ def _counterfactuals(
         codes.append(code)
         flags += chosen
         seeds.append(seed)
-    return codes, flags, seeds if any(TABLE[code].derangement for code in codes) else None
+    return codes, flags, seeds if any(code != FROZEN and TABLE[code].derangement for code in codes) else None

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from attnkern._core.call import KINDS, OPS
+from attnkern._core.call import ALL_KINDS, KINDS, OPS
 from attnkern._core.labels import check_flags, check_labels
 from attnkern._core.selection import as_indices, resolve_indices
 
 Heads = Sequence[int] | slice | None
 
-COUNTERFACTUALS = KINDS[1:]
+COUNTERFACTUALS = KINDS[1:]  # those that change the weights
 
 
 def check_name(what: str, name: object, known: Sequence[str]) -> None:
@@ -101,8 +101,8 @@ class Counterfactual:
     """Swap the weights of some heads for a counterfactual.
 
     Args:
-        kind: `"random_permute"`, `"uniform"`, `"zero_out_max"`, `"zero_out"`, `"last_state"`, `"only_max"` or
-            `"keep_max_uniform"`.
+        kind: `"random_permute"`, `"uniform"`, `"zero_out_max"`, `"zero_out"`, `"last_state"`, `"only_max"`,
+            `"keep_max_uniform"`, or `"frozen"`, which keeps the weights and lets no gradient through them.
         heads: query-head indices or a slice; `None` is all of them.
         seed: picks the derangement of `random_permute`. An int, or an int64 tensor `[B]` with one seed a sentence.
         queries: bool `[B or 1, T]`. The other rows get plain attention.
@@ -116,7 +116,7 @@ class Counterfactual:
     keys: Tensor | None = None
 
     def __post_init__(self) -> None:
-        check_name("counterfactual", self.kind, COUNTERFACTUALS)
+        check_name("counterfactual", self.kind, ALL_KINDS[1:])
         object.__setattr__(self, "heads", freeze_heads(self.heads))
         for name, flags, axis in (("queries", self.queries, "T"), ("keys", self.keys, "S")):
             if flags is not None:

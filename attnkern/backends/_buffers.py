@@ -56,15 +56,23 @@ def clear_padding(call: Call, stats: Tensor) -> None:
         stats[..., call.query.shape[2] :].zero_()
 
 
-def readings(call: Call, wanted: Read) -> Readings:
-    batch, heads, length, _ = call.query.shape
+def readings(call: Call, wanted: Read, nothing: Tensor | None = None) -> Readings:
+    """`nothing` stands for each result that was not asked for, which spares the time to allocate an empty one."""
+    query = call.query
+    batch, heads, length, _ = query.shape
+
+    def make(rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+        if nothing is not None and not (rows and columns):
+            return nothing
+        return empty(query, (batch, heads, rows, columns), dtype)
+
     return Readings(
-        empty(call.query, (batch, heads, length, len(COLUMNS) + wanted.num_groups), torch.float32),
-        empty(call.query, (batch, heads, length, int(wanted.top)), torch.int64),
-        empty(call.query, (batch, heads, int(wanted.received), call.key.shape[2]), torch.float32),
-        empty(call.query, (batch, heads, length, wanted.top_k), torch.int64),
-        empty(call.query, (batch, heads, length, wanted.top_k), torch.float32),
-        empty(call.query, (batch, heads, wanted.pooled_rows, wanted.pooled_columns), torch.float32),
+        make(length, len(COLUMNS) + wanted.num_groups, torch.float32),
+        make(length, int(wanted.top), torch.int64),
+        make(int(wanted.received), call.key.shape[2], torch.float32),
+        make(length, wanted.top_k, torch.int64),
+        make(length, wanted.top_k, torch.float32),
+        make(wanted.pooled_rows, wanted.pooled_columns, torch.float32),
     )
 
 

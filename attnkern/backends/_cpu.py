@@ -16,6 +16,7 @@ from attnkern.backends._protocol import Backward, Forward, ReadBackward, ReadFor
 
 STATS = 0  # the backward pass recomputes whole rows
 JOINT_BACKWARD = True
+RANKS_AND_POOLS = True
 
 
 def instruction_sets() -> list[str]:
@@ -57,11 +58,13 @@ def prepare_forward(call: Call, outputs: Sequence[Tensor], stats: Tensor | None)
 def prepare_backward(
     call: Call, grads: Sequence[Tensor], outputs: Sequence[Tensor], stats: Any, into: Gradients
 ) -> Backward:
-    return _with_float32_gradients(call, _passes(call).backward)
+    return _with_float32_gradients(call, _passes(call).backward, -1)
 
 
 def prepare_read(call: Call, wanted: Read, output: Tensor | None, stats: Tensor, readings: Readings) -> ReadForward:
     read = _passes(call).read
+    if call.query.dtype == torch.float32:
+        return read
 
     def in_float32(call: Call, wanted: Read, output: Tensor | None, stats: Tensor, readings: Readings) -> None:
         wide = None if output is None else _as_float32(output)
@@ -72,16 +75,17 @@ def prepare_read(call: Call, wanted: Read, output: Tensor | None, stats: Tensor,
 
 
 def prepare_read_backward(call: Call, wanted: Read, *tensors: Any) -> ReadBackward:
-    return _with_float32_gradients(call, _passes(call).read_backward)
+    return _with_float32_gradients(call, _passes(call).read_backward, -2)
 
 
-def _with_float32_gradients(call: Call, backward: Callable[..., None]) -> Callable[..., None]:
-    """`backward` takes the gradients last."""
+def _with_float32_gradients(call: Call, backward: Callable[..., None], place: int) -> Callable[..., None]:
+    """`place` is that of the `Gradients` among the arguments of `backward`."""
 
     def in_float32(*args: Any) -> None:
-        wide = Gradients(*(None if x is None else _as_float32(x) for x in args[-1]))
-        backward(*args[:-1], wide)
-        _narrow(wide, args[-1])
+        widened = list(args)
+        widened[place] = Gradients(*(None if x is None else _as_float32(x) for x in args[place]))
+        backward(*widened)
+        _narrow(widened[place], args[place])
 
     return backward if call.query.dtype == torch.float32 else in_float32
 

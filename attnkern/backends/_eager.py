@@ -10,9 +10,12 @@ from torch._C._functorch import is_legacy_batchedtensor
 from torch.compiler import is_compiling
 
 from attnkern._core.call import COMMON_TENSORS, DIFFERENTIABLE, TENSORS, Call
+from attnkern._core.stats import AttentionStats, Read
 from attnkern.backends import _buffers, _operators
+from attnkern.backends._report import report
 from attnkern.backends._signature import PLAIN_TYPES
 from attnkern.backends.plan import plan_for
+from attnkern.backends.select import load
 
 
 def is_traced() -> bool:
@@ -69,6 +72,30 @@ class Eager:
         if not self._zeros:
             return into
         return [_buffers.zeros_like(saved[place]) if place in self._zeros else x for place, x in enumerate(into)]
+
+
+class EagerRead:
+    """Runs reading passes that record no gradient, of the calls that have the signature of one.
+
+    Such a call has one plain output, no sinks, no dropout, and a map only on the scores. `wanted` must ask for the
+    same statistics each time, but may have other numbers of groups.
+    """
+
+    def __init__(self, call: Call, wanted: Read, backend: str) -> None:
+        self.backend, self._outputs = backend, _buffers.output_maker(call)
+        self._nothing = call.query.new_empty(0)
+        self._stats_width = load(backend).STATS
+        # The CPU's pass depends on the settings alone. Another's depends on the layouts of labels and results too.
+        self._run = load(backend).prepare_read(call, wanted, None, None, None) if backend == "cpu" else None  # type: ignore[arg-type]
+
+    def __call__(self, call: Call, wanted: Read) -> AttentionStats:
+        output = None if call.value is None else self._outputs(call)[0]
+        readings = _buffers.readings(call, wanted, self._nothing)
+        if self._run is not None:
+            self._run(call, wanted, output, self._nothing, readings)
+        else:
+            plan_for(call, self.backend).read(call, wanted, output, _buffers.stats(call, self._stats_width), readings)
+        return report(wanted, output, readings)
 
 
 def _are_stored(saved: tuple[Any, ...], grads: tuple[Any, ...]) -> bool:

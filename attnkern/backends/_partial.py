@@ -1,8 +1,11 @@
-"""Sinks, and counterfactuals on some queries and keys, from passes that know neither.
+"""Sinks, "frozen", and counterfactuals on some queries and keys, from passes that know none of them.
 
 Split a row's keys into parts. Its softmax is then each part's own softmax, times that part's share of the weight, and
 the shares are a softmax over the parts' log-sum-exps. The flagged keys are one part, the others a second, and a sink
 is a third that has no value. So each part has its own running maximum, and a share of 1e-30 is exact.
+
+That rounds otherwise than plain attention does. So the heads and rows that a counterfactual does not name come from
+the very passes of the call without it, and keep their bits.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,10 +13,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from attnkern._core.call import OPS, Call, Partial
-from attnkern._core.stats import COLUMNS, AttentionStats, Read, Readings
+from attnkern._core.call import FROZEN, KINDS, OPS, Call, Partial
+from attnkern._core.stats import AttentionStats, Read
 from attnkern._core.tuples import replaced
 from attnkern.backends import _reading
+from attnkern.backends._report import log_shares, log_sum_exp, report
 from attnkern.backends.reference import combine, on_heads
 
 Run = Callable[[Call], Sequence[Tensor]]  # one fused pass
@@ -21,15 +25,30 @@ Run = Callable[[Call], Sequence[Tensor]]  # one fused pass
 
 def attend(call: Call, partial: Partial, backend: str, run: Run) -> list[Tensor]:
     """One output for each of `call.kinds`."""
-    rescales = partial.sinks is not None or any(keys is not None for keys in partial.keys)
-    if not (rescales and call.on_weights and OPS[call.op] != "multiply"):
-        return [x.to(call.query.dtype) for x in _from_parts(call, partial, backend, run)]
-    # What such a map adds to the weights takes no share. An output is linear in the weights, so it is added last.
-    (of_map,) = run(replaced(call.plain(), op=OPS.index("replace")))
-    return [
-        on_heads(call.compose_heads, combine(call.op, x, of_map), x).to(call.query.dtype)
-        for x in _from_parts(call.without_map(), partial, backend, run)
-    ]
+    changed: dict[int, Tensor] = {}
+    kinds = list(enumerate(call.kinds))
+    for first, keys in enumerate(partial.keys):
+        if call.kinds[first] == FROZEN:
+            if torch.is_grad_enabled():  # or else it changes nothing
+                one = _on_queries(call.only(first).plain(), partial.queries[first])
+                changed[first] = _frozen(one, keys, partial.sinks, backend, run)
+        elif first not in changed:  # outputs with the same flagged keys share their passes
+            indices = [index for index, kind in kinds if kind != FROZEN and partial.keys[index] is keys]
+            some = call.only(*indices)
+            some = _on_queries(some, partial.queries[first]) if len(indices) == 1 else some
+            changed.update(zip(indices, _on_keys(some, keys, partial.sinks, backend, run), strict=True))
+
+    outputs, plain = [], None
+    for index, kind in kinds:
+        output, queries, heads = changed.get(index), partial.queries[index], call.heads_of(index)
+        spares_heads = not all(heads) and (partial.keys[index] is not None or kind == FROZEN)
+        if output is None or spares_heads or queries is not None:
+            if plain is None:
+                (plain,) = _on_keys(call.plain(), None, partial.sinks, backend, run)
+            output = plain if output is None else output if all(heads) else on_heads(heads, output, plain)
+            output = output if queries is None else torch.where(queries, output, plain)
+        outputs.append(output)
+    return outputs
 
 
 def read(call: Call, partial: Partial | None, wanted: Read, backend: str, run: Run) -> AttentionStats:
@@ -44,108 +63,73 @@ def read(call: Call, partial: Partial | None, wanted: Read, backend: str, run: R
     return found
 
 
-def report(wanted: Read, output: Tensor | None, readings: Readings, sinks: Tensor | None = None) -> AttentionStats:
-    """What was asked for, from what a kernel wrote. Each operation counts here, since decoding is bound by the host."""
-    rows = readings.rows
-    lse = log_share = share = None
-    if wanted.lse or sinks is not None:
-        lse = _lse(rows)
-        if sinks is not None:
-            (log_share,), lse = _log_shares([lse], sinks)
-            share = log_share.exp().float()
-        lse = lse.squeeze(-1).float().contiguous()
-
-    def column(name: str) -> Tensor:
-        x = rows.select(3, COLUMNS.index(name))
-        return (x if share is None else x * share.squeeze(-1)).contiguous()
-
-    entropy = mass = top_key = top_keys = top_weights = None
-    if wanted.entropy and log_share is not None:
-        without_sink = rows.narrow(3, COLUMNS.index("entropy"), 1)
-        entropy = (log_share.exp() * (without_sink - log_share.nan_to_num(neginf=0.0))).squeeze(-1).float().contiguous()
-    elif wanted.entropy:
-        entropy = column("entropy")
-    if wanted.num_groups > 0:
-        mass = rows.narrow(3, len(COLUMNS), wanted.num_groups)
-        mass = (mass if share is None else share * mass).contiguous()
-    if wanted.top or wanted.top_k:
-        unknown = (rows.narrow(3, COLUMNS.index("row_sum"), 1) if share is None else share).isnan()
-        if wanted.top:
-            top_key = readings.top_key.masked_fill(unknown, -1).squeeze(-1)
-        if wanted.top_k:
-            top_keys = readings.top_keys.masked_fill(unknown, -1)
-            top_weights = readings.top_weights if share is None else share.detach() * readings.top_weights
-            top_weights = top_weights.masked_fill(unknown, torch.nan)
-    return AttentionStats(
-        lse=lse if wanted.lse else None,
-        entropy=entropy,
-        top_key=top_key,
-        top_weight=column("top_weight") if wanted.top else None,
-        mass=mass,
-        weight_at=None if wanted.at is None else column("weight_at"),
-        received=readings.received.squeeze(2) if wanted.received else None,
-        output=output if output is None or share is None else (share * output).to(output.dtype),
-        top_keys=top_keys,
-        top_weights=top_weights,
-        pooled=None if wanted.row_groups is None else readings.pooled,
-    )
+def is_readable(call: Call) -> bool:
+    """A reading pass stops at the softmax. It gives the output only if nothing else stands before that."""
+    return len(call.kinds) == 1 and call.kinds[0] == 0 and not call.on_weights and call.dropout_seeds is None
 
 
-def _from_parts(call: Call, partial: Partial, backend: str, run: Run) -> list[Tensor]:
-    """Outputs with the same flagged keys share their passes."""
-    outputs: dict[int, Tensor] = {}
-    for first, keys in enumerate(partial.keys):
-        if first in outputs:
-            continue
-        indices = [index for index, other in enumerate(partial.keys) if other is keys]
-        flagged, queries = replaced(call.only(*indices), key_mask=keys), [partial.queries[index] for index in indices]
-        if keys is None and partial.sinks is None:
-            outputs.update(zip(indices, _on_queries(flagged, queries, run), strict=True))
-            continue
-        results, lse = _part(flagged, queries, backend, run)
-        if keys is None:
-            (log_share,), _ = _log_shares([lse], partial.sinks)
-            results = [log_share.exp().float() * x for x in results]
-        else:
-            (others,), others_lse = _part(replaced(call.plain(), key_mask=~keys), [None], backend, run)
-            share, others_share = (x.exp().float() for x in _log_shares([lse, others_lse], partial.sinks)[0])
-            rest = others_share * others
-            results = [torch.addcmul(rest, share, x) for x in results]
-        outputs.update(zip(indices, results, strict=True))
-    return [outputs[index] for index in range(len(call.kinds))]
+def _on_queries(call: Call, queries: Tensor | None) -> Call:
+    """The call with no key left to the other queries, so that a kernel skips them.
+
+    A derangement would then be drawn anew for each row, which costs more than that saves.
+    """
+    if queries is None or call.query.shape[2] == 1 or call.permute_seeds is not None:
+        return call
+    first_keys = torch.zeros_like(queries, dtype=torch.int32) if call.first_keys is None else call.first_keys
+    return replaced(call, first_keys=torch.where(queries, first_keys, call.key.shape[2]).contiguous())
 
 
-def _part(call: Call, queries: Sequence[Tensor | None], backend: str, run: Run) -> tuple[Sequence[Tensor], Tensor]:
-    """The outputs as if the allowed keys were the whole row, and their log-sum-exp, float64 `[B, H, T, 1]`."""
-    output, readings = _reading.read(_readable(call), Read(), backend)
-    return _on_queries(call, queries, run) if output is None else [output], _lse(readings.rows)
-
-
-def _lse(rows: Tensor) -> Tensor:
-    return rows.narrow(3, 0, 1).detach().double() + rows.narrow(3, 1, 1).double().log()
-
-
-def _on_queries(call: Call, queries: Sequence[Tensor | None], run: Run) -> Sequence[Tensor]:
-    """Each output on its flagged queries, and plain attention on the others."""
-    if all(flags is None for flags in queries):
+def _on_keys(call: Call, keys: Tensor | None, sinks: Tensor | None, backend: str, run: Run) -> Sequence[Tensor]:
+    """Each output, with its kind on the flagged keys."""
+    if keys is None and sinks is None:
         return run(call)
-    seeds = None if call.permute_seeds is None else torch.cat([call.permute_seeds, call.permute_seeds[:1]])
-    kinds, kind_heads = [*call.kinds, 0], [*call.kind_heads, *call.plain().kind_heads]
-    *changed, plain = run(replaced(call, kinds=kinds, kind_heads=kind_heads, permute_seeds=seeds))
-    return [x if flags is None else torch.where(flags, x, plain) for x, flags in zip(changed, queries, strict=True)]
+    if not call.on_weights or OPS[call.op] == "multiply":
+        return [x.to(call.query.dtype) for x in _from_parts(call, keys, sinks, backend, run)]
+    # What such a map adds to the weights takes no share. An output is linear in the weights, so it is added last.
+    (of_map,) = run(replaced(call.plain(), op=OPS.index("replace")))
+    return [
+        on_heads(call.compose_heads, combine(call.op, x, of_map), x).to(call.query.dtype)
+        for x in _from_parts(call.without_map(), keys, sinks, backend, run)
+    ]
+
+
+def _frozen(call: Call, keys: Tensor | None, sinks: Tensor | None, backend: str, run: Run) -> Tensor:
+    """The output of a plain call, in which the flagged keys' weights are constants.
+
+    The values take their gradient from a pass with all else detached. The rest take theirs from the other keys' part
+    of the output, which is what `zero_out` leaves.
+    """
+    call = call.without_map() if call.on_weights else call  # whose heads have no counterfactual
+    constants = {name: _detached(getattr(call, name)) for name in ("query", "key", "mask", "bias", "map")}
+    (output,) = _on_keys(replaced(call, **constants), None, _detached(sinks), backend, run)
+    zero_out = {"kinds": [KINDS.index("zero_out")], "kind_heads": [1] * len(call.kind_heads)}
+    (others,) = _on_keys(replaced(call, value=_detached(call.value), **zero_out), keys, sinks, backend, run)
+    return output + (others - others.detach())
+
+
+def _detached(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.detach()
+
+
+def _from_parts(call: Call, keys: Tensor | None, sinks: Tensor | None, backend: str, run: Run) -> list[Tensor]:
+    outputs, lse = _part(replaced(call, key_mask=keys), backend, run)
+    if keys is None:
+        (log_share,), _ = log_shares([lse], sinks)
+        return [log_share.exp().float() * x for x in outputs]
+    (others,), others_lse = _part(replaced(call.plain(), key_mask=~keys), backend, run)
+    share, others_share = (x.exp().float() for x in log_shares([lse, others_lse], sinks)[0])
+    rest = others_share * others
+    return [torch.addcmul(rest, share, x) for x in outputs]
+
+
+def _part(call: Call, backend: str, run: Run) -> tuple[Sequence[Tensor], Tensor]:
+    """The outputs as if the allowed keys were the whole row, and their log-sum-exp."""
+    output, readings = _reading.read(_readable(call), Read(), backend)
+    return run(call) if output is None else [output], log_sum_exp(readings.rows)
 
 
 def _readable(call: Call) -> Call:
-    """A reading pass stops at the softmax. It keeps the value only if nothing else stands before the output."""
     plain = call.plain()
-    if len(call.kinds) == 1 and call.kinds[0] == 0 and not call.on_weights and call.dropout_seeds is None:
+    if is_readable(call):
         return plain
     return replaced(plain.without_map() if call.on_weights else plain, value=None, dropout_seeds=None, dropout_p=0.0)
-
-
-def _log_shares(lses: Sequence[Tensor], sinks: Tensor | None) -> tuple[Sequence[Tensor], Tensor]:
-    """The log of each part's share, and the whole row's log-sum-exp. An empty row has no shares and no gradient."""
-    parts = torch.stack([*lses] if sinks is None else [*lses, sinks.double().expand_as(lses[0])])
-    empty = (parts == -torch.inf).all(0)
-    lse = parts.masked_fill(empty, 0).logsumexp(0)
-    return (parts[: len(lses)] - lse).unbind(), lse.masked_fill(empty, -torch.inf)

@@ -31,9 +31,12 @@ _read = torch.ops.attnkern.read.default
 _read_backward = torch.ops.attnkern.read_backward.default
 
 
-def read(call: Call, wanted: Read, backend: str) -> tuple[Tensor | None, Readings]:
+def refuse_what_is_missing(wanted: Read, backend: str) -> None:
     if wanted.ranks_or_pools and not _ranks_and_pools(backend):
         raise RuntimeError(f"the {backend} backend has no top_keys, top_weights, pooled or key_weights yet")
+
+
+def read(call: Call, wanted: Read, backend: str) -> tuple[Tensor | None, Readings]:
     if torch._C._are_functorch_transforms_active():
         if torch.compiler.is_compiling():
             _keep_transformed_whole()
@@ -119,7 +122,7 @@ def _differentiate(ctx: Any, *grads: Tensor | None, operator: Any = _read_backwa
         needs.append(getattr(wanted, name) is not None and ctx.needs_input_grad[places[-1]])
     arguments = (*call, *wanted, ctx.backend)
     parts = operator(grad, grad_rows, grad_pooled, *results, needs, *arguments) if any(needs) else needs
-    totals = {place: _buffers.zeros_like(call.differentiable[place]) for place in zeros}
+    totals: dict[int, Any] = {place: _buffers.zeros_like(call.differentiable[place]) for place in zeros}
     totals |= {place: part for place, need, part in zip(places, needs, parts, strict=True) if need}
     return tuple(totals.get(place) for place in range(len(arguments)))
 

@@ -15,9 +15,10 @@ import torch
 from torch import Tensor, is_grad_enabled  # by name, since a lookup in `torch` is slow enough to count here
 
 try:
+    from attnkern.backends._cpu_kernels import extremes as extremes_on_cpu
     from attnkern.backends._cpu_kernels import signature as _compute
 except ImportError:  # _select reports it, and each call is planned anew
-    _compute = None  # type: ignore[assignment]
+    _compute = extremes_on_cpu = None  # type: ignore[assignment]
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # Elements. A buffer that we allocate can be four times as large for another call, and still has 32-bit offsets.
@@ -28,6 +29,6 @@ def signature(tensors: tuple[object, ...], settings: object, records: tuple[type
     """`None` for what it cannot describe, such as an empty tensor or a subclass. Nothing need have been checked.
 
     `tensors` start with query, key, value, mask, bias and map. `settings` may hold built-in values, and instances of
-    `records` whose attributes are such values, or the map.
+    `records` whose attributes are such values, or tensors from the map on.
     """
     return _compute and _compute(tensors, settings, is_grad_enabled(), PLAIN_TYPES, records, FAR)  # type: ignore[truthy-function]

@@ -9,8 +9,9 @@ from torch._functorch.utils import unwrap_dead_wrappers
 
 from attnkern._core.call import Call, Partial
 from attnkern._core.stats import AttentionStats, Read
-from attnkern.backends import _operators, _partial, reference
-from attnkern.backends._eager import Eager, are_plain, is_traced
+from attnkern._core.tuples import replaced
+from attnkern.backends import _operators, _partial, _reading, reference
+from attnkern.backends._eager import Eager, EagerRead, are_plain, is_traced
 from attnkern.backends.select import runs_while_tracing, select
 
 
@@ -23,17 +24,40 @@ def run(call: Call, backend: str) -> tuple[Sequence[Tensor], Eager | None]:
 
 
 def run_partial(call: Call, partial: Partial, backend: str) -> Sequence[Tensor]:
-    backend = select(backend, call)
+    backend = select(backend, call.plain())
     if backend == "reference" or call.is_empty:
         return _run_reference(reference.attend, call, partial)
     return _partial.attend(call, partial, backend, lambda part: _run_fused(part, backend)[0])
 
 
 def read(call: Call, partial: Partial | None, wanted: Read, backend: str) -> AttentionStats:
-    backend = select(backend, call)
+    return run_read(call, partial, wanted, backend)[0]
+
+
+def run_read(
+    call: Call, partial: Partial | None, wanted: Read, backend: str
+) -> tuple[AttentionStats, EagerRead | None]:
+    """The statistics, and what can repeat the call, if anything can."""
+    backend = select(backend, call if partial is None else call.plain())
     if backend == "reference" or call.is_empty:
-        return _run_reference(reference.read, call, partial, wanted)
-    return _partial.read(call, partial, wanted, backend, lambda part: _run_fused(part, backend)[0])
+        return _run_reference(reference.read, call, partial, wanted), None
+    if backend == "cuda" and wanted.ranks_or_pools:  # which it leaves to triton, but for the output
+        found = read(replaced(call, value=None), partial, wanted, "triton")
+        if call.value is not None:
+            outputs = run(call, backend)[0] if partial is None else run_partial(call, partial, backend)
+            found = replaced(found, output=outputs[0])
+        return found, None
+    _reading.refuse_what_is_missing(wanted, backend)
+    if partial is None and _partial.is_readable(call) and not _needs_operators(call.tensors + wanted.tensors):
+        call, wanted = Call._make(unwrap_dead_wrappers(call)), Read._make(unwrap_dead_wrappers(wanted))
+        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*call.differentiable, wanted.key_weights)):
+            eager = EagerRead(call, wanted, backend)
+            return eager(call, wanted), eager
+    return _partial.read(call, partial, wanted, backend, lambda part: _run_fused(part, backend)[0]), None
+
+
+def _needs_operators(tensors: tuple[Any, ...]) -> bool:
+    return torch.compiler.is_compiling() or is_traced() or not are_plain(tensors)
 
 
 def _run_fused(call: Call, backend: str) -> tuple[Sequence[Tensor], Eager | None]:
@@ -41,7 +65,7 @@ def _run_fused(call: Call, backend: str) -> tuple[Sequence[Tensor], Eager | None
         if torch.compiler.is_compiling():
             _keep_transformed_whole()
         return _transformed(*call, backend)[:-1], None
-    if torch.compiler.is_compiling() or is_traced() or not are_plain(call.tensors):
+    if _needs_operators(call.tensors):
         return _operators.attention(*call, backend)[:-1], None
     call = Call._make(unwrap_dead_wrappers(call))  # tensors that have outlived a function transform
     eager = Eager(call, backend)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from attnkern._core.call import KINDS, OPS, UNLIMITED, Call, Partial
+from attnkern._core.call import FROZEN, KINDS, OPS, UNLIMITED, Call, Partial
 from attnkern._core.hashing import derangement, kept
 from attnkern._core.stats import AttentionStats, Read
 
@@ -25,7 +25,9 @@ def attend(call: Call, partial: Partial | None = None) -> list[Tensor]:
     for index in range(len(call.kinds)):
         one = call.only(index)
         queries, keys = (None, None) if partial is None else (partial.queries[index], partial.keys[index])
-        if keys is None and sinks is None:
+        if one.kinds[0] == FROZEN:
+            changed = weights.detach() if keys is None else torch.where(keys, weights.detach(), weights)
+        elif keys is None and sinks is None:
             changed = counterfactual(one, scores, weights, allowed)
         else:  # on the flagged keys as if they were the whole row, and with the weight that they had
             flagged = allowed if keys is None else allowed & keys

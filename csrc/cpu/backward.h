@@ -27,6 +27,7 @@ class Backward : Panel {
         mask_(g_.mask, p.keys, arena),
         bias_(g_.bias, p.keys, arena),
         map_(p.key_groups.data ? no_gradient_ : g_.map, p.keys, arena),
+        key_weights_(g_.reading ? g_.reading->key_weight_grads : no_gradient_, p.keys, arena),
         table_(p, g_.map, arena) {}
 
   void run(const Share& share) {
@@ -126,6 +127,7 @@ class Backward : Panel {
     mask_.end_panel(at_origin(g_.mask, 0), extent);
     bias_.end_panel(at_origin(g_.bias, 0), extent);
     map_.end_panel(at_origin(g_.map, 0), extent);
+    if (g_.reading) key_weights_.end_panel(at_origin(g_.reading->key_weight_grads, 0), extent);
     table_.end_panel(batch, head, {origin, extent});
 
     if (!has_score_grads || replaces) return false;
@@ -139,7 +141,8 @@ class Backward : Panel {
   bool run_output(int64_t output, bool adds) {
     const unsigned need = p.needs_of(kind(output));
     const bool to_inputs = !replaces && (g_.query.data || g_.key.data || g_.mask.data || g_.bias.data);
-    const bool to_scores = (need & kScoreGradient) && (to_inputs || g_.map.data);
+    const bool to_reading = g_.reading && (g_.reading->sink_grads.data || g_.reading->key_weight_grads.data);
+    const bool to_scores = (need & kScoreGradient) && (to_inputs || g_.map.data || to_reading);
     // A lone output works in place, which spares the cache two panels.
     const Scratch grads = adds ? more_grads_ : score_grads_, weights = output + 1 == p.outputs ? products : weights_;
 
@@ -195,7 +198,7 @@ class Backward : Panel {
 
   // Adds to `grad`, of the softmax's weights, what the row's statistics pass back to them. What would be the same for
   // every key is left out, as the softmax takes it away. Returns the gradient of the log-sum-exp.
-  float add_statistics(const Reading& reading, int64_t i, float* grad) {
+  float add_statistics(const Reading& reading, int64_t i, const float* r, float* grad) {
     const Row& row = rows[i];
     const float* given = floats_at(reading.row_grads, at(reading.row_grads, i));
     const auto add_at = [&](int64_t key, float x) {
@@ -204,11 +207,36 @@ class Backward : Panel {
     if (reading.entropy) write_row(logs_[i % kRowGroup], row.span, grad, -given[kEntropy], true);
     if (reading.top) add_at(static_cast<const int64_t*>(reading.top_key.data)[at(reading.top_key, i)], given[kTopWeight]);
     if (reading.at.data) add_at(ints_at(reading.at, batch)[first + i], given[kWeightAt]);
-    if (reading.num_groups > 0) {
-      spread_by_group(given + kMass, reading.num_groups, ints_at(reading.groups, batch) + origin, row.end, spare_[0]);
-      write_row(spare_[0], row.end, grad, 1, true);
-    }
-    return given[kRowSum] * floats_at(reading.rows, at(reading.rows, i))[kRowSum];
+    if (reading.num_groups > 0) add_groups(reading, i, given + kMass, reading.num_groups, 1, r, grad);
+    const float lse_grad = given[kRowSum] * floats_at(reading.rows, at(reading.rows, i))[kRowSum];
+    if (!reading.pooled_grads.data) return lse_grad;
+
+    const int64_t group = clamp_label(ints_at(reading.row_groups, batch)[first + i], reading.pooled_rows);
+    const float* cells = floats_at(reading.pooled_grads, offset(reading.pooled_grads, batch, head, group));
+    const float share = reading.sinks.data ? row.sum * gain_beside_sink(reading, head, row) : 1;
+    const float through_share = (1 - share) * add_groups(reading, i, cells, reading.pooled_columns, share, r, grad);
+    if (reading.sink_grads.data) *floats_at(reading.sink_grads, at(reading.sink_grads, i)) = -through_share;
+    return lse_grad + through_share;
+  }
+
+  // `gain` times by_group[g] is the gradient of row i's mass on group g. Passes it to the weights and to any key
+  // weights, and returns the sum of each mass times its gradient.
+  float add_groups(const Reading& reading, int64_t i, const float* by_group, int64_t groups, float gain, const float* r,
+                   float* grad) {
+    const Row& row = rows[i];
+    const float *key_weights = key_weights_of(reading, batch, head), row_gain = row.gain;
+    float* by_key = spare_[0];
+    spread_by_group(by_group, groups, ints_at(reading.groups, batch) + origin, row.end, by_key);
+    Floats sum{};
+    for_keys(row, [&](int64_t j, auto keys) ATTNKERN_LAMBDA {
+      const Floats given = keys.read(by_key + j) * gain, weight = load(r + j) * row_gain;
+      const Floats to_weight = key_weights ? given * keys.read(key_weights + origin + j) : given;
+      store(grad + j, load(grad + j) + to_weight);
+      store(by_key + j, weight * given);
+      sum += weight * to_weight;
+    });
+    key_weights_.add(at_origin(reading.key_weight_grads, i), by_key, row.span, extent);
+    return total(sum)[0];
   }
 
   // Every allowed key gets the same sum of the rows' gradients.
@@ -232,7 +260,7 @@ class Backward : Panel {
       compose_backward(row, p.op, weight, map(i), grad, map_grad);
     }
     const int32_t* from = chosen == Kind::random_permute ? source(output, i) : nullptr;
-    const float lse_grad = g_.reading ? add_statistics(*g_.reading, i, grad) : 0;
+    const float lse_grad = g_.reading ? add_statistics(*g_.reading, i, r, grad) : 0;
     counterfactual_backward(chosen, row, r, from, spare_[0], grad, lse_grad);
     if (on_scores) {
       const auto score = [=](int64_t j, auto keys) ATTNKERN_LAMBDA { return keys.shifted(load(product + j) * scale); };
@@ -253,7 +281,7 @@ class Backward : Panel {
   float *const output_row_, *const eaches_;
   Accumulator key_sums_, value_sums_;
   const View no_gradient_{};
-  TermGradient mask_, bias_, map_;
+  TermGradient mask_, bias_, map_, key_weights_;
   TableGradient table_;
 };
 

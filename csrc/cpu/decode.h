@@ -1,9 +1,10 @@
 // The forward pass for a few queries against a long cache, where the time goes to reading the cache. A group is the
 // query heads that share a key head. All its rows meet each key, and then each value, while that is in L1. Between
-// those two steps a panel turns each head's products into weights, so every edit means what it does elsewhere.
+// those two steps a panel turns each head's products into weights, so every edit and statistic means what it does
+// elsewhere.
 #pragma once
 
-#include "panel.h"
+#include "read.h"
 #include "streaming.h"
 
 namespace attnkern {
@@ -23,10 +24,10 @@ struct GroupMemory {
   bool* const has_weight;
 };
 
-class Decoder : Panel {
+class Decoder : Reader {
  public:
-  Decoder(const Problem& problem, Arena& arena)
-      : Panel(problem, arena, false),
+  Decoder(const Problem& problem, const Reading& reading, Arena& arena)
+      : Reader(problem, reading, arena, false),
         heads_(p.heads / p.key_heads),
         height_(heads_ * p.rows),
         queries_(arena.matrix(height_, p.width)),
@@ -42,6 +43,7 @@ class Decoder : Panel {
     if (task.steps & DecodeTask::kWeights) {
       for (int64_t i = cut(heads_, 0); i < cut(heads_, 1); ++i) weigh_head(i, memory);
     }
+    if (!p.value.data) return;  // a reading pass with no output
     if (task.steps & DecodeTask::kMix) mix(begin, end, memory);
     if (task.steps & DecodeTask::kSum) add_parts(output, chunks, memory);
   }
@@ -96,7 +98,11 @@ class Decoder : Panel {
     open_head(i_head);
     const int64_t first_row = i_head * p.rows, skipped = extent > 0 ? origin - origin_ : 0;
     for (int64_t i = 0; i < count; ++i) write_row(memory.weights[first_row + i] + skipped, extent, products[i]);
-    if (const unsigned needs = p.needs_of(kind(0)); extent > 0 && (needs & kScores)) {
+    if (reads) {
+      cap_products();
+      read_softmax();
+      if (!p.value.data) return;
+    } else if (const unsigned needs = p.needs_of(kind(0)); extent > 0 && (needs & kScores)) {
       cap_products();
       softmax_rows(0, count, needs & kTop, products);
     }

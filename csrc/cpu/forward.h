@@ -1,15 +1,15 @@
 // The forward pass, a panel at a time.
 #pragma once
 
-#include "panel.h"
+#include "read.h"
 
 namespace attnkern {
 namespace {
 
-class Forward : Panel {
+class Forward : Reader {
  public:
-  Forward(const Problem& problem, Arena& arena)
-      : Panel(problem, arena),
+  Forward(const Problem& problem, const Reading& reading, Arena& arena)
+      : Reader(problem, reading, arena),
         weights_(arena.matrix(p.panel_rows, p.keys)),
         mixed_(arena.matrix(p.panel_rows, p.value_width)),
         rest_outputs_(arena.matrix(p.panel_rows, p.value_width)),
@@ -23,7 +23,8 @@ class Forward : Panel {
     if (p.heads_alike && extent > 0 && to_batch == batch && first_row == first) return repeat(outputs[0], to_head);
     open(to_batch, to_head, first_row, end_row);
     if (extent == 0) {
-      for (int64_t output = 0; output < p.outputs; ++output) clear(outputs[output], 0);
+      if (reads) read_softmax();
+      for (int64_t output = 0; output < p.outputs && outputs[output].data; ++output) clear(outputs[output], 0);
       return;
     }
     alike_ = rows_alike();
@@ -35,11 +36,18 @@ class Forward : Panel {
     }
     const bool scores = (all & kScores) && !replaces;
     look_ahead(scores ? 2 : 1, scores, p.heads_alike ? outputs[0] : View{}, p.value);
-    if (all & kScores) {
-      if (scores) multiply_keys();
+    if (scores) multiply_keys();
+    if (reads) {
+      read_softmax();
+      if (!p.value.data) return;
+    } else if (all & kScores) {
       for (int64_t i = 0; i < count; i += kRowGroup) {
         softmax_rows(i, smaller(i + kRowGroup, count), all & kTop, {products[i], products.stride});
       }
+    }
+    if (composes_with_r()) {
+      for (int64_t i = 0; i < count; ++i) compose_r(rows[i], p.op, map(i), products[i]);
+      return write_alone(nullptr, outputs[0]);
     }
     if (p.outputs == 1 && (blended & kSoftmaxOutput)) return write_alone(nullptr, outputs[0]);
     if (blended & kSoftmaxOutput) mix_r(rest_outputs_.target());
@@ -64,6 +72,11 @@ class Forward : Panel {
     choose_head(to_head);
     look_ahead(1, false, to, p.value);
     on_weights ? mix(products, count, value_rows(), rows_of(to)) : write_alone(nullptr, to);
+  }
+
+  // Then a row that the map leaves as it is takes the very steps of plain attention, and keeps its bits.
+  bool composes_with_r() const {
+    return on_weights && (p.op == Op::add || p.op == Op::multiply) && p.outputs == 1 && p.value.data && !p.dropout_seeds;
   }
 
   // Whether an output is more than a blend of what the kinds share.

@@ -9,24 +9,67 @@ namespace {
 // With up to this many groups of queries, each keeps a row of its own. More of them take turns.
 constexpr int64_t kFastGroups = 32;
 
-// to[j] = values[group of key j], for j < count.
-inline void spread_by_group(const float* values, int64_t groups, const int32_t* labels, int64_t count, float* to) {
-  for (int64_t j = 0; j < count; ++j) to[j] = values[clamp_label(labels[j], groups)];
+// Whether a whole vector of keys does, as neighbours mostly do.
+ATTNKERN_INLINE bool share_a_group(const int32_t* labels) {
+  Ints all;
+  std::memcpy(&all, labels, sizeof all);
+  return lane_bits(all != labels[0]) == 0;
 }
 
-// sums[g] = the sum of x[j] over the keys j < count of group g. Neighbours mostly share a group.
-inline void sum_by_group(const float* x, const int32_t* labels, int64_t count, int64_t groups, double* sums) {
+// to[j] = values[group of key j], for j < count.
+inline void spread_by_group(const float* values, int64_t groups, const int32_t* labels, int64_t count, float* to) {
+  int64_t j = 0;
+  for (; j + kLanes <= count; j += kLanes) {
+    if (share_a_group(labels + j)) {
+      store(to + j, splat(values[clamp_label(labels[j], groups)]));
+    } else {
+      for (int i = 0; i < kLanes; ++i) to[j + i] = values[clamp_label(labels[j + i], groups)];
+    }
+  }
+  for (; j < count; ++j) to[j] = values[clamp_label(labels[j], groups)];
+}
+
+// sums[g] = the sum of x[j], times any weights[j], over the keys j < count of group g.
+inline void sum_by_group(const float* x, const float* weights, const int32_t* labels, int64_t count, int64_t groups,
+                         double* sums) {
   std::memset(sums, 0, groups * sizeof(double));
-  for (int64_t j = 0; j < count;) {
-    const int32_t label = labels[j];
-    double sum = 0;
-    for (; j < count && labels[j] == label; ++j) sum += x[j];
-    sums[clamp_label(label, groups)] += sum;
+  for (int64_t j = 0; j < count; j += kLanes) {
+    const Floats terms = load_up_to(x + j, count - j) * (weights ? load_up_to(weights + j, count - j) : splat(1));
+    if (j + kLanes <= count && share_a_group(labels + j)) {
+      sums[clamp_label(labels[j], groups)] += total(terms)[0];
+      continue;
+    }
+    float each[kLanes];
+    store(each, terms);
+    for (int64_t i = 0; i < smaller<int64_t>(kLanes, count - j); ++i) sums[clamp_label(labels[j + i], groups)] += each[i];
   }
 }
 
+// The same for up to kLanes rows of whole vectors, into sums[g * kLanes + row]. A square of them is transposed, so
+// that one addition serves all the rows, however the labels are scattered.
+inline void sum_rows_by_group(Matrix x, int64_t rows, const float* weights, const int32_t* labels, int64_t count,
+                              int64_t groups, double* sums) {
+  typedef double Doubles __attribute__((vector_size(8 * kLanes), aligned(8)));
+  std::memset(sums, 0, groups * sizeof(Doubles));
+  for (int64_t j = 0; j < count; j += kLanes) {
+    const Floats factors = weights ? load_up_to(weights + j, count - j) : splat(1);
+    Floats square[kLanes], run{};
+    ATTNKERN_UNROLL
+    for (int i = 0; i < kLanes; ++i) square[i] = load(x[smaller<int64_t>(i, rows - 1)] + j) * factors;
+    transpose(square);
+    for (int64_t i = 0, keys = smaller<int64_t>(kLanes, count - j); i < keys; ++i) {
+      run += square[i];
+      if (i + 1 < keys && labels[j + i + 1] == labels[j + i]) continue;
+      *reinterpret_cast<Doubles*>(sums + clamp_label(labels[j + i], groups) * kLanes) +=
+          __builtin_convertvector(run, Doubles);
+      run = Floats{};
+    }
+  }
+}
+
+// A repeated call has no labels where all queries are in group 0.
 ATTNKERN_INLINE int64_t group_of_query(const Problem& p, int64_t batch, int64_t t) {
-  return clamp_label(ints_at(p.query_groups, batch)[t], p.table_rows);
+  return p.query_groups.data ? clamp_label(ints_at(p.query_groups, batch)[t], p.table_rows) : 0;
 }
 
 // The rows of a `GroupMap`. All queries of a group have the same one, so it is written out once for them.
@@ -91,7 +134,8 @@ class TableGradient {
  private:
   void write(int64_t slot, int64_t batch, int64_t head, KeyRange keys) {
     if (groups_[slot] < 0) return;
-    sum_by_group(pending_[slot], ints_at(p_.key_groups, batch) + keys.origin, keys.extent, p_.table_columns, sums_);
+    const int32_t* labels = ints_at(p_.key_groups, batch) + keys.origin;
+    sum_by_group(pending_[slot], nullptr, labels, keys.extent, p_.table_columns, sums_);
     float* cells = floats_at(to_, offset(to_, batch, head, groups_[slot]));
     for (int64_t g = 0; g < p_.table_columns; ++g) cells[g] = static_cast<float>(cells[g] + sums_[g]);
     groups_[slot] = -1;

@@ -5,7 +5,6 @@
 #include "backward.h"
 #include "decode.h"
 #include "forward.h"
-#include "read.h"
 
 #define ATTNKERN_QUOTE(name) #name
 #define ATTNKERN_NAME(name) ATTNKERN_QUOTE(name)
@@ -34,23 +33,19 @@ ATTNKERN_INLINE void for_panels(const Problem& p, int64_t first_panel, int64_t e
   }
 }
 
-void forward(const Problem& p, const View* outputs, int64_t first_panel, int64_t end_panel, void* scratch) {
+void forward(const Problem& p, const Reading& reading, const View* outputs, int64_t first_panel, int64_t end_panel,
+             void* scratch) {
   Arena arena(scratch);
-  Forward pass(p, arena);
+  Forward pass(p, reading, arena);
   for_panels(p, first_panel, end_panel, [&](auto... panel) { pass.run(outputs, panel...); });
 }
 
-void decode(const Problem& p, const View& output, const DecodeTask& task, void* group_memory, void* scratch) {
+void decode(const Problem& p, const Reading& reading, const View& output, const DecodeTask& task, void* group_memory,
+            void* scratch) {
   Arena shared(group_memory), arena(scratch);
   const GroupMemory memory(p, shared);
-  Decoder pass(p, arena);
+  Decoder pass(p, reading, arena);
   for (int64_t group = task.first_group; group < task.end_group; ++group) pass.run(output, group, task, memory);
-}
-
-void read(const Problem& p, const Reading& reading, int64_t first_panel, int64_t end_panel, void* scratch) {
-  Arena arena(scratch);
-  Reader pass(p, reading, arena);
-  for_panels(p, first_panel, end_panel, [&](auto... panel) { pass.run(panel...); });
 }
 
 void backward(const Problem& p, const Gradients& gradients, const Share& share, void* scratch) {
@@ -60,9 +55,8 @@ void backward(const Problem& p, const Gradients& gradients, const Share& share, 
 
 }  // namespace
 
-const Kernels ATTNKERN_ISA = {ATTNKERN_NAME(ATTNKERN_ISA), scratch_size<Forward, Problem>, forward,
-                              scratch_size<Decoder, Problem>, scratch_size<GroupMemory, Problem>, decode,
-                              scratch_size<Reader, Problem, Reading>, read,
+const Kernels ATTNKERN_ISA = {ATTNKERN_NAME(ATTNKERN_ISA), scratch_size<Forward, Problem, Reading>, forward,
+                              scratch_size<Decoder, Problem, Reading>, scratch_size<GroupMemory, Problem>, decode,
                               scratch_size<Backward, Problem, Gradients>, backward};
 
 }  // namespace attnkern

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "../call_from_python.h"
+#include "labels.h"
 #include "schedule.h"
 #include "signature.h"
 
@@ -65,7 +66,7 @@ class Passes {
     const std::vector<View> views = views_from_python(outputs);
     const int threads = count_threads(p);
     const py::gil_scoped_release released;
-    run_forward(kernels_, p, views.data(), threads);
+    run_forward(kernels_, p, Reading{}, views.data(), threads);
   }
 
   void backward(py::handle call, py::handle grads, py::handle /* outputs */, py::handle /* stats */,
@@ -78,17 +79,21 @@ class Passes {
     Problem p = problem(call);
     p.heads_inside = p.heads_alike = false;
     const Reading r = forward_reading(wanted, output, readings);
+    if (r.top_k < 0 || r.top_k > 32) throw py::value_error("the cpu backend lists up to 32 top keys");
     const int threads = count_threads(p);
     const py::gil_scoped_release released;
-    run_read(kernels_, p, r, threads);
+    run_forward(kernels_, p, r, &r.output, threads);
   }
 
   void read_backward(py::handle call, py::handle wanted, py::handle grad, py::handle row_grads, py::handle /* output */,
-                     py::handle /* stats */, py::handle rows, py::handle top_key, py::handle into) const {
+                     py::handle /* stats */, py::handle rows, py::handle top_key, py::handle into,
+                     py::handle more) const {
     Problem p = problem(call);
     p.heads_inside = p.heads_alike = false;
     Reading r = reading_from_python(wanted, rows, top_key);
-    r.row_grads = view_from_python(row_grads);
+    r.row_grads = view_from_python(row_grads), r.pooled_grads = view_from_python(more.attr("pooled"));
+    r.sink_grads = view_from_python(more.attr("sinks"));
+    r.key_weight_grads = view_from_python(more.attr("key_weights"));
     const View from = view_from_python(grad);
     differentiate(p, &from, &r, into);
   }
@@ -149,5 +154,6 @@ PYBIND11_MODULE(_cpu_kernels, module) {
       .def("read", &attnkern::Passes::read)
       .def("read_backward", &attnkern::Passes::read_backward);
   module.def("signature", attnkern::signature);
+  module.def("extremes", attnkern::extremes);
   module.def("instruction_sets", attnkern::instruction_sets);
 }

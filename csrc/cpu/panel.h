@@ -9,6 +9,18 @@
 namespace attnkern {
 namespace {
 
+// Null if there are none.
+ATTNKERN_INLINE const float* key_weights_of(const Reading& reading, int64_t batch, int64_t head) {
+  const View& x = reading.key_weights;
+  return x.data ? floats_at(x, offset(x, batch, head, 0)) : nullptr;
+}
+
+// What turns a row's r into its weights once any sink has taken its share.
+ATTNKERN_INLINE float gain_beside_sink(const Reading& reading, int64_t head, const Row& row) {
+  if (!reading.sinks.data || row.sum == 0) return row.gain;
+  return 1 / (row.sum + __builtin_expf(*floats_at(reading.sinks, offset(reading.sinks, 0, head, 0)) - row.base));
+}
+
 class Panel {
  protected:
   static constexpr int64_t kRowGroup = 8;  // rows that take a step together, so that their latencies overlap

@@ -52,15 +52,16 @@ struct DecodeTask {
 
 struct Kernels {
   const char* name;
-  size_t (*forward_scratch)(const Problem&);
+  // The `Reading` of a forward or a decoding pass is all zeros unless that is also a reading pass.
+  size_t (*forward_scratch)(const Problem&, const Reading&);
   // Panels are numbered through [batch, heads, rows / panel_rows]; under heads_inside, through [batch, bands,
   // heads, panels of a band].
-  void (*forward)(const Problem&, const View* outputs, int64_t first_panel, int64_t end_panel, void* scratch);
-  size_t (*decode_scratch)(const Problem&);
+  void (*forward)(const Problem&, const Reading&, const View* outputs, int64_t first_panel, int64_t end_panel,
+                  void* scratch);
+  size_t (*decode_scratch)(const Problem&, const Reading&);
   size_t (*group_memory)(const Problem&);
-  void (*decode)(const Problem&, const View& output, const DecodeTask&, void* group_memory, void* scratch);
-  size_t (*read_scratch)(const Problem&, const Reading&);
-  void (*read)(const Problem&, const Reading&, int64_t first_panel, int64_t end_panel, void* scratch);
+  void (*decode)(const Problem&, const Reading&, const View& output, const DecodeTask&, void* group_memory,
+                 void* scratch);
   size_t (*backward_scratch)(const Problem&, const Gradients&);
   void (*backward)(const Problem&, const Gradients&, const Share&, void* scratch);
 };

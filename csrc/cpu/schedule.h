@@ -114,9 +114,10 @@ void run_panels(const Problem& p, int64_t threads, size_t scratch_bytes, bool ke
   });
 }
 
-inline void run_decode(const Kernels& kernels, const Problem& p, const View& output, int64_t threads) {
+inline void run_decode(const Kernels& kernels, const Problem& p, const Reading& reading, const View& output,
+                       int64_t threads) {
   const int64_t groups = p.batch * p.key_heads;
-  const size_t scratch_bytes = kernels.decode_scratch(p), group_bytes = kernels.group_memory(p);
+  const size_t scratch_bytes = kernels.decode_scratch(p, reading), group_bytes = kernels.group_memory(p);
   threads = useful_threads(p, threads);
   const int64_t parts = std::min(threads, p.keys / 1024);  // fewer keys would not pay for the threads' three meetings
   if (groups % threads == 0 || groups >= 4 * threads || parts < 2) {
@@ -124,7 +125,7 @@ inline void run_decode(const Kernels& kernels, const Problem& p, const View& out
     const Workers workers(std::min(threads, groups), group_bytes + scratch_bytes);
     workers.run(divide_up(groups, step), [&](int64_t task, void* memory) {
       const DecodeTask whole{DecodeTask::kAll, task * step, std::min(groups, (task + 1) * step), 0, 1};
-      kernels.decode(p, output, whole, memory, static_cast<char*>(memory) + group_bytes);
+      kernels.decode(p, reading, output, whole, memory, static_cast<char*>(memory) + group_bytes);
     });
     return;
   }
@@ -136,7 +137,7 @@ inline void run_decode(const Kernels& kernels, const Problem& p, const View& out
     workers.run(groups * cuts, [&](int64_t task, void* scratch) {
       const int64_t group = task / cuts;
       const DecodeTask part{step, group, group + 1, task % cuts, cuts};
-      kernels.decode(p, output, part, shared.data() + group * group_bytes, scratch);
+      kernels.decode(p, reading, output, part, shared.data() + group * group_bytes, scratch);
     });
   }
 }
@@ -158,17 +159,13 @@ inline bool reads_whole_cache(const Problem& p) {
   return !all_changed || ((needs & kScores) && (needs & (kSoftmaxOutput | kValueSum | kDerangement)));
 }
 
-inline void run_forward(const Kernels& kernels, Problem p, const View* outputs, int64_t threads) {
-  if (is_decoding(p) && p.outputs == 1 && p.value.data && reads_whole_cache(p)) {
-    return run_decode(kernels, p, outputs[0], threads);
+inline void run_forward(const Kernels& kernels, Problem p, const Reading& reading, const View* outputs, int64_t threads) {
+  if (is_decoding(p) && p.outputs == 1 && (p.value.data || reading.rows.data) && reads_whole_cache(p)) {
+    return run_decode(kernels, p, reading, outputs[0], threads);
   }
   if (!p.heads_alike && draws_by_row(p)) p.heads_inside = true, p.band = tallest_band(p, threads);
-  run_panels(p, threads, kernels.forward_scratch(p), false, [&](auto... run) { kernels.forward(p, outputs, run...); });
-}
-
-inline void run_read(const Kernels& kernels, const Problem& p, const Reading& reading, int64_t threads) {
-  const size_t scratch_bytes = kernels.read_scratch(p, reading);
-  run_panels(p, threads, scratch_bytes, reading.received, [&](auto... run) { kernels.read(p, reading, run...); });
+  run_panels(p, threads, kernels.forward_scratch(p, reading), reading.received || reading.pooled.data,
+             [&](auto... run) { kernels.forward(p, reading, outputs, run...); });
 }
 
 // The most key heads that one task can take while the tasks still divide well among the threads.

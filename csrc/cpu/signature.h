@@ -118,13 +118,13 @@ class Signature {
     return fits;
   }
 
-  // A record may hold the map, which the tensors have described.
+  // A record may hold the map or its labels, which the tensors have described.
   bool add_fields(const pybind11::dict& fields, int depth) {
-    const PyObject* map = tensors_.size() > kMap ? PyTuple_GET_ITEM(tensors_.ptr(), kMap) : Py_None;
     bool fits = put(fields.size());
     for (const auto& [name, value] : fields) {
-      const bool is_map = value.ptr() == map && !value.is_none();
-      fits = fits && add_value(name, depth) && (is_map ? put('M') : add_value(value, depth));
+      size_t place = value.is_none() ? tensors_.size() : kMap;
+      while (place < tensors_.size() && PyTuple_GET_ITEM(tensors_.ptr(), place) != value.ptr()) ++place;
+      fits = fits && add_value(name, depth) && (place < tensors_.size() ? put('M') : add_value(value, depth));
     }
     return fits;
   }

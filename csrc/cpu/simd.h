@@ -73,6 +73,19 @@ ATTNKERN_INLINE void store_first(float* to, Floats x, int64_t count) {
   std::memcpy(to, lanes, count * sizeof(float));
 }
 
+// Bit i is set where lane i of `mask` is true.
+ATTNKERN_INLINE uint32_t lane_bits(Ints mask) {
+#if defined(__AVX512F__) && ATTNKERN_LANES == 16
+  return _mm512_movepi32_mask((__m512i)mask);
+#elif defined(__AVX2__) && ATTNKERN_LANES == 8
+  return _mm256_movemask_ps((__m256)mask);
+#else
+  uint32_t bits = 0;
+  for (int lane = 0; lane < kLanes; ++lane) bits |= mask[lane] & 1u << lane;
+  return bits;
+#endif
+}
+
 // Writes exactly `count` floats, each vector from value(read), where read(row) gives the same columns of another row.
 template <typename Value>
 ATTNKERN_INLINE void fill_row(float* to, int64_t count, Value value) {

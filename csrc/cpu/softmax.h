@@ -134,6 +134,16 @@ inline void compose_weights(const Row& row, Op op, const float* map, float* weig
   });
 }
 
+// The same for `add` and `multiply`, on r: afterwards the weights are still row.gain times r.
+inline void compose_r(Row& row, Op op, const float* map, float* r) {
+  if (op == Op::multiply) return compose_weights(row, op, map, r);
+  if (row.sum == 0 && row.end > 0) row.sum = row.gain = 1;  // every score is -inf, so the map alone gives the weights
+  const float sum = row.sum;
+  for_keys(row, [=](int64_t j, auto keys) ATTNKERN_LAMBDA {
+    store(r + j, keys.only(load(r + j) + keys.read(map + j) * sum));
+  });
+}
+
 // Takes `grad`, of combine(op, x, map), back to x in place and to the map in `map_grad`. `x` is (first key, keys) -> x.
 template <typename Operand>
 ATTNKERN_INLINE void compose_backward(const Row& row, Op op, Operand x, const float* map, float* grad, float* map_grad) {

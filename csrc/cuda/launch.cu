@@ -68,7 +68,7 @@ void validate(const Call& call, const Selection& selection, size_t outputs) {
   }
 }
 
-// Fills in the outputs and heads that one launch serves. Returns whether any of them is permuted.
+// Fills in the outputs and heads that one launch serves. Returns whether it needs room for a derangement.
 bool select(Plan& plan, const Selection& selection, const std::vector<View>& outputs) {
   const Call& call = plan.call;
   plan.outputs = std::min(kMaxOutputs, static_cast<int>(outputs.size()) - plan.first_output);
@@ -76,18 +76,25 @@ bool select(Plan& plan, const Selection& selection, const std::vector<View>& out
   for (int head = 0; head < plan.heads; ++head) {
     plan.chosen[head] = selection.compose_heads[plan.first_head + head] ? 1 << kComposeBit : 0;
   }
-  bool permutes = false;
+  unsigned permuting = 0;  // the outputs, as in `chosen`
   for (int i = 0; i < plan.outputs; ++i) {
     const int output = plan.first_output + i;
     plan.output[i] = outputs[output];
     plan.kind[i] = static_cast<Kind>(selection.kinds[output]);
-    permutes |= (call.needs_of(plan.kind[i]) & kDerangement) != 0;
+    if (call.needs_of(plan.kind[i]) & kDerangement) permuting |= 1 << i;
     for (int head = 0; head < plan.heads; ++head) {
       if (selection.kind_heads[output * call.heads + plan.first_head + head]) plan.chosen[head] |= 1 << i;
     }
   }
-  if (permutes && call.permute_seeds == nullptr) throw std::invalid_argument("random_permute needs its seeds");
-  return permutes;
+  if (permuting != 0 && call.permute_seeds == nullptr) throw std::invalid_argument("random_permute needs its seeds");
+  if (call.keys <= ATTNKERN_MAX_TILE / 4) return permuting != 0;  // such a tile fits beside that room at any width
+  // A longer one is cut short, which changes the order of sums. So heads that need none get launches of their own,
+  // and keep the bits of plain attention.
+  const auto permutes = [&](int head) { return (plan.chosen[head] & permuting) != 0; };
+  int alike = 1;
+  while (alike < plan.heads && permutes(alike) == permutes(0)) ++alike;
+  plan.heads = alike;
+  return permutes(0);
 }
 
 // `reading` is null in any other pass.
@@ -105,7 +112,7 @@ void launch(const Call& call, const Selection& selection, const std::vector<View
   plan.key_load = load_bytes(call.key, call.width);
   plan.value_load = load_bytes(call.value, call.value_width);
   for (plan.first_output = 0; plan.first_output < static_cast<int>(outputs.size()); plan.first_output += kMaxOutputs) {
-    for (plan.first_head = 0; plan.first_head < call.heads; plan.first_head += kMaxHeads) {
+    for (plan.first_head = 0; plan.first_head < call.heads; plan.first_head += plan.heads) {
       const bool permutes = select(plan, selection, outputs);
       for (int limit = ATTNKERN_MAX_TILE;; limit /= 2) {
         plan.tile = static_cast<int>(std::min<int64_t>(limit, call.keys));

@@ -23,7 +23,7 @@ SCRIPT = f"""{LOAD_KERNELS}
 from attnkern import Counterfactual, counterfactuals
 from attnkern.backends import _cpu, plan
 from tests.cases import COUNTERFACTUALS, Case, check, check_bfloat16_products, decoding_case
-from tests.cases import random_case, random_edit, random_reading
+from tests.cases import random_case, random_edit, random_ranking, random_reading
 assert _cpu._kernels.__file__ == sys.argv[1]
 torch.set_num_threads(3)
 for _cpu._chosen, name in enumerate(_cpu.instruction_sets()):
@@ -44,6 +44,9 @@ for _cpu._chosen, name in enumerate(_cpu.instruction_sets()):
     for seed in range(32 * _cpu._chosen, 32 * _cpu._chosen + 32):
         check(random_edit(seed, longest=150 if seed % 4 == 0 else 40, widths=(1, 9, 16)), "cpu")
         check(random_reading(seed, longest=150 if seed % 4 == 1 else 40, widths=(1, 9, 16)), "cpu")
+        check(random_ranking(seed, longest=150 if seed % 4 == 3 else 40, widths=(1, 9)), "cpu")
+    for seed in range(4 * _cpu._chosen, 4 * _cpu._chosen + 4):
+        check(random_ranking(seed, decoding_case, widths=(9,), needs=("value",)), "cpu")
     check(Case("multiply-scores", 1, 4, rows=140, keys=131, bias="HTS"), "cpu")
     for _ in range(3):  # the last replays both passes
         check(Case("keep_max_uniform", rows=1, width=139), "cpu")

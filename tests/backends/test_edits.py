@@ -82,6 +82,60 @@ def test_the_statistics_of_the_example(backend, sink):
         assert x is wanted or x.flatten().tolist() == pytest.approx(wanted), name
 
 
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("sink", [0, 48])
+def test_top_keys_and_pooled_weights_of_the_example(backend, sink):
+    """The second query may not see key 0, and key 1 counts six times."""
+    _, key, _ = example()
+    options = {"top_k": 5, "groups": labels(1, 0, 1, 0), "query_groups": labels(2, 0, 2), "backend": backend}
+    options |= {"stats": ["top_keys", "top_weights", "mass", "pooled"], "key_weights": torch.tensor([[[1.0, 6, 1, 1]]])}
+    mask, sinks = torch.tensor([[1, 1, 1, 1], [0, 1, 1, 1], [0, 0, 0, 1]]).bool(), torch.tensor([float(sink)]).log()
+    found = attention_stats(torch.ones(1, 1, 3, 1), key, mask, sinks=sinks if sink else None, **options)
+    totals = torch.tensor([[16.0], [8], [5]]) + sink
+    mass = torch.tensor([[11, 10], [11, 2], [5, 0]]) / totals
+    assert found.top_keys[0, 0].tolist() == [[0, 1, 3, 2, -1], [1, 3, 2, -1, -1], [3, -1, -1, -1, -1]]
+    assert_close(found.top_weights[0, 0], torch.tensor([[8, 6, 5, 2, 0], [6, 5, 2, 0, 0], [5, 0, 0, 0, 0]]) / totals)
+    assert_close(found.mass[0, 0], mass)
+    assert_close(found.pooled[0, 0], torch.stack([mass[1], torch.zeros(2), mass[0] + mass[2]]))
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_the_order_of_top_keys(backend):
+    def top_keys(scores, **options):
+        query, key = torch.ones(1, 1, 1, 1), scores.view(1, 1, -1, 1)
+        found = attention_stats(query, key, stats=["top_keys"], top_k=3, backend=backend, **options)
+        return found.top_keys.flatten().tolist()
+
+    assert top_keys(torch.zeros(700)) == [0, 1, 2]
+    assert top_keys(torch.arange(700.0) * 200) == [699, 698, 697]  # although all weights but one round to 0
+    assert top_keys((torch.arange(700) % 64 == 9).float()) == [9, 73, 137]
+    assert top_keys(torch.zeros(4), key_weights=torch.tensor([[[0.0, 1, 0, 2]]])) == [3, 1, -1]
+    assert top_keys(torch.tensor([0, torch.nan, 1])) == [-1, -1, -1]
+
+
+@pytest.mark.parametrize("sinks", [False, True])
+@pytest.mark.parametrize("named", ["", "heads", "queries", "keys", "heads queries keys"])
+def test_frozen_weights_are_constants_for_the_gradient(backend, named, sinks):
+    leaves = query, key, value, sink = [torch.randn(shape, requires_grad=True) for shape in [(1, 2, 3, 4)] * 3 + [(2,)]]
+    chosen = {"heads": [1], "queries": flags(0, 1, 1), "keys": flags(1, 0, 1)}
+    chosen = {name: x for name, x in chosen.items() if name in named}
+    found = attention(
+        query,
+        key,
+        value,
+        counterfactual=Counterfactual("frozen", **chosen),
+        sinks=sink if sinks else None,
+        backend=backend,
+    )
+    logits = torch.cat([query @ key.mT / 2, (sink - 1e4 * (not sinks)).view(1, 2, 1, 1).expand(1, 2, 3, 1)], -1)
+    p, still = logits.softmax(-1)[..., :3], torch.ones(2, 3, 3, dtype=torch.bool)
+    still[0] = "heads" not in named
+    still[:, 0] &= "queries" not in named
+    still[..., 1] &= "keys" not in named
+    expected = torch.where(still, p.detach(), p) @ value
+    assert_close(*([x, torch.autograd.grad(x.sin().sum(), leaves[: 3 + sinks])] for x in (found, expected)))
+
+
 @pytest.mark.parametrize("sink", [None, 1.5])
 def test_a_row_with_no_allowed_key(backend, sink):
     query, key, value = (x.requires_grad_() for x in example())
@@ -189,6 +243,9 @@ def labels(*values):
     return torch.tensor([values])
 
 
+POOLED = {"stats": ["pooled"], "groups": labels(0, 1, 0, 1), "query_groups": labels(0)}
+
+
 @pytest.mark.parametrize(
     ("options", "error", "words"),
     [
@@ -207,6 +264,20 @@ def labels(*values):
         (lambda: {"stats": ["mass"], "groups": labels(0, 2, 0, 0), "num_groups": 2}, ValueError, "holds 2"),
         (lambda: {"stats": ["mass"], "groups": labels(0, 1)}, ValueError, r"must be \[1, 4\]"),
         (lambda: {"stats": ["mass"], "groups": torch.zeros(1, 4)}, TypeError, "integer or bool"),
+        (lambda: {"stats": ["top_keys"]}, ValueError, "needs top_k="),
+        (lambda: {"top_k": 2}, ValueError, "needs 'top_keys' or 'top_weights'"),
+        (lambda: {"stats": ["top_keys"], "top_k": 33}, ValueError, "from 1 to 32"),
+        (lambda: {"stats": ["top_keys"], "top_k": 0}, ValueError, "from 1 to 32"),
+        (lambda: {"stats": ["top_keys"], "top_k": 2.0}, TypeError, "top_k must be an integer"),
+        (lambda: {"stats": ["pooled"], "groups": labels(0, 1, 0, 1)}, ValueError, "needs query_groups="),
+        (lambda: {"stats": ["pooled"], "query_groups": labels(0)}, ValueError, "needs groups="),
+        (lambda: POOLED | {"query_groups": labels(0, 1)}, ValueError, r"query_groups must be \[1, 1\]"),
+        (lambda: POOLED | {"query_groups": labels(3), "num_query_groups": 3}, ValueError, "holds 3"),
+        (lambda: POOLED | {"key_weights": torch.ones(1, 4)}, ValueError, r"here \[1, 1, 4\], not \[1, 4\]"),
+        (lambda: POOLED | {"key_weights": -torch.ones(1, 1, 4)}, ValueError, "0 or more, but holds -1"),
+        (lambda: POOLED | {"key_weights": torch.full((1, 1, 4), torch.nan)}, ValueError, "holds nan"),
+        (lambda: POOLED | {"key_weights": "norm"}, TypeError, "key_weights must be a tensor"),
+        (lambda: {"key_weights": torch.ones(1, 1, 4)}, ValueError, "key_weights= needs 'top_keys' or"),
         (lambda: {"stats": ["weight_at"], "at": labels(4)}, ValueError, "holds 4"),
         (lambda: {"stats": ["weight_at"], "at": labels(-2)}, ValueError, "holds -2"),
         (lambda: {"compose": Compose(GroupMap(torch.ones(1, 2), None, labels(0, 2, 0, 0)))}, ValueError, "holds 2"),

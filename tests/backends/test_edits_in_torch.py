@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 import attnkern
 from attnkern import Compose, Counterfactual, GroupMap, attention_stats
-from attnkern._core.stats import STATS
+from attnkern._core.stats import NAMES
 from attnkern.backends import _reading, reference
 
 
@@ -22,11 +22,12 @@ def inputs(rows=5, keys=6):
 def layer(backend, kind="zero_out_max", **options):
     def run(query, key, value, table, sinks, queries, keys):
         found = attention_stats(
-            query, key, stats=STATS, value=value, groups=keys, at=queries - 1, enable_gqa=True, window=(3, 1),
+            query, key, stats=NAMES, value=value, groups=keys, at=queries - 1, enable_gqa=True, window=(3, 1),
+            top_k=2, query_groups=queries, num_query_groups=3, key_weights=sinks[None, :, None].exp() * keys[:, None],
             softcap=4.0, sinks=sinks, compose=Compose(GroupMap(table, queries, keys), "multiply"), backend=backend,
             counterfactual=kind and Counterfactual(kind, [1, 2], 0, queries > 0, keys > 0), **options,
         )  # fmt: skip
-        return tuple(x for x in found if x is not None)
+        return tuple(found)
 
     return run
 
@@ -67,7 +68,7 @@ def test_opcheck(monkeypatch):
     torch.library.opcheck(read, tuple(leaves))
 
 
-@pytest.mark.parametrize("kind", [None, "keep_max_uniform"])
+@pytest.mark.parametrize("kind", [None, "keep_max_uniform", "frozen"])
 def test_vmap_of_gradients_with_labels_of_their_own(kind):
     draws = [(*inputs()[:5], torch.randint(3, (2, 5)), torch.randint(3, (2, 6))) for _ in range(3)]
     stacked = [torch.stack(parts).detach() for parts in zip(*draws, strict=True)]
@@ -88,15 +89,17 @@ def test_autocast_leaves_the_statistics_in_float32():
     with torch.autocast("cpu", torch.bfloat16):
         results, gradients = with_gradients(layer("cpu"), tensors)
     assert_close(results, layer("cpu")(*(x.bfloat16() for x in tensors[:3]), *tensors[3:]), rtol=0, atol=0)
-    assert [x.dtype for x in (results[1], results[-1], gradients[0])] == [torch.float32, torch.bfloat16, torch.float32]
+    assert [x.dtype for x in (results[1], results[7], gradients[0])] == [torch.float32, torch.bfloat16, torch.float32]
 
 
 def test_the_reference_has_the_right_derivatives():
     tensors = inputs(3, 4)
 
     def run(*leaves):
-        lse, entropy, _, top_weight, mass, weight_at, _, output = layer("reference")(*leaves, *tensors[5:])
-        return lse, entropy, top_weight, mass, weight_at, output
+        lse, entropy, _, top_weight, mass, weight_at, _, output, _, _, pooled = layer("reference")(
+            *leaves, *tensors[5:]
+        )
+        return lse, entropy, top_weight, mass, weight_at, output, pooled
 
     assert torch.autograd.gradcheck(run, [x.double() for x in tensors[:5]], fast_mode=True)
 

@@ -7,9 +7,9 @@ import torch
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from attnkern import Compose, Counterfactual, attention, counterfactuals, functional
+from attnkern import Compose, Counterfactual, GroupMap, attention, attention_stats, counterfactuals, functional
 from attnkern.backends import plan
-from tests.cases import DIFFERENTIABLE, LAYOUTS, MODES, Case, check, evaluate, random_case, tensors_of
+from tests.cases import DIFFERENTIABLE, LAYOUTS, MODES, Case, check, evaluate, random_case, random_ranking, tensors_of
 
 
 def inputs():
@@ -51,6 +51,58 @@ def test_a_repeat_that_trains_meets_the_accuracy_rule(mode, checked):
         checked.clear()
         check(replace(case, keys=147, seed=case.seed + 6), "cpu")
         assert "cpu" not in checked
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_repeat_with_groups_or_statistics_equals_a_first_call(seed, checked):
+    plain = {"mode": MODES[8 + seed % 4], "also": None, "sinks": False, "packed": False, "dropout_p": 0.0}
+    case = random_ranking(
+        seed, rows=(1, 9)[seed % 2], keys=35, widths=(8, 16), table=(3, 5), layout="transposed", **plain
+    )
+    case = case if seed % 3 else replace(case, stats=(), key_weights=None)
+    case = replace(case, dtype=(torch.float32, torch.bfloat16)[seed % 5 == 0])
+    other = replace(case, keys=51)
+    first, second = tensors_of(case), tensors_of(other)
+    expected = evaluate(other, second, "cpu")
+    plan.forget()
+    evaluate(case, first, "cpu")
+    checked.clear()
+    assert_close(evaluate(other, second, "cpu"), expected, rtol=0, atol=0)
+    assert not checked
+
+
+@pytest.mark.parametrize(
+    ("dtype", "trains"),
+    [(torch.bool, True), (torch.int32, True), *((x, False) for x in (torch.int8, torch.int16, torch.int32))],
+)
+def test_a_repeat_takes_labels_of_any_dtype_and_layout(dtype, trains, fused, checked):
+    query, table = torch.randn(2, 2, 1, 8), torch.randn(2, 2, dtype=torch.float64).T.requires_grad_(trains)
+    for keys in (9, 13):
+        key, labels = torch.randn(2, 2, keys, 8), torch.randint(2, (2, 64)).to(dtype)[:, : 2 * keys : 2]
+        for map_ in (GroupMap(table, None, labels), GroupMap(table, labels[:, :1], None)):
+            found = [attention(query, key, key, compose=Compose(map_), backend=x) for x in (fused, "reference")]
+            assert_close(*([x, torch.autograd.grad(x.sin().sum(), table)[0].float()] if trains else x for x in found))
+    assert checked.count(fused) == 2
+
+
+def test_a_repeat_counts_the_groups_and_refuses_bad_values(checked):
+    x, labels = inputs(), torch.zeros(1, 6, dtype=torch.int64)
+    given = {"groups": labels, "query_groups": labels[:, :1].clone(), "at": labels[:, :1].clone()}
+    given |= {"key_weights": torch.ones(1, 1, 6), "stats": ["mass", "pooled", "weight_at", "top_key"]}
+    edit = Compose(GroupMap(torch.ones(1, 2), None, labels.clone()))
+    for largest in (0, 4, 2):
+        labels[0, 3] = largest
+        found = attention_stats(**x, **given, compose=edit)
+        assert (found.mass.shape, found.pooled.shape, found.top_weight) == (*[(2, 4, 1, largest + 1)] * 2, None)
+    attention(**x, compose=edit)
+    assert len(checked) == 2
+    for name, bad in (("groups", -1), ("query_groups", -1), ("at", 6), ("at", -2), ("key_weights", -1)):
+        with pytest.raises(ValueError, match=f"{name} .*(holds {bad}|at least one group)"):
+            attention_stats(**x, **given | {name: torch.full_like(given[name], bad)}, compose=edit)
+    edit.map.keys[0, 5] = 2**32
+    for call in (lambda: attention(**x, compose=edit), lambda: attention_stats(**x, **given, compose=edit)):
+        with pytest.raises(ValueError, match="holds 4294967296"):
+            call()
 
 
 @pytest.mark.parametrize("shape", [(3, 5, 13), (1, 5, 13), (3, 1, 13), (3, 5, 1)])

@@ -9,7 +9,10 @@ from torch.testing import assert_close
 
 import attnkern
 from attnkern import Compose, Counterfactual
+from attnkern._core.stats import STATS
 from tests.cases import COUNTERFACTUALS, LAYOUTS, MODES, Case, check, random_case, random_edit, random_reading
+from tests.same_bits import MODES as EDITS
+from tests.same_bits import check_same_bits, partial_edit
 
 pytestmark = pytest.mark.usefixtures("on_host")
 
@@ -49,6 +52,18 @@ def test_random_edits_and_statistics(draw_case, seed, monkeypatch):
         monkeypatch.setenv("LANES_TILE", "16")
         monkeypatch.setenv("LANES_BLOCKS", "2")
     check(few_queries(seed, draw_case), "cuda", backward=False)
+
+
+@pytest.mark.parametrize("seed", range(2 * len(EDITS)))
+def test_statistics_and_edits_leave_other_bits_alone(seed, monkeypatch):
+    if seed % 3 == 0:
+        monkeypatch.setenv("LANES_TILE", "16")
+    case = partial_edit(seed, names=STATS[:7], longest=40, widths=(8, 20), dtypes=DTYPES)
+    check_same_bits(replace(case, rows=1 + (case.rows - 1) % 3), "cuda")
+
+
+def test_a_derangement_on_one_head_does_not_shorten_the_tiles_of_the_others():
+    check_same_bits(Case("random_permute", 1, 3, rows=1, keys=2500, width=8, chosen=(1,), stats=("lse",)), "cuda")
 
 
 @pytest.mark.parametrize("mode", [None, "multiply-weights", *COUNTERFACTUALS])
