@@ -2,7 +2,7 @@
 
 import sys
 
-LIBRARIES = ("babel", "rapidfuzz", "sacremoses")
+LIBRARIES = ("babel", "rapidfuzz", "sacremoses", "xopen")
 
 
 def hide_libraries(monkeypatch):

@@ -4,6 +4,8 @@ import errno
 import os
 from collections.abc import Iterator, Sequence
 
+from attnkern._core.limits import LIMITS
+
 
 class InputError(ValueError):
     """A bad file, model or setting. The message names the cause and the remedy, and needs no traceback.
@@ -16,6 +18,8 @@ def check_counts(**counts: int | None) -> None:
     for name, count in counts.items():
         if count is not None and (not isinstance(count, int) or count < 1):
             raise InputError(f"`{name}` must be a whole number, at least 1, not {count!r}.")
+        if count is not None and count > LIMITS.get(name, count):
+            raise InputError(f"`{name}` may be at most {LIMITS[name]:,}, not {count:,}.")
 
 
 def check_choices(**options: tuple[object, Sequence[str]]) -> None:

@@ -13,11 +13,3 @@ def require(module: str, purpose: str) -> Any:
     except ImportError as error:
         package = module.partition(".")[0]
         raise InputError(f"{purpose} needs the {package} package. Run: pip install {package}") from error
-
-
-def is_installed(module: str) -> bool:
-    try:
-        importlib.import_module(module)
-    except ImportError:
-        return False
-    return True

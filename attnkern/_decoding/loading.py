@@ -8,12 +8,16 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
-from transformers.utils import logging
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
+from transformers.utils import find_adapter_config_file, logging
 
 from attnkern._core.errors import InputError, first_line, is_disk_full, is_out_of_memory
 from attnkern._core.interventions import check_name
 from attnkern._core.tf32 import cudnn_as_matmul
+from attnkern._decoding.adapters import base_of, unwrapped, with_adapter
+from attnkern._decoding.seq2seq.languages import register_language
 from attnkern._decoding.seq2seq.network import check_family
+from attnkern._runs.tensor_files import as_bytes
 
 DTYPES = ("float32", "bfloat16", "float16")
 _USUAL_SOURCE_LIMIT = 512  # for a model with relative positions whose tokenizer states none
@@ -26,13 +30,21 @@ def resolve_model(
     if isinstance(model, str | os.PathLike):
         name = os.fspath(model)
         model = load_model(name, pick_device(device), dtype or "float32", causal)
+        if tokenizer is None and model.name_or_path != name and not _tokenizer_config(name):
+            tokenizer = model.name_or_path  # that of the model under an adapter
     elif not hasattr(model, "config"):
         raise TypeError(f"model must be a name, a folder or a Hugging Face model, not {type(model).__name__}")
     elif device is not None or dtype is not None:
         raise InputError("a loaded model is used as it is. Call model.to() in place of giving device or dtype.")
     else:
+        model = unwrapped(model)
         name = model.name_or_path
     check_in_memory(model)
+    if any(type(module).__module__.startswith("torch.ao.nn.quantized") for module in model.modules()):
+        raise InputError(
+            "torch.ao quantised this model, so a sentence's result would depend on the rest of its batch. "
+            "Give the model as it was, or with only its weights quantised."
+        )
     if tokenizer is None and not name:
         raise InputError("this model was not loaded by name, so its tokenizer must be given too.")
     if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
@@ -79,16 +91,27 @@ def pick_device(name: str | torch.device | None) -> torch.device:
 def load_model(name: str, device: torch.device, dtype: str, causal: bool = False) -> Any:
     check_name("dtype", dtype, DTYPES)
     with loading("model", name):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        model, report = _loader(config, name, causal).from_pretrained(
-            name, dtype=getattr(torch, dtype), output_loading_info=True, trust_remote_code=False
+        base = _base_model(name)
+    with loading("model", base):
+        config = AutoConfig.from_pretrained(base, trust_remote_code=False)
+        model, report = _loader(config, base, causal).from_pretrained(
+            base, dtype=getattr(torch, dtype), output_loading_info=True, trust_remote_code=False
         )
     if missing := sorted(report["missing_keys"]):
         raise InputError(
-            f"{name} lacks {len(missing)} of its weights, such as {missing[0]}. They would be random. "
+            f"{base} lacks {len(missing)} of its weights, such as {missing[0]}. They would be random. "
             "Give a whole model."
         )
-    return model.to(device)
+    with loading("model", name):
+        return (model if base == name else with_adapter(model, name)).to(device)
+
+
+def _base_model(name: str) -> str:
+    """`name` itself, unless it holds only an adapter. transformers applies one that lies beside a whole model."""
+    if find_adapter_config_file(name) is None:
+        return name
+    base = base_of(name)
+    return name if os.path.isfile(os.path.join(name, "config.json")) else base
 
 
 def _loader(config: Any, name: str, causal: bool) -> Any:
@@ -104,12 +127,24 @@ def _loader(config: Any, name: str, causal: bool) -> Any:
 
 
 def load_tokenizer(name: str) -> Any:
+    saved = _tokenizer_config(name)
+    # These two fail to load if one of their two languages was added to them, so the languages are set afterwards.
+    fixed_tables = str(saved.get("tokenizer_class")).startswith(("MBart50Tokenizer", "M2M100Tokenizer"))
+    languages = {side: saved[side] for side in ("src_lang", "tgt_lang") if fixed_tables and saved.get(side)}
     with loading("tokenizer", name):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **dict.fromkeys(languages))
+        for side, code in languages.items():
+            register_language(tokenizer, code)
+            setattr(tokenizer, side, code)
     # With no files to read, transformers makes a tokenizer that knows only its special tokens.
     if len(set(tokenizer.get_vocab()) - set(tokenizer.all_special_tokens)) < 2:
         raise InputError(f"{name} has no tokenizer. Save one there with tokenizer.save_pretrained().")
     return tokenizer
+
+
+def _tokenizer_config(name: str) -> dict[str, Any]:
+    with loading("tokenizer", name):
+        return get_tokenizer_config(name)
 
 
 def fingerprint(model: Any, tokenizer: Any) -> str:
@@ -120,8 +155,16 @@ def fingerprint(model: Any, tokenizer: Any) -> str:
 def weights_digest(model: torch.nn.Module, vocabulary: str) -> str:
     digest = hashlib.sha256(vocabulary.encode())
     for weight in (*model.parameters(), *model.buffers()):
-        digest.update(weight.detach().flatten().view(torch.uint8).cpu().numpy().data)
+        for part in _plain_tensors(weight):
+            digest.update(as_bytes(part).cpu().numpy().data)
     return digest.hexdigest()
+
+
+def _plain_tensors(x: Any) -> list[torch.Tensor]:
+    """A quantised weight may hold several, such as its integers and their scales."""
+    if not hasattr(x, "__tensor_flatten__"):
+        return [x]
+    return [part for name in x.__tensor_flatten__()[0] for part in _plain_tensors(getattr(x, name))]
 
 
 @contextlib.contextmanager

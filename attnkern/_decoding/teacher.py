@@ -11,6 +11,7 @@ from torch import Tensor
 
 from attnkern._core.errors import InputError
 from attnkern._core.tf32 import allows_tf32
+from attnkern._decoding.adapters import is_quantised
 from attnkern._decoding.behaviour import SAMPLE_LINES, config_settings, sample_output
 from attnkern._decoding.loading import evaluating, fingerprint, source_limit
 from attnkern._decoding.output import OutputLayer
@@ -46,6 +47,8 @@ class Teacher:
         truncate: bool = False,
     ) -> None:
         self.model, self._truncate = model, truncate
+        if is_quantised(model):
+            raise InputError("this model is quantised, and a teacher must be in float32. Load it without quantisation.")
         self.frozen = twin(model)
         self.network = take_apart(self.frozen)
         self.device, self.dtype = self.network.output_weight.device, self.network.output_weight.dtype
@@ -65,7 +68,7 @@ class Teacher:
         else:
             self.prefix = choose_prefix(model.config, tokenizer, prefix, source_lang, target_lang)
             self.rules = set_languages(model.config, tokenizer, self.rules, source_lang, target_lang)
-        self._source = Side(tokenizer, "text", model.get_encoder().embed_tokens.num_embeddings, self.prefix)
+        self._source = Side(tokenizer, "text", len(model.get_encoder().embed_tokens.weight), self.prefix)
         first = None if self.rules.forced_first == self.rules.start else self.rules.forced_first
         self._target = Side(tokenizer, "text_target", len(self.network.output_weight), forced_first=first)
         self.settings: Json = {
@@ -89,7 +92,7 @@ class Teacher:
     @functools.cached_property
     def behaviour(self) -> Json:
         """The extra settings that do not depend on the text."""
-        shared_ids = min(self.model.get_encoder().embed_tokens.num_embeddings, len(self.network.output_weight))
+        shared_ids = min(len(self.model.get_encoder().embed_tokens.weight), len(self.network.output_weight))
         output = sample_output(lambda *ids: self.log_probabilities(*ids).tolist(), shared_ids, self.dtype)
         return {**config_settings(self.model.config), **output}
 
@@ -147,9 +150,14 @@ class Teacher:
         real, blank = (self.log_probabilities(ids, pair.target) for ids in (pair.source, self.baseline(pair.source)))
         return real.exp() - blank.exp()
 
-    def check(self, pair: Pair, found: Tensor, remedy: str, readback: Readback | None = None) -> None:
-        """Refuse log-probabilities `[T]` of the pair's target that are not the model's own: now, or in `readback`."""
-        expected = self.log_probabilities(pair.source, pair.target)
+    def check(
+        self, pair: Pair, found: Tensor, remedy: str, readback: Readback | None = None, floor: float = -torch.inf
+    ) -> None:
+        """Refuse log-probabilities `[T]` of the pair's target that are not the model's own: now, or in `readback`.
+
+        Those under `floor` count as equal.
+        """
+        found, expected = found.clamp(min=floor), self.log_probabilities(pair.source, pair.target).clamp(min=floor)
         if readback is None:
             self._compare(pair, remedy, found, expected)
         else:

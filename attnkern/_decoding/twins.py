@@ -14,6 +14,11 @@ def twin(model: nn.Module, differentiable: bool = False) -> Any:
     return copy.deepcopy(model, shared).eval()
 
 
+def for_gradients(model: nn.Module) -> Any:
+    """The model, or a copy if it was made in inference mode, whose tensors a backward pass cannot use."""
+    return copy.deepcopy(model) if any(x.is_inference() for x in model.parameters()) else model
+
+
 def configs(model: nn.Module) -> list[Any]:
     """Each config that one of its modules holds, once."""
     held = (value for module in model.modules() for value in vars(module).values())

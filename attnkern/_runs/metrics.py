@@ -10,9 +10,13 @@ from sacrebleu.significance import PairedTest
 from attnkern._runs.runs import Json
 
 _RESAMPLES = 1000
+_UNSPACED = (
+    "Hiragana", "Katakana", "Hangul", "Bopomofo", "Tibetan", "Yi", "Javanese", "Balinese", "Buginese", "Batak",
+    "Line_Break=Complex_Context",  # Thai, Lao, Khmer, Myanmar and the Tai scripts
+)  # fmt: skip
 # The first whose share of the letters is exceeded. sacrebleu's own for Japanese and Korean need MeCab.
 _SCRIPTS = (
-    ("char", regex.compile(r"[\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"), 0.1),
+    ("char", regex.compile("|".join([*(rf"\p{{{name}}}" for name in _UNSPACED), r"\N{ETHIOPIC WORDSPACE}"])), 0.1),
     ("zh", regex.compile(r"\p{Han}"), 0.2),
 )
 

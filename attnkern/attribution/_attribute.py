@@ -13,9 +13,10 @@ from attnkern._core.call import BACKENDS
 from attnkern._core.errors import InputError, check_choices, check_counts
 from attnkern._decoding.loading import check_one_device, resolve_model
 from attnkern._decoding.teacher import Teacher
+from attnkern._decoding.twins import for_gradients
 from attnkern._runs.methods import METHODS, REDUCTIONS
 from attnkern._runs.ranks import rank_device
-from attnkern._runs.runs import Json
+from attnkern._runs.runs import MANIFEST, Json, read_manifest
 from attnkern.attribution._inseq import Inseq
 from attnkern.attribution._job import AttributionJob
 from attnkern.attribution._methods import AttributionEngine
@@ -55,7 +56,7 @@ def attribute(
     steps: int = 50,
     samples: int = 5,
     seed: int = 0,
-    exact_softmax: bool = False,
+    exact_softmax: bool | None = None,
     engine: str = "native",
     inseq_options: Mapping[str, Any] | None = None,
     batch_size: int | None = None,
@@ -90,7 +91,8 @@ def attribute(
         steps: of `integrated_gradients`.
         samples: of `gradient_shap`.
         seed: with each pair's tokens, picks those samples.
-        exact_softmax: keep the gradients exact where a probability is near 1. By default they are rounded as Inseq's.
+        exact_softmax: keep the gradients exact where a probability is near 1. False rounds them as Inseq does. By
+            default they are exact, except in resuming a store that was rounded.
         engine: `"native"` or `"inseq"`.
         inseq_options: further arguments of Inseq's method, such as `target_layer`.
         batch_size: the most pairs at a time; memory grows with it. By default 32 on a CPU and 256 on a GPU.
@@ -136,7 +138,7 @@ def attribute(
                 steps=steps,
                 samples=samples,
                 seed=seed,
-                exact_softmax=exact_softmax,
+                exact_softmax=(overwrite or not _is_rounded(Path(out))) if exact_softmax is None else exact_softmax,
                 backend=backend,
             )
         else:
@@ -194,12 +196,16 @@ def _check_methods(methods: Sequence[str], engine: str, inseq_options: Mapping[s
         raise InputError("`inseq_options` needs `engine` inseq.")
 
 
+def _is_rounded(folder: Path) -> bool:
+    return (folder / MANIFEST).exists() and read_manifest(folder)["settings"].get("exact_softmax") is False
+
+
 def _load(model: Any, tokenizer: Any, device: str | torch.device | None, **options: Any) -> tuple[Json, Teacher]:
     device = rank_device(device) if isinstance(model, str | os.PathLike) else device
     name, model, tokenizer = resolve_model(model, tokenizer, device, None)
     check_one_device(model)
     names = {"model": name, "tokenizer": tokenizer.name_or_path or type(tokenizer).__name__}
-    return names, Teacher(model, tokenizer, **options)
+    return names, Teacher(for_gradients(model), tokenizer, **options)
 
 
 def _settings(

@@ -4,16 +4,15 @@ The files are read as plain JSON. Inseq's own loader imports and instantiates wh
 """
 
 import base64
-import gzip
 import hashlib
 import json
-import warnings
-import zlib
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from attnkern._core.errors import InputError
@@ -23,8 +22,17 @@ from attnkern._decoding.transfer import Readback
 from attnkern._runs.runs import Json, versions
 from attnkern.attribution._inseq import as_rows
 from attnkern.attribution._methods import MethodScores
+from attnkern.attribution._native import NativeEngine
+from attnkern.corpus.text import open_bytes
 
 _DEFINITION = ("attribution_method", "attributed_fn", "attribution_args", "constrained_decoding")
+_LEAST_FLOAT16 = 1e-5  # float16 rounds a smaller number by over 0.3%
+_REPEATABLE = ("attention", "value_zeroing", "saliency", "input_x_gradient", "deeplift")  # they take no options
+_MOST_ERROR = 0.05  # of a map that is computed again, relative to its norm
+_SCALED_TWICE = (
+    "Inseq scales this model's target embeddings twice. Compute the maps anew with `attnkern attribute`, or set the "
+    "decoder's embed_scale to 1 in Inseq and save them with step_scores=['probability']."
+)
 
 
 class SavedMap(NamedTuple):
@@ -59,17 +67,22 @@ class SavedEngine:
         self.gold = bool(definitions[0]["constrained_decoding"])
         self.settings: Json = {"engine": "saved", "scores": digest.hexdigest(), **definitions[0]}
         self.environment: Json = {"versions": versions()}
-        if not checkable and getattr(teacher.model.get_decoder(), "embed_scale", 1.0) != 1.0:
-            warnings.warn(
-                "Inseq scales this model's target embeddings twice unless that was mended, so these maps may explain "
-                "another model. Attributions saved with step_scores=['probability'] can be checked.",
-                stacklevel=2,
-            )
+        # Inseq scales such a model's target embeddings twice, unless its user mended that.
+        self._doubted = not checkable and getattr(teacher.model.get_decoder(), "embed_scale", 1.0) != 1.0
+        if self._doubted and self.method not in _REPEATABLE:
+            raise InputError(f"these maps cannot be checked, and may explain another model. {_SCALED_TWICE}")
 
     def check(self, pair: Pair, readback: Readback | None = None) -> None:
-        if (probabilities := self._entry(pair).probabilities) is not None:
-            found = probabilities.log()
-            self._teacher.check(pair, found, "Give the `model` that Inseq ran, or compute the maps anew.", readback)
+        entry = self._entry(pair)
+        if entry.probabilities is not None:
+            remedy = "Give the `model` that Inseq ran, or compute the maps anew."
+            floor = math.log(_LEAST_FLOAT16) if entry.probabilities.dtype == torch.float16 else -math.inf
+            self._teacher.check(pair, entry.probabilities.float().log(), remedy, readback, floor)
+        elif self._doubted:
+            [own] = NativeEngine(self._teacher, [self.method], 1).scores([pair])
+            expected = own.values.cpu()
+            if entry.values.shape != expected.shape or (entry.values - expected).norm() > _MOST_ERROR * expected.norm():
+                raise InputError(f"the map of line {pair.line} explains another model than this one. {_SCALED_TWICE}")
 
     def scores(self, pairs: Sequence[Pair]) -> Iterator[MethodScores]:
         for pair in pairs:
@@ -92,29 +105,35 @@ class SavedEngine:
 
 def _read(path: Path) -> tuple[Json, list[SavedMap]]:
     try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from error
-    try:
-        saved = json.loads(gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content)["attributes"]
-        info, entries = saved["info"], [_entry(sequence) for sequence in saved["sequence_attributions"]]
+        with open_bytes(path, str(path)) as file:
+            saved = json.load(file)["attributes"]
+        info, entries = saved["info"], [_entry(sequence, path) for sequence in saved["sequence_attributions"]]
         if not (
             info["attribution_method"] and len(entries) == len(info["input_texts"]) == len(info["generated_texts"])
         ):
             raise ValueError("its texts and its attributions differ in number")
-    except (ValueError, LookupError, TypeError, OSError, EOFError, zlib.error, safetensors.SafetensorError) as error:
+    except InputError:
+        raise
+    except (ValueError, LookupError, TypeError, safetensors.SafetensorError) as error:
         raise InputError(
             f"{path} is not an encoder-decoder's attributions as Inseq's save() writes them by default ({error!r})."
         ) from error
     return info, entries
 
 
-def _entry(sequence: Json) -> SavedMap:
+def _entry(sequence: Json, path: Path) -> SavedMap:
     def tensor(text: str) -> Tensor:
-        return safetensors.torch.load(base64.b64decode(text))["attribution"].float()
+        return safetensors.torch.load(base64.b64decode(text))["attribution"]
 
     fields, granular = sequence["attributes"], sequence["__instance_type__"][1].startswith("Granular")
     source, target = ([token["attributes"]["id"] for token in fields[side]] for side in ("source", "target"))
     probabilities = (fields["step_scores"] or {}).get("probability")
-    values = as_rows(tensor(fields["source_attributions"]), granular)
+    saved = tensor(fields["source_attributions"])
+    values = as_rows(saved.float(), granular)
+    sizes = values.abs().reshape(*values.shape[:2], -1).mean(2).amax(1)  # of each row's largest cell
+    if saved.itemsize < 2 or (saved.dtype == torch.float16 and (sizes < _LEAST_FLOAT16).any()):
+        raise InputError(
+            f"{path} was saved with a precision of {8 * saved.itemsize} bits, which has rounded some of its scores "
+            "away. Save it with scores_precision='float32', or compute the maps anew."
+        )
     return SavedMap(source, target, values, None if probabilities is None else tensor(probabilities))

@@ -1,5 +1,6 @@
 """`attnkern attribute`. Its options are the keywords of `attnkern.attribution.attribute`, with its defaults."""
 
+import argparse
 import inspect
 import shlex
 from typing import Any
@@ -43,7 +44,11 @@ def add(commands: Any) -> None:
     option("--steps", metavar="N", type=int, help="of integrated_gradients (default: 50)")
     option("--samples", metavar="N", type=int, help="of gradient_shap (default: 5)")
     option("--seed", metavar="N", type=int, help="for those samples (default: 0)")
-    option("--exact-softmax", action="store_true", help="do not round as Inseq does where a probability is near 1")
+    option(
+        "--exact-softmax",
+        action=argparse.BooleanOptionalAction,
+        help="keep gradients exact where a probability is near 1 (default), or round them as Inseq does",
+    )
     option("--engine", choices=["native", "inseq"], help="inseq is slower, and has further methods (default: native)")
     option(
         "--inseq-option",

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from attnkern._core.errors import InputError
-from attnkern.corpus._headers import Meaning, fold, is_sentence, meaning, named
-from attnkern.corpus._table import InputTable, Row, WantedSide
+from attnkern.corpus._table import InputTable, Meaning, Row, WantedSide, fold, is_sentence, meaning, named
 from attnkern.corpus.language_codes import language_key, language_pair
 
 _LABEL = re.compile(r"([\w./:-]*\w)?", re.ASCII)  # such as `doc-1`, `wiki` or `en`

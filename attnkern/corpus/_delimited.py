@@ -1,6 +1,5 @@
 """TSV and CSV: splitting lines into cells, and holding every row to the header's width."""
 
-import collections
 import csv
 import itertools
 import re
@@ -12,20 +11,24 @@ from attnkern._core.errors import InputError
 from attnkern.corpus._table import InputTable, Row
 from attnkern.corpus.text import MAX_LINE
 
+ONE_COLUMN = "\ud800"  # a separator that no text holds
+
 
 class Layout(NamedTuple):
     separator: str
     line: int  # of `cells`
     cells: Sequence[str]  # the header, or else the first row
     headed: bool = False
-    quoted: bool = True  # a cell in quotes may hold separators, line ends and doubled quotes
+    marks: str = "\t"  # the separators for which a spreadsheet would have put a cell of this file in quotes
 
 
 def read(lines: Iterable[str], layout: Layout, name: str) -> InputTable:
     first = layout.line + 1 if layout.headed else 1
     columns = [unquote(cell) or cell for cell in layout.cells[: width(layout.cells)]]
     body = itertools.islice(lines, first - 1, None)
-    rows = (_tab_rows if layout.separator == "\t" else _rows)(body, first, layout, name)
+    rows = (
+        _rows(body, first, layout, name, True) if layout.separator in ",;" else _maybe_quoted(body, first, layout, name)
+    )
     if layout.headed and len(columns) > 1:  # files that were joined repeat their header
         rows = (row for row in rows if row.cells[: len(columns)] != columns)
     return InputTable(name, columns, rows, layout.line, layout.headed)
@@ -57,15 +60,16 @@ def width(cells: Sequence[str]) -> int:
     return next((index for index in range(len(cells), 0, -1) if cells[index - 1].strip()), 0)
 
 
-def _quoting(cell: str) -> str:
-    if '"' not in cell:
-        return "none"
-    return "stray" if (inside := unquote(cell)) is None else "doubled" if '"' in inside else "around"
+def _quoting(cell: str, marks: str) -> str:
+    """A spreadsheet leaves no `stray` quote, and an `open` one only where a cell holds a line end."""
+    if (inside := unquote(cell)) is not None:
+        return "needed" if re.search(f'^$|["{marks}]', inside) else "around"
+    return "none" if '"' not in cell else "open" if re.fullmatch('"?(?:[^"]++|"")*"?', cell.strip()) else "stray"
 
 
-def _rows(lines: Iterable[str], first: int, layout: Layout, name: str) -> Iterator[Row]:
+def _rows(lines: Iterable[str], first: int, layout: Layout, name: str, quoted: bool) -> Iterator[Row]:
     expected = width(layout.cells)
-    for line, cells in split(lines, layout.separator, layout.quoted, name, first):
+    for line, cells in split(lines, layout.separator, quoted, name, first):
         # Beyond two columns the last may be empty, so that one more separator is a shift even where nothing follows it.
         is_shifted = expected > 2 and len(cells) > len(layout.cells)
         if (filled := width(cells)) and (is_shifted or not filled <= expected <= len(cells)):
@@ -74,22 +78,31 @@ def _rows(lines: Iterable[str], first: int, layout: Layout, name: str) -> Iterat
         yield Row(line, cells if filled else [])
 
 
-def _tab_rows(lines: Iterable[str], first: int, layout: Layout, name: str) -> Iterator[Row]:
+def _maybe_quoted(lines: Iterable[str], first: int, layout: Layout, name: str) -> Iterator[Row]:
     """`paste` writes quotes as they are, and a spreadsheet quotes its cells. Only the whole file tells which it was."""
     with tempfile.TemporaryFile("w+", encoding="utf-8", newline="\n") as copy:
         copy.writelines(f"{line}\n" for line in lines)
 
         def rows(quoted: bool) -> Iterator[Row]:
             copy.seek(0)
-            return _rows((line[:-1] for line in copy), first, layout._replace(quoted=quoted), name)
+            return _rows((line[:-1] for line in copy), first, layout, name, quoted)
 
-        try:  # a spreadsheet's quotes are never stray, and show as doubled, in the header, or around every cell
-            seen = {_quoting(cell) for row in rows(False) for cell in row.cells if cell.strip(" 0123456789")}
-            in_header = layout.headed and any(map(unquote, layout.cells))
-            quoted = "stray" not in seen and ("doubled" in seen or in_header or seen == {"around"})
-        except InputError as uneven:  # which a tab or a line end in quotes would explain
+        def can_be_quoted() -> bool:
             try:
-                collections.deque(rows(quoted := True), maxlen=0)
+                return all(True for _ in rows(True))
             except InputError:
-                raise uneven from None
+                return False
+
+        try:
+            seen = {
+                _quoting(cell, layout.marks) for row in rows(False) for cell in row.cells if cell.strip(" 0123456789")
+            }
+        except InputError:  # rows of other widths, which a tab or a line end in quotes would explain
+            if not (quoted := can_be_quoted()):
+                raise
+        else:
+            in_header = layout.headed and any(map(unquote, layout.cells))
+            quoted = "stray" not in seen and ("needed" in seen or in_header or seen == {"around"})
+            if "open" in seen:  # with several columns, a line end in a cell would have shown in the widths
+                quoted = "stray" not in seen and layout.separator == ONE_COLUMN and can_be_quoted()
         yield from rows(quoted)

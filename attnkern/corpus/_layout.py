@@ -1,16 +1,13 @@
 """Finding the separator and the header of a TSV or CSV in its first lines."""
 
 import collections
-import re
 from collections.abc import Sequence
 
 from attnkern._core.errors import InputError
-from attnkern.corpus._delimited import Layout, split, unquote, width
-from attnkern.corpus._headers import is_sentence, meaning, named
-from attnkern.corpus._table import Row
+from attnkern.corpus._delimited import ONE_COLUMN, Layout, split, unquote, width
+from attnkern.corpus._table import Row, is_sentence, meaning, named
 
 SEPARATORS = "\t,;"
-_ONE_COLUMN = "\ud800"  # a separator that no text holds
 _TITLE_LINES = 10
 _STOPS = (".", "!", "?")
 
@@ -48,13 +45,15 @@ def find_header(
     return found[max(found)] if found else None
 
 
-def find_lone_header(head: Sequence[str], names: Sequence[str], languages: tuple[str, ...]) -> Layout | None:
+def find_lone_header(
+    head: Sequence[str], names: Sequence[str], languages: tuple[str, ...], marks: str
+) -> Layout | None:
     """The header of a single column. It may have a line of title above it, or more if sentences follow it."""
-    rows = _sample(head, _ONE_COLUMN)
+    rows = _sample(head, ONE_COLUMN)
     for index, (line, cells) in enumerate(rows[: _TITLE_LINES + 1]):
         is_known = _known(cells, names, languages) or (line, cells) == (1, ["0"])  # pandas' name for a lone column
         if is_known and (index < 2 or {is_sentence(row.cells[0]) for row in rows[index + 1 : index + 4]} == {True}):
-            return None if find_columns(head[line:], SEPARATORS) else Layout(_ONE_COLUMN, line, cells, headed=True)
+            return None if find_columns(head[line:], SEPARATORS) else Layout(ONE_COLUMN, line, cells, True, marks)
         if cells[0].rstrip().endswith(_STOPS):  # a sentence, and no title
             break
     return None
@@ -69,13 +68,6 @@ def find_columns(head: Sequence[str], separators: str, certain: bool = False) ->
         if 2 * sum(certain or _is_row(head[line - 1], cells, separator) for line, cells in alike) > len(rows):
             return Layout(separator, *max(alike, key=lambda row: width(row.cells)))
     return None
-
-
-def one_column(head: Sequence[str], is_csv: bool, certain: bool) -> Layout | None:
-    """A spreadsheet quotes a cell that holds a separator or a quote, even in a single column."""
-    inside = [unquote(line) or "" for line in head if line.strip()]
-    quoted = certain or all(inside) or bool(re.search('[,;"]' if is_csv else '"', "".join(inside)))
-    return next((Layout(_ONE_COLUMN, *row, quoted=quoted) for row in _sample(head, _ONE_COLUMN)), None)
 
 
 def _sample(head: Sequence[str], separator: str) -> list[Row]:

@@ -23,7 +23,7 @@ def keys_of(languages: Languages) -> tuple[str, ...]:
 
 
 def language_of(code: str) -> str:
-    """Like `language_key`, but only a three-letter code is looked up, so that the others need no Babel."""
+    """Like `language_key`, but a two-letter code stays as it is, even one that has been replaced, such as `iw`."""
     return language_key(code) if len(first_subtag(code)) == 3 else first_subtag(code)
 
 

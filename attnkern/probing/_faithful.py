@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from attnkern._core.errors import InputError
 from attnkern._core.interventions import Counterfactual
 from attnkern._core.selection import Selection, select_indices
+from attnkern._decoding.adapters import unwrapped
 from attnkern.probing._teacher_forced import transformer_logits, translator_logits
 from attnkern.probing._translator import Translator
 
@@ -63,6 +64,7 @@ def counterfactual_logits(
         seed = torch.randint(2**62, (len(labels),), device=labels.device)
     changes = [Counterfactual(kind, seed=seed, keys=keys) for kind in kinds]
 
+    model = unwrapped(model)
     if isinstance(model, Translator):
         select_indices("layers", layers, 1)
         original, *changed = translator_logits(model, input_ids, labels, real, changes)

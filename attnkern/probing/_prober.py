@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from attnkern._core.errors import InputError
+from attnkern._decoding.adapters import is_quantised
 from attnkern._decoding.behaviour import SAMPLE_LINES, sample_output
 from attnkern._decoding.loading import check_one_device
 from attnkern._decoding.seq2seq.sides import target_tokenizer
 from attnkern._decoding.tokens import Encoded
+from attnkern._decoding.twins import for_gradients
 from attnkern._runs.checksums import digest
 from attnkern._runs.runs import Json, versions
 from attnkern.backends.select import resolve
@@ -32,6 +34,9 @@ class _Sentence(NamedTuple):
 class Prober:
     def __init__(self, model: Any, tokenizer: Any, function_words: FunctionWords, options: Options) -> None:
         check_one_device(model)
+        if options.search is not None and is_quantised(model):
+            raise InputError("this model is quantised, and `search` needs its gradients. Load it without quantisation.")
+        model = model if options.search is None else for_gradients(model)
         weight = next(model.parameters())
         try:
             backend = resolve(options.backend, weight.device, weight.dtype)

@@ -73,7 +73,7 @@ class Seq2SeqSubject(Subject):
         if self._multilingual:  # it needs some language to tokenise a target, but the rules give the real one
             tokenizer.tgt_lang = tokenizer.src_lang
 
-        self._vocabulary, self._outputs = model.get_encoder().embed_tokens.num_embeddings, len(network.output_weight)
+        self._vocabulary, self._outputs = len(model.get_encoder().embed_tokens.weight), len(network.output_weight)
         self._special = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
         self._frame = self._count_special(tokenizer(self.prefix, verbose=False)["input_ids"])
         self._source = Side(tokenizer, "text", self._vocabulary, self.prefix)

@@ -186,9 +186,10 @@ def train_lstm(
     with opening if group.is_main else contextlib.nullcontext() as run:
         group.wait()
         if (folder / SUMMARY).exists():
-            if run is not None:
-                check_lstm(run)
-            return TrainResult(folder, read_summary(folder) if group.is_main else None)
+            if run is None:
+                return TrainResult(folder, None)
+            check_lstm(run)
+            return _finish(folder, read_summary(folder) or {})
         with tracking(trackers if group.is_main else (), folder, settings) as log:
             history = fit(
                 model, examples["train"], examples["valid"], recipe, seed=seed, folder=folder, group=group,
@@ -211,9 +212,14 @@ def train_lstm(
             lines = len(texts["test"].lines) + sum(skipped["test"].values())
             summary["test"] = _test(model, texts["test"], examples["test"], lines, folder)
         write_json(folder / SUMMARY, summary)
-        (folder / CHECKPOINT).unlink()
-        for_training.write(folder, summary)
-        return TrainResult(folder, summary)
+        return _finish(folder, summary)
+
+
+def _finish(folder: Path, summary: Json) -> TrainResult:
+    """What follows the summary. The same command does it again, since a kill may have cut it short."""
+    (folder / CHECKPOINT).unlink(missing_ok=True)
+    for_training.write(folder, summary)
+    return TrainResult(folder, summary)
 
 
 def _is_at_full_strength(folder: Path) -> bool:

@@ -35,7 +35,9 @@ class FunctionWords:
             bundled = {file.stem: file for file in _LISTS.glob("*.txt")}
             if (path := bundled.get(language_of(language)) if language else None) is None:
                 return
-        lines = read_lines(Path(path))
+            lines = path.read_text(encoding="utf-8").splitlines()
+        else:
+            lines = list(read_lines(Path(path)))
         self._words = frozenset(_key(word) for line in lines if not line.startswith("#") for word in line.split())
         if not self._words:
             raise InputError(f"{path} holds no words.")

@@ -94,6 +94,7 @@ class StudentJob:
                 if rival is not None:
                     scores["baseline"] = {
                         "folder": str(baseline),
+                        **test.scores_of(rival),
                         **test.against(folder / scores["translations"], rival),
                     }
             parts = {"train": self.train, "valid": self.valid, **({} if test is None else {"test": test.pairs})}
@@ -106,8 +107,9 @@ class StudentJob:
                 "epochs": run.progress["epochs"],
                 "test": scores,
             }
-            write_json(folder / SUMMARY, summary)
+            (folder / CHECKPOINT).unlink(missing_ok=True)
             for_training.write(folder, summary)
+            write_json(folder / SUMMARY, summary)  # last, since a sweep never comes back to a student that has one
         return TrainResult(folder, summary)
 
     @property
@@ -179,7 +181,6 @@ class StudentJob:
             renumbered = None if isinstance(source.teacher_ids, range) else vocabularies
             save_student(folder, model, self.teacher.tokenizer, self.teacher.prefix, self._normalisation, renumbered)
             run.seal(name for name in student_files(folder) if (folder / name).exists())
-            (folder / CHECKPOINT).unlink()
 
     def _vocabularies(self) -> tuple[StudentVocabulary, StudentVocabulary]:
         tokenizer, examples = self.teacher.tokenizer, self.train.split.examples
@@ -187,7 +188,7 @@ class StudentJob:
         if self.shape.trim_vocabulary:
             sources, targets = [x.source for x in examples], [x.target for x in examples]
             return StudentVocabulary.of(sources, tokenizer), StudentVocabulary.of(targets, other)
-        inputs = range(self.teacher.model.get_encoder().embed_tokens.num_embeddings)
+        inputs = range(len(self.teacher.model.get_encoder().embed_tokens.weight))
         outputs = range(len(self.teacher.network.output_weight))
         if other is not tokenizer:  # a Marian has one padding id for both sides, so they are numbered anew
             return StudentVocabulary.of([inputs], tokenizer), StudentVocabulary.of([outputs], other)

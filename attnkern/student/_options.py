@@ -7,6 +7,7 @@ from typing import Any
 
 from attnkern._core.call import OPS
 from attnkern._core.errors import InputError, check_choices
+from attnkern._core.limits import SHAPE_LIMITS
 from attnkern._core.selection import Selection, select_indices
 from attnkern._fitting import Recipe
 from attnkern._runs.methods import BASELINE
@@ -26,9 +27,9 @@ class MarianShape:
     dropout: float = 0.1
 
     def __post_init__(self) -> None:
-        for name in ("layers", "width", "heads", "feed_forward"):
-            if type(count := getattr(self, name)) is not int or count < 1:
-                raise InputError(f"the shape's {name} must be a whole number, at least 1, not {count!r}.")
+        for name, most in SHAPE_LIMITS.items():
+            if type(count := getattr(self, name)) is not int or not 1 <= count <= most:
+                raise InputError(f"the shape's {name} must be a whole number from 1 to {most:,}, not {count!r}.")
         if self.width % self.heads:
             raise InputError(f"a width of {self.width} cannot be shared among {self.heads} heads.")
         for name in ("dropout", "init_std"):

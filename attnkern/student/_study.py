@@ -142,9 +142,9 @@ def _task(table: Json, folder: Path) -> Task:
     texts = {}
     for split in SPLITS:
         given = _check(table[split], "a split", needs=("source",))
-        check_counts(take=given.get("take"))
         if given.get("skip", 0) < 0:
             raise InputError(f"skip must be at least 0, not {given['skip']}.")
+        check_counts(take=given.get("take"), skip=given.get("skip") or None)
         given |= {side: anchor(given[side], folder) for side in ("source", "target") if side in given}
         texts[split] = Text(**given)
     local = folder / table["teacher"]

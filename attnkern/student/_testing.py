@@ -79,6 +79,10 @@ class Test:
         """The translations that `result` scored."""
         return self._lines(folder / result["translations"], result.get("crc32"))
 
+    def scores_of(self, translations: Sequence[str]) -> Json:
+        found = score(translations, self._references)
+        return {name: found[name] for name in ("bleu", "chrf")}
+
     def against(self, translations: Path, baseline: Sequence[str]) -> Json:
         """The paired bootstrap, which is kept since it takes seconds."""
         path = translations.with_suffix(f".against-{digest(baseline)[:12]}.json")

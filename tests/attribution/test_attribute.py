@@ -44,7 +44,11 @@ def test_a_confident_row_is_flagged_and_exact_softmax_mends_it(marian, run):
     model = copy.deepcopy(marian[0])
     model.lm_head.weight = torch.nn.Parameter(4 * model.lm_head.weight)
     rounded, exact, truth = (
-        open_maps(run(*corpus(1), "saliency", out=str(index), model=one, exact_softmax=index > 0, **more).folder)[0]
+        open_maps(
+            run(
+                *corpus(1), "saliency", out=str(index), model=one, exact_softmax=None if index else False, **more
+            ).folder
+        )[0]
         for index, (one, more) in enumerate(
             [(model, {}), (model, {}), (copy.deepcopy(model).double(), {"backend": "reference"})]
         )
@@ -269,3 +273,9 @@ def test_a_gpu_gives_the_cpus_maps(marian, run):
     for method in METHODS:
         for one, other in zip(open_maps(card, method), open_maps(host, method), strict=True):
             assert error(one.map, other.map) < 1e-3
+
+
+def test_a_store_that_was_rounded_resumes_so_and_a_new_one_is_exact(run):
+    run(*corpus(1), exact_softmax=False)
+    assert run(*corpus(1)).summary["settings"]["exact_softmax"] is False
+    assert run(*corpus(1), overwrite=True).summary["settings"]["exact_softmax"] is True

@@ -119,15 +119,16 @@ def test_bad_requests_are_named(run, monkeypatch):
 
 @pytest.fixture
 def save(marian, tmp_path):
-    def save(name, method, sources, targets, mended=True, **options):
+    def save(name, method, sources, targets, mended=True, precision="float32", scale=1, **options):
         output = oracle.run(oracle.load(*marian, method, mended), sources, targets, **options)
-        output.save(tmp_path / name, compress=name.endswith(".gz"))
+        for sequence in output.sequence_attributions:
+            sequence.source_attributions = sequence.source_attributions * scale
+        output.save(tmp_path / name, compress=name.endswith(".gz"), scores_precision=precision)
         return tmp_path / name
 
     return save
 
 
-@pytest.mark.filterwarnings("ignore:Inseq scales")
 @pytest.mark.parametrize("method", ["input_x_gradient", "attention"])
 def test_saved_files_give_the_native_store(marian_folder, run, save, tmp_path, monkeypatch, method):
     sources, targets = corpus(3)
@@ -149,7 +150,6 @@ def test_saved_files_give_the_native_store(marian_folder, run, save, tmp_path, m
         assert oracle.error(one.map, other.map) < oracle.TOLERANCE
 
 
-@pytest.mark.filterwarnings("ignore:Inseq scales")
 def test_a_student_trains_and_is_tested_on_imported_maps(marian_folder, save, tmp_path):
     options = {"epochs": 1, "shape": {"width": 8, "feed_forward": 8, "layers": 1}, "progress": False}
     for seed, split in enumerate(("", "test_")):
@@ -157,6 +157,19 @@ def test_a_student_trains_and_is_tested_on_imported_maps(marian_folder, save, tm
         file = save(f"{seed}.json", "attention", *texts)
         options[f"{split}maps"] = import_inseq(marian_folder, [file], out=tmp_path / str(seed), progress=False).folder
     assert train(marian_folder, **options, out=tmp_path / "student").summary["test"]["pairs"] == 3
+
+
+def test_scores_in_16_bits_are_imported_unless_they_were_rounded_away(marian_folder, save, tmp_path):
+    def bring(precision, sources, targets, method="saliency", **options):
+        file = save(f"{method}-{precision}.json", method, sources, targets, precision=precision, **options)
+        return import_inseq(marian_folder, file, out=tmp_path / "out", overwrite=True, progress=False).folder
+
+    whole, half = (open_maps(bring(x, *corpus(1), "attention"))[0].map for x in ("float32", "float16"))
+    assert (whole - half).abs().max() < 1e-3
+    with pytest.raises(InputError, match="precision of 8 bits"):
+        bring("float8", *corpus(1), "attention")
+    with pytest.raises(InputError, match="precision of 16 bits"):
+        bring("float16", *corpus(1), scale=1e-6)
 
 
 def test_saved_files_that_would_mislead_are_refused(marian_folder, save, tmp_path):
@@ -173,11 +186,13 @@ def test_saved_files_that_would_mislead_are_refused(marian_folder, save, tmp_pat
     with pytest.raises(InputError, match="Give its `prefix`"):
         bring(sound, prefix="water water ")
     unchecked = save("attention.json", "attention", *corpus(1))
-    with pytest.warns(UserWarning, match="scales this model's target embeddings twice"):
-        bring(unchecked)
+    with pytest.raises(InputError, match=r"explains another model.* target embeddings twice"):
+        bring(save("doubled.json", "attention", *corpus(1), mended=False))
+    with pytest.raises(InputError, match=r"cannot be checked.* target embeddings twice"):
+        bring(save("sampled.json", "gradient_shap", *corpus(1)))
     with pytest.raises(InputError, match="differ in attribution_method"):
         bring(sound, unchecked)
     for content in (b"", b"[]", b"\x1f\x8b\x08", sound.read_bytes()[:-50]):
         (tmp_path / "bad.json").write_bytes(content)
-        with pytest.raises(InputError, match=r"bad\.json is not"):
+        with pytest.raises(InputError, match=r"bad\.json is (not|damaged)"):
             bring(tmp_path / "bad.json")

@@ -32,6 +32,7 @@ def read(tmp_path):
         CLEAN.encode("utf-16-le"),
         CLEAN.encode("utf-16-be"),
         CLEAN.encode("utf-32"),
+        CLEAN.encode("utf-32-le"),
         gzip.compress(CLEAN.encode("utf-16"), mtime=0),
         gzip.compress(CLEAN[:5].encode(), mtime=0) + gzip.compress(CLEAN[5:].encode(), mtime=0),
         CLEAN.replace("\n", "\r\n").encode(),
@@ -55,10 +56,10 @@ def test_only_a_real_line_end_splits(read, mark):
     ("content", "message"),
     [
         (b"fine\n" * 50_000 + "Café\n".encode("latin-1"), "text.de, line 50001 is not UTF-8"),
-        (CLEAN.encode("utf-32-le"), "line 1 is not UTF-"),
+        ("一只狗。\n猫\n".encode("utf-16-le"), "line 1 is not UTF-.* Save it as UTF-8"),
         (b"a \0b\n", "line 1 is not UTF-8"),
         ("a\nb".encode("utf-16")[:-1], "line 2 is not UTF-16"),
-        (gzip.compress(CLEAN.encode())[:-9], "text.de is a gzip file that is damaged or cut short"),
+        (gzip.compress(CLEAN.encode())[:-9], "text.de is damaged or cut short"),
         (gzip.compress(CLEAN.encode())[:-8] + bytes(8), "damaged or cut short"),
         (b"a\n" + b"b" * (MAX_LINE + 1) + b"\n", "line 2 is longer than"),
         (b"", "no sentences"),
@@ -101,7 +102,7 @@ def test_an_endless_line_in_a_gzip_is_refused_unread(monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(packed))
     with pytest.raises(InputError, match="stdin, line 2 is longer than"), open_corpus("-"):
         pass
-    assert packed.tell() < 200_000
+    assert packed.tell() < len(packed.getvalue()) / 5
 
 
 @pytest.mark.parametrize("name", ["-", "stdin", "a#b", "hf:x", "csv:y"])

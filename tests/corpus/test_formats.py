@@ -1,4 +1,4 @@
-"""Compressed files, JSON arrays and Parquet are read. Other formats are refused by name."""
+"""Compressed files, JSON arrays and Parquet are read. Other formats are refused, with the next step."""
 
 import bz2
 import gzip
@@ -10,6 +10,7 @@ import sys
 import tarfile
 import zipfile
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
@@ -17,7 +18,7 @@ import pytest
 
 from attnkern._core.errors import InputError
 from attnkern.corpus.text import MAX_LINE
-from tests.corpus.reading import ENGLISH, PAIRS, lines, read, read_source
+from tests.corpus.reading import ENGLISH, GERMAN, PAIRS, lines, read, read_source
 
 TSV = lines("{en}\t{de}", "en\tde").encode()
 RECORDS = [{"id": 1, "translation": {"de": de, "en": en}} for en, de in PAIRS]
@@ -70,7 +71,7 @@ def test_compression(kind):
     long = "".join(f"Line {number}.\n" for number in range(10_000))
     assert read_source(f"a.en{ending}", compress(long.encode())) == long.splitlines()
     for whole in (compress(TSV), compress(long.encode())):
-        with pytest.raises(InputError, match=f"cut{ending} is an? {kind} file that is damaged or cut short"):
+        with pytest.raises(InputError, match=f"cut{ending} is damaged or cut short"):
             read_source(f"cut{ending}", whole[:-12])
 
 
@@ -99,6 +100,39 @@ def test_json_with_one_long_line_or_one_string_a_line():
     assert read_source("a.jsonl", '"A caf\\u00e9."\n"A dog."\n') == ["A café.", "A dog."]
 
 
+@pytest.mark.parametrize("orient", ["columns", "records", "index", "split", "table", "values"])
+@pytest.mark.parametrize("index", [None, [7, 3, 10, 0], ["a1", "b2", "c3", "d4"]])
+def test_what_pandas_writes(orient, index):
+    frame = pd.DataFrame(PAIRS, index, ["en", "de"])
+    for name, indent in (("a.json", None), ("a.txt", 2)):
+        assert read(name, frame.to_json(orient=orient, indent=indent)) == PAIRS
+    assert read("a.json", frame[:1].to_json(orient=orient)) == PAIRS[:1]
+
+
+def test_a_series_and_columns_with_unknown_names():
+    assert read_source("a.json", pd.Series(ENGLISH).to_json()) == ENGLISH
+    for orient in ("columns", "index", "split"):
+        assert read("a.json#left,right", pd.DataFrame(PAIRS, columns=["left", "right"]).to_json(orient=orient)) == PAIRS
+
+
+def test_what_datasets_gives():
+    columns = pa.Table.from_pylist(RECORDS).to_pydict()  # as `Dataset.to_dict`
+    for shape in (columns, {"version": "1.0", "data": RECORDS}, {"en": ENGLISH, "de": GERMAN}):
+        assert read("a.json", json.dumps(shape)) == read("a.json", json.dumps(shape, indent=1)) == PAIRS
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"en": "One.", "de": "Eins.", "notes": [{"by": "A"}, {"by": "B"}]},
+        {"source": {"text": "One."}, "target": {"text": "Eins."}},
+        {"translation": {"en": "One.", "de": "Eins."}, "tags": []},
+    ],
+)
+def test_one_record_is_one_row(record):
+    assert read("a.jsonl", json.dumps(record)) == [("One.", "Eins.")]
+
+
 def test_parquet():
     assert read("a.parquet", written(pq.write_table)) == read("a.parquet", None, "a.parquet") == PAIRS
     rows = [{"left": "One.", "right": None}, {"left": "Two.", "right": "Zwei."}] * 1500
@@ -113,16 +147,16 @@ def test_parquet():
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "a Git LFS pointer"),
         ("a.json", json.dumps(RECORDS, indent=1)[:-3], r"line \d\d is not a JSON object or array"),
         ("a.json", json.dumps([*RECORDS, {"translation": {"de": "Eins."}}]), "item 5: 'translation.en' is missing"),
-        ("a.txt", json.dumps({"data": RECORDS}, indent=1), "line 1 is not a JSON object or array"),
-        ("a.zip", zipped("a.tsv"), "is a zip archive. Unpack"),
-        ("a.xlsx", zipped("[Content_Types].xml", "xl/workbook.xml"), "is an Excel or Office workbook.* Export"),
+        ("a.json", json.dumps({"train": RECORDS, "test": RECORDS[:1]}), "train, test of a.json differ in length"),
+        ("a.zip", zipped("a.tsv"), "not UTF-8 text.* Unpack an archive"),
+        ("a.xlsx", zipped("[Content_Types].xml", "xl/workbook.xml"), "export a workbook"),
         ("a.csv", zipped("[Content_Types].xml", "xl/workbook.xml"), "workbook"),
         ("a.xls", b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(500), "workbook"),
-        ("a.tar", tarred("w"), "is a tar archive"),
-        ("a.tgz", tarred("w:gz"), "is a tar archive"),
-        ("a.7z", b"7z\xbc\xaf\x27\x1c\0\4", "is a 7z"),
-        ("a.arrow", written(pyarrow.feather.write_feather), "is an Arrow or Feather file"),
-        ("a.pkl", pickle.dumps(PAIRS), "pickle"),
+        ("a.tar", tarred("w"), "not UTF-8 text.* Unpack an archive"),
+        ("a.tgz", tarred("w:gz"), "not UTF-8 text.* Unpack an archive"),
+        ("a.7z", b"7z\xbc\xaf\x27\x1c\0\4", "not UTF-8 text.* Unpack an archive"),
+        ("a.arrow", written(pyarrow.feather.write_feather), "not UTF-8 text.* Unpack an archive"),
+        ("a.pkl", pickle.dumps(PAIRS), "not UTF-8 text.* Unpack an archive"),
         ("a.txt", "{\\rtf1\\ansi A dog.}", "RTF"),
         ("a.sgm", lines('<seg id="{n}">{en}</seg>', '<srcset setid="x">\n<doc docid="y">'), "is SGML"),
         ("a.txt", lines("<seg id={n}> {en} </seg>"), "is SGML"),
@@ -133,7 +167,7 @@ def test_parquet():
         ("a.xml", "<corpus><s>A dog.</s></corpus>", "is XML"),
         ("a.xml", lines("<s>{en}</s>", "<!-- A note -->"), "is XML"),
         ("a.srt", lines("1\n00:00:01,000 --> 00:00:02,000\n{en}\n"), "SRT"),
-        ("a.po", lines('# A note\nmsgid "{en}"\nmsgstr "{de}"\n'), "PO file"),
+        ("a.po", lines('# A note\nmsgid "{en}"\nmsgstr "{de}"\n'), "PO, RTF"),
         ("a.txt", lines("{en} ||| {de}"), r"joined by \|\|\|"),
     ],
     ids=lambda value: value[:12] if isinstance(value, str) else "",

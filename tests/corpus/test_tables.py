@@ -13,7 +13,7 @@ from attnkern.corpus.address import anchor
 from attnkern.corpus.pairs import open_pairs
 from attnkern.corpus.sentences import open_corpus
 from attnkern.corpus.text import MAX_LINE
-from tests.corpus.reading import read
+from tests.corpus.reading import read, read_source
 
 ROWS = [("A café.", "Ein Café."), ("", "Leer."), ("=SUM(A1) <pad>", "<script>Bäume")]
 AWKWARD = [('"No," he said; twice.', 'Er sagte "nein"'), ("a\tb", "c\u2028d\x0ce\rf"), ('"Open', 'shut"')]
@@ -84,6 +84,21 @@ def test_what_a_csv_writer_wrote(name, separator, quoting, rows):
 )
 def test_quotes_in_a_pasted_tsv_are_text(rows):
     assert read("a.tsv", table(["en", "de"], "\t", rows)) == rows
+
+
+@pytest.mark.parametrize("header", [[], ["text"]])
+@pytest.mark.parametrize(("name", "separator"), [("a.csv", ","), ("a.tsv", "\t")])
+@pytest.mark.parametrize("last", ['The sign says "Welcome".', "One, two.", "A\tB.", "Two\nlines.", '"Yes."', ""])
+def test_one_column_is_unquoted_wherever_its_first_quote_comes(name, separator, header, last):
+    sentences, text = [*(f"A dog runs for the {n}th time." for n in range(60)), last], io.StringIO()
+    csv.writer(text, delimiter=separator).writerows([x] for x in [*header, *sentences])
+    assert read_source(name, text.getvalue()) == [x.replace("\n", " ") for x in sentences]
+
+
+@pytest.mark.parametrize("header", [[], ["text"]])
+def test_a_late_stray_quote_shows_that_one_column_was_never_quoted(header):
+    sentences = ['"Yes."', '"I go.', 'Now."', *["A dog runs."] * 60, '"No," he said.']
+    assert read_source("a.tsv", "\n".join([*header, *sentences])) == sentences
 
 
 def test_json_keeps_odd_characters_in_their_row():
@@ -209,7 +224,7 @@ def test_indonesian_is_not_the_row_number():
         ("a.jsonl", '{"a":' * 100_000, "line 1 is not a JSON object"),
         ("a.jsonl", '{"en": "a", "de": "b"}\n{"en": "a"}', "line 2: 'de' is missing"),
         ("a.jsonl", '{"en": "a", "de": "b"}\n{"en": "a", "de": ["b"]}', "line 2: 'de' is not a string"),
-        ("a.jsonl", '{"en": "a\\ud800", "de": "b"}', "line 1: 'en' holds a NUL or a lone surrogate"),
+        ("a.jsonl", '{"en": "a\\ud800", "de": "b"}', "item 1: 'en' holds a NUL or a lone surrogate"),
     ],
     ids=lambda value: value[:20],
 )

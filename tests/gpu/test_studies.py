@@ -1,4 +1,4 @@
-"""The studies on a card against the CPU, with a built model, plain line files, and no text library."""
+"""The studies on a card against the CPU, with a built model, lists of sentences, and no text library."""
 
 import subprocess
 import warnings
@@ -39,11 +39,8 @@ def teacher(tmp_path):
     return tmp_path / "teacher"
 
 
-def line_files(folder, pairs):
-    paths = folder / "text.en", folder / "text.de"
-    for path, lines in zip(paths, corpus(pairs, longest=size(5, 2)), strict=True):
-        path.write_text("\n".join(lines), encoding="utf-8")
-    return paths
+def sentences(pairs):
+    return corpus(pairs, longest=size(5, 2))
 
 
 def test_every_study_imports():
@@ -52,7 +49,7 @@ def test_every_study_imports():
 
 
 def test_the_probe_on_triton(teacher, tmp_path):
-    source, _ = line_files(tmp_path, size(8, 2))
+    source, _ = sentences(size(8, 2))
     options = {"target_lang": "de", "max_new_tokens": size(8, 2), "layers": size(None, "last")}
     found = probe(teacher, source, out=tmp_path / "card", backend="triton", **options, **CARD)
     assert found.summary["environments"][0]["backend"] == "triton"
@@ -60,7 +57,7 @@ def test_the_probe_on_triton(teacher, tmp_path):
 
 
 def test_attribution_on_triton(teacher, tmp_path):
-    texts = line_files(tmp_path, size(4, 1))
+    texts = sentences(size(4, 1))
     options = {"method": METHODS, "steps": 2, "samples": 1, "exact_softmax": True}
     found = attribute(teacher, *texts, out=tmp_path / "card", backend="triton", **options, **CARD)
     expected = attribute(teacher, *texts, out=tmp_path / "host", **options, **HOST)
@@ -70,7 +67,7 @@ def test_attribution_on_triton(teacher, tmp_path):
 
 @pytest.mark.parametrize("site", ["encoder", "cross"])
 def test_a_student_trains_and_translates(teacher, tmp_path, site):
-    source, target = texts = line_files(tmp_path, 12)
+    source, target = texts = sentences(12)
     maps = attribute(teacher, *texts, method="attention", out=tmp_path / "maps", **HOST).folder
     options = {"maps": maps, "site": site, "epochs": 2, **STUDENT}
     expected = train(teacher, *texts, out=tmp_path / "host", **options, **HOST)

@@ -37,17 +37,26 @@ def test_the_table_of_objectives_has_each_models_own_figures(tmp_path, monkeypat
     for split in ("train", "val", "test"):
         (tmp_path / f"{split}.de").write_text("der Hund läuft weg .\ndie Katze läuft weg .\n" * 3)
         (tmp_path / f"{split}.en").write_text("the dog runs off .\nthe cat runs off .\n" * 3)
-    monkeypatch.setattr(sys, "argv", ["faithful", ".", "--out", "."])
+    monkeypatch.setattr(sys, "argv", ["faithful", ".", "--out", ".", "--strengths", "0.5", "--seeds", "0"])
+    monkeypatch.setattr(faithful, "MOST_BLEU_LOST", 100)
     faithful.main()
-    header, *rows = csv.reader((tmp_path / "faithful.csv").read_text().splitlines())
-    assert header == ["objective", "function", "content", "bleu"]
-    assert [row[0] for row in rows] == ["none", "faithful", "entropy"]
-    for objective, *figures in rows:
+    rows = list(csv.DictReader((tmp_path / "faithful.csv").read_text().splitlines()))
+    assert [row["objective"] + row["strength"] for row in rows] == ["none", "faithful0.5", "entropy"]
+    for row in rows:
+        objective, classes = row["objective"], ("function", "content")
         trained, probed = (
-            json.loads((tmp_path / f"runs/faithful/{objective}-epochs1-seed0{part}/summary.json").read_text())
-            for part in ("", "-probe")
+            json.loads(
+                (tmp_path / f"runs/faithful/{objective}{row['strength']}-epochs1-seed0{x}/summary.json").read_text()
+            )
+            for x in ("", "-test")
         )
         assert trained["settings"].get("objective", "none") == objective
         preserved, counted = probed["tokens"]["preserved"]["aggregate"], probed["tokens"]["counted"]
-        expected = [*(100 * preserved[name] / counted[name] for name in header[1:3]), trained["test"]["bleu"]]
-        assert list(map(float, figures)) == pytest.approx(expected, abs=0.051)
+        expected = [*(100 * preserved[name] / counted[name] for name in classes), trained["test"]["bleu"]]
+        assert [float(row[name]) for name in (*classes, "bleu")] == pytest.approx(expected, abs=0.051)
+
+
+def test_the_strength_is_chosen_on_the_validation_set():
+    figures = [(0.1, 30, 33.0, 20), (0.2, 25, 32.6, 30), (1.0, 15, 32.4, 40)]
+    curve = [dict(zip(("strength", "valid_content", "valid_bleu", "bleu"), row, strict=True)) for row in figures]
+    assert faithful.choose({"valid_bleu": 33.0}, curve) == 0.2

@@ -195,6 +195,8 @@ def test_training_resumes_exactly(tmp_path, monkeypatch):
         ({"source_lang": None}, "`source_lang`"),
         ({"size": "tiny"}, "`size`"),
         ({"epochs": 0}, "`epochs`"),
+        ({"strength": 0.5}, "scales the `objective` faithful"),
+        ({"objective": "faithful", "strength": -1}, "`strength` must be"),
         ({"seed": -1}, "`seed`"),
         ({"target": None}, "Give `target`"),
         ({"valid_target": ["a"]}, "`valid_target` needs `valid_source`"),
@@ -339,6 +341,28 @@ def test_fine_tuning_for_faithfulness_preserves_less_and_resumes_exactly(trained
     resumed = train(tmp_path / "resumed", objective="faithful", **options)
     weights = (load_file(x.folder / "model.safetensors") for x in (resumed, tuned))
     torch.testing.assert_close(*weights, atol=0, rtol=0)
+
+
+def test_a_run_that_states_no_strength_resumes_at_the_papers(tmp_path):
+    options = {"source": TRAIN[0][:40], "target": TRAIN[1][:40], "objective": "faithful", "epochs": 1}
+    assert train(tmp_path / "usual", **options).summary["settings"]["strength"] == _train.DEFAULT_STRENGTH
+    weights = (train(tmp_path / "full", strength=1, **options).folder / "model.safetensors").read_bytes()
+    assert weights != (tmp_path / "usual/model.safetensors").read_bytes()
+    manifest = json.loads((tmp_path / "full/run.json").read_text())
+    del manifest["settings"]["strength"]
+    (tmp_path / "old").mkdir()
+    (tmp_path / "old/run.json").write_text(json.dumps(manifest))
+    with pytest.raises(InputError, match="differs in strength"):
+        train(tmp_path / "old", strength=0.5, **options)
+    assert (train(tmp_path / "old", **options).folder / "model.safetensors").read_bytes() == weights
+
+
+def test_a_run_that_was_killed_before_its_report_gets_it(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(_train.for_training, "write", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            train(tmp_path, *TEST, epochs=1)
+    assert (train(tmp_path, *TEST, epochs=1).folder / "report.html").exists()
 
 
 def test_a_start_that_does_not_fit(trained, tmp_path):

@@ -159,8 +159,8 @@ def test_the_search_is_adam_on_one_steps_scores(run):
 )
 def test_an_encoder_decoder(run, tmp_path, family, options):
     tokenizer = marian_tokenizer(tmp_path)
-    model = translator(family, vocab_size=len(tokenizer))
-    with torch.inference_mode():
+    with torch.inference_mode(family == "t5"):
+        model = translator(family, vocab_size=len(tokenizer))
         result = run(model, tokenizer=tokenizer, **options)
     assert_replays(result, seq2seq_step(model))
     assert all(weight.grad is None for weight in model.parameters())

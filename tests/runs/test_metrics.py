@@ -13,7 +13,14 @@ def test_scores_come_with_signatures():
 
 
 @pytest.mark.parametrize(
-    ("text", "tokeniser"), [("小狗跑回家了", "zh"), ("子犬が家に帰った", "char"), ("the word 犬 means a dog", "13a")]
+    ("text", "tokeniser"),
+    [
+        ("小狗跑回家了", "zh"),
+        ("子犬が家に帰った", "char"),
+        ("the word 犬 means a dog", "13a"),
+        ("ውሻው ወደ ቤት ሮጠ", "13a"),
+        *((text, "char") for text in ("สุนัขวิ่งกลับบ้าน", "ខ្លាឃ្មុំដេក", "ཁྱི་ནང་ལ་རྒྱུག", "ꦲꦱꦸꦩ꧀ꦭꦪꦸ", "ꆈꌠꉙꀋꌧ", "ውሻው፡ወደ፡ቤት፡ሮጠ")),
+    ],
 )
 def test_a_script_without_spaces_gets_its_tokeniser(text, tokeniser):
     found = score([text], [text])

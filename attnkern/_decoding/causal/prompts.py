@@ -1,5 +1,7 @@
 """A sentence inside a template, as a decoder-only model's tokens."""
 
+import datetime
+import json
 import re
 from typing import Any
 
@@ -8,6 +10,9 @@ from attnkern._decoding.tokens import Encoded
 from attnkern.corpus.text import is_text
 
 PLACEHOLDER = "{source}"
+
+_TODAY = re.compile(r"""strftime_now\s*\(\s*(['"])([^'"]*)\1\s*\)""")
+_CHAT_DATE = datetime.datetime(2024, 7, 26)  # the one that Llama 3's templates fall back on
 
 
 class Template:
@@ -61,12 +66,23 @@ class Template:
         return self._tokenizer(text, add_special_tokens=False, verbose=False, **options)["input_ids"]
 
 
+def _undated(chat_template: str) -> str:
+    """With a fixed date in place of today's, so that a command gives one result on any day."""
+    fixed = _TODAY.sub(lambda call: json.dumps(_CHAT_DATE.strftime(call[2])), chat_template)
+    if re.search(r"strftime_now\s*\(", fixed):
+        raise ValueError("it prints the date in a way that cannot be fixed. Leave `chat` out, and write `template`")
+    return fixed
+
+
 def _as_chat(tokenizer: Any, message: str) -> str:
     if not tokenizer.chat_template:
         raise InputError("this tokenizer has no chat template. Leave `chat` out, and give the whole `template`.")
     messages = [{"role": "user", "content": message}]
     try:
-        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        undated = _undated(tokenizer.get_chat_template())
+        text = tokenizer.apply_chat_template(
+            messages, chat_template=undated, add_generation_prompt=True, tokenize=False
+        )
     except Exception as error:  # a template may raise anything
         raise InputError(f"cannot apply the tokenizer's chat template: {first_line(error)}") from error
     if text.count(PLACEHOLDER) != 1:

@@ -7,7 +7,6 @@ from collections.abc import Collection
 from typing import Any
 
 from attnkern._core.errors import InputError
-from attnkern._core.imports import is_installed
 from attnkern._decoding.rules import Rules
 from attnkern.corpus.language_codes import first_subtag, language_names, macrolanguage, script_of, standard_code
 from attnkern.corpus.language_codes import language_of as language_of
@@ -58,7 +57,7 @@ def set_languages(config: Any, tokenizer: Any, rules: Rules, source: str, target
     for code in codes:
         if tokens[code] >= config.vocab_size:
             raise InputError(f"the model has no embedding for {code}. Call resize_token_embeddings after adding it.")
-        _register(tokenizer, code, tokens[code])
+        register_language(tokenizer, code)
     tokenizer.src_lang, tokenizer.tgt_lang = codes
     if config.model_type == "mbart" and not tokenizer.prefix_tokens:  # mBART-25 starts from the language token
         return dataclasses.replace(rules, start=tokens[codes[1]])
@@ -81,10 +80,10 @@ def _language_tokens(tokenizer: Any, asked: Collection[str]) -> dict[str, int]:
     return added | built_in
 
 
-def _register(tokenizer: Any, code: str, index: int) -> None:
+def register_language(tokenizer: Any, code: str) -> None:
     """mBART's and M2M100's tokenizers look languages up in tables that adding a token leaves as they were."""
     if code not in getattr(tokenizer, "lang_code_to_id", [code]):
-        tokenizer.lang_code_to_id[code] = index
+        tokenizer.lang_code_to_id[code] = index = _language_tokens(tokenizer, [code])[code]
         if hasattr(tokenizer, "lang_code_to_token"):
             tokenizer.lang_code_to_token[code] = token = tokenizer.convert_ids_to_tokens(index)
             tokenizer.lang_token_to_id[token] = index
@@ -107,7 +106,7 @@ def _match(code: str, known: Collection[str], flag: str) -> str:
     if len(alike) == 1:
         return alike[0]
     alike = [name for name in known if first_subtag(name) == first_subtag(code)]
-    if not alike or (len(first_subtag(code)) == 2 and is_installed("babel")):  # `pt` fits `por` as well as `pt_BR`
+    if not alike or len(first_subtag(code)) == 2:  # `pt` fits `por` as well as `pt_BR`
         alike = [name for name in known if standard_code(name) == standard_code(code)]
     fitting = alike
     if first_subtag(code) != code.lower() and (script := script_of(code)):

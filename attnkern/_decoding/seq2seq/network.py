@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from attnkern._core.errors import InputError
@@ -121,6 +122,16 @@ def with_faster_products(network: Network) -> Network:
     return replace(network, encoder=encoder, decoder=decoder)
 
 
+def _output_layer(head: Any) -> tuple[Tensor, Tensor | None]:
+    """Its weight and bias. Those of an adapted or quantised layer are read from what it makes of unit vectors."""
+    if type(head) is nn.Linear and type(head.weight) is nn.Parameter:
+        return head.weight, head.bias
+    width, like = head.in_features, next(x for x in head.parameters() if x.is_floating_point())
+    with torch.no_grad():
+        outputs = head(torch.eye(width + 1, width, dtype=like.dtype, device=like.device))  # the last row is zeros
+    return (outputs[:-1] - outputs[-1]).T.contiguous(), outputs[-1] if outputs[-1].any() else None
+
+
 def _t5_feed_forward(block: Any) -> FeedForward:
     dense: Any = getattr(block, "DenseReluDense", None)
     if any(not type(part).__module__.startswith("transformers.") or is_altered(part) for part in (block, dense)):
@@ -149,7 +160,7 @@ def _t5(model: Any) -> Network:
 
     config = model.config
     gain = config.d_model**-0.5 if config.model_type == "t5" and config.scale_decoder_outputs else 1.0
-    return Network(stack(model.encoder, 1.0), stack(model.decoder, gain), model.lm_head.weight, None, None)
+    return Network(stack(model.encoder, 1.0), stack(model.decoder, gain), *_output_layer(model.lm_head), None)
 
 
 def _bart(model: Any) -> Network:
@@ -187,12 +198,14 @@ def _bart(model: Any) -> Network:
         layers = [layer(block) for block in parts.layers]
         return Stack(scaled, place, lambda first, count: None, layers, getattr(parts, "layer_norm", same))
 
-    bias = getattr(model, "final_logits_bias", None)
+    weight, bias = _output_layer(model.lm_head)
+    if (final := getattr(model, "final_logits_bias", None)) is not None and final.any():
+        bias = final[0] if bias is None else bias + final[0]
     return Network(
         stack(model.model.encoder),
         stack(model.model.decoder),
-        model.lm_head.weight,
-        bias[0] if bias is not None and bias.any() else None,
+        weight,
+        bias,
         model.config.max_position_embeddings,
     )
 
