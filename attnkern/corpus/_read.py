@@ -21,6 +21,7 @@ _MARKUP = {  # by their first lines, which would pass for sentences
     r"<(srcset|refset|tstset|mteval|doc|seg|url)[ >]": "SGML",
     r"<(\?xml|!doctype|!--.*?-->\n<\w|html|xliff|(\w+)\b[^<>\n]*>(\n<\w[^\n]*>(\n|$)|<\w[^\n]*</\2>$))": "XML or HTML",
     r'WEBVTT|\d+\n[\d:,]+ --> |(#[^\n]*\n)*+msg(id|ctxt) "|\{\\rtf1|%PDF-': "an SRT, WebVTT, PO, RTF or PDF file",
+    r"```": "a Markdown code block",
     r"version https://git-lfs": "a Git LFS pointer (git lfs pull fetches the file)",
 }
 _JOINTS = {  # by what stands between two texts on most lines

@@ -72,7 +72,7 @@ def decode(file: io.BufferedReader, name: str, longest: int = MAX_LINE) -> Itera
     try:
         for number, line in enumerate(iter(lambda: stream.readline(longest + 3), ""), 1):
             if not is_text(line):
-                raise InputError(f"{name}, line {number} is not UTF-8 text. {_SAVE}")
+                raise InputError(f"{name}, line {number} is not UTF-8 text, or holds a NUL. {_SAVE}")
             if len(line) > longest + 2 or len(text := line.rstrip("\r\n")) > longest:
                 raise InputError(
                     f"{name}, line {number} is longer than {longest:,} characters. Give one sentence a line."

@@ -166,6 +166,7 @@ def test_parquet():
         ("a.xml", lines(' <s n="{n}">{en}</s>', '<dataset id="x">'), "is XML"),
         ("a.xml", "<corpus><s>A dog.</s></corpus>", "is XML"),
         ("a.xml", lines("<s>{en}</s>", "<!-- A note -->"), "is XML"),
+        ("a.csv", lines("{en}", "```csv\ntext") + "```\n", "a Markdown code block"),
         ("a.srt", lines("1\n00:00:01,000 --> 00:00:02,000\n{en}\n"), "SRT"),
         ("a.po", lines('# A note\nmsgid "{en}"\nmsgstr "{de}"\n'), "PO, RTF"),
         ("a.txt", lines("{en} ||| {de}"), r"joined by \|\|\|"),
