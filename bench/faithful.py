@@ -20,8 +20,8 @@ from attnkern.probing._faithful import WEIGHTS
 from bench._measure import write_csv
 
 LEARNING_RATE = 0.002  # at its peak. It falls to 0, so its mean is the 0.001 of the paper's LSTM.
-STRENGTHS = (0.2, 0.1, 0.4, 1.0, 0.05)
-MOST_BLEU_LOST = 0.5  # on the validation set, by the strength that is chosen
+STRENGTHS = (0.1, 0.15, 0.2, 0.4, 1.0)
+MOST_BLEU_LOST = 1.0  # on the validation set, by the strength that is chosen
 
 
 def train(data: Path, folder: Path, **options: object) -> Json:

@@ -56,7 +56,7 @@ def test_every_library_that_is_imported_is_declared():
     extras = project["optional-dependencies"]
     lines = [
         *project["dependencies"],
-        *(line for extra in ("triton", "inseq", "datasets", "pandas") for line in extras[extra]),
+        *(line for extra in ("triton", "inseq", "datasets", "pandas", "peft") for line in extras[extra]),
     ]
     declared = {re.split(r"[^\w-]", line)[0].lower().replace("_", "-") for line in lines}
     modules = set()

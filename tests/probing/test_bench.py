@@ -57,6 +57,6 @@ def test_the_table_of_objectives_has_each_models_own_figures(tmp_path, monkeypat
 
 
 def test_the_strength_is_chosen_on_the_validation_set():
-    figures = [(0.1, 30, 33.0, 20), (0.2, 25, 32.6, 30), (1.0, 15, 32.4, 40)]
+    figures = [(0.1, 30, 33.0, 20), (0.2, 25, 32.1, 30), (1.0, 15, 31.9, 40)]
     curve = [dict(zip(("strength", "valid_content", "valid_bleu", "bleu"), row, strict=True)) for row in figures]
     assert faithful.choose({"valid_bleu": 33.0}, curve) == 0.2
