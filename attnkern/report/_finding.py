@@ -99,6 +99,6 @@ def _search(summary: Json, kind: str, labels: list[str]) -> list[str]:
     forbidden = "source token" if settings["forbid"] == 1 else f"{settings['forbid']} source tokens"
     return [
         f"The search moved the bound {' and '.join(moves)}. It took up to {counted(settings['search'], 'step')} for "
-        f"each token, with no weight on the {forbidden} that had most. Merely removing that weight preserves "
-        f"{_rates(words, 'top_removed', labels)}."
+        f"each token, with no weight on the {forbidden} that had most in each head. Merely removing that weight "
+        f"preserves {_rates(words, 'top_removed', labels)}."
     ]

@@ -74,8 +74,9 @@ def answer(task: Json) -> str:
     for control in (variant for variant in ranking if variant.setting.method in CONTROLS):
         if (lead := step(task, control, best).lead) is not None and lead >= 0:
             return f"{text}, but the control {control.setting.method} does as well or better."
-    if others and (close := step(task, best, others[0])).p_values and not close.beats:
-        return f"{text}, though not clearly ahead of that of {others[0].setting.method}."
+    if others and not (close := step(task, best, others[0])).beats:
+        doubt = "not clearly ahead of" if close.p_values else "untested against"
+        return f"{text}, though {doubt} that of {others[0].setting.method}."
     return f"{text}."
 
 

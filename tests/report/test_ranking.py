@@ -131,6 +131,7 @@ BASE = cell("none", 20.0)
         ([BASE, cell("attention", 26.0), cell("diagonal", 27.0)], "the control diagonal does as well or better"),
         ([BASE, cell("attention", 20.04, p=0.4)], "No method beats the baseline: the best, attention, with multiply"),
         ([BASE, cell("attention", 20.04, p=0.4)], "is 0.04 BLEU above it, which may be chance."),
+        ([BASE, cell("attention", 26.0), cell("saliency", 25.0)], "though untested against that of saliency."),
         ([BASE, cell("attention", 12.0)], "is 8.0 BLEU below it."),
         ([BASE, cell("attention", 23.0, p=0.2), cell("saliency", 22.0)], "saliency, with multiply at encoder, beats"),
         ([cell("attention", 23.0, p=None), cell("saliency", 22.0, p=None)], "is 1.0 BLEU ahead of saliency."),
