@@ -26,6 +26,7 @@ __all__ = [
     "nn",
     "patch",
     "record",
+    "span_labels",
     "token_flags",
     "token_labels",
 ]
@@ -46,6 +47,7 @@ _HOMES = {
     "knockout": "_core.group_edits",
     "patch": "_models",
     "record": "_models",
+    "span_labels": "_tokens",
     "token_flags": "_tokens",
     "token_labels": "_tokens",
 }
@@ -58,7 +60,7 @@ if TYPE_CHECKING:
     from attnkern._core.interventions import Compose, Counterfactual, GroupMap
     from attnkern._core.stats import AttentionStats
     from attnkern._models import AttentionLog, inject, intervene, patch, record
-    from attnkern._tokens import token_flags, token_labels
+    from attnkern._tokens import span_labels, token_flags, token_labels
     from attnkern.functional import attention, attention_stats, attention_weights, counterfactuals
 else:
 

@@ -178,7 +178,7 @@ def attention_stats(
             `mass` and `pooled` are taken.
     """
     inputs: tuple[Any, ...] = query, key, value, attn_mask, bias
-    settings = (
+    settings: tuple[Any, ...] = (
         dropout_p, is_causal, scale, enable_gqa, causal_align, mask_threshold,
         compose, (counterfactual,), backend, window, softcap, sinks,
     )  # fmt: skip

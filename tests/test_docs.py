@@ -18,7 +18,13 @@ def run_examples(page):
 
 @pytest.mark.parametrize(
     "page",
-    ["docs/api.md", *(pytest.param(page, marks=pytest.mark.pretrained) for page in ("README.md", "docs/models.md"))],
+    [
+        "docs/api.md",
+        *(
+            pytest.param(page, marks=pytest.mark.pretrained)
+            for page in ("README.md", "docs/models.md", "docs/tokens.md")
+        ),
+    ],
 )
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
