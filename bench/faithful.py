@@ -62,8 +62,10 @@ def fine_tune(options: argparse.Namespace, objective: str, strength: float | Non
         "seed": seed,
         **rates(tested, "aggregate"),
         "bleu": f"{trained['test']['bleu']:.2f}",
+        "cut": tested["sentences"]["cut"],
         **rates(valid.summary, "aggregate", "valid_"),
         "valid_bleu": f"{score(*zip(*pairs, strict=True))['bleu']:.2f}",
+        "valid_cut": valid.summary["sentences"]["cut"],
     }
     print(row, flush=True)
     return row, tested

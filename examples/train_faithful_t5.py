@@ -26,7 +26,6 @@ sides = (path.read_text(encoding="utf-8").removesuffix("\n").split("\n") for pat
 pairs = [pair for pair in zip(*sides, strict=True) if all(pair)]
 device = "cuda" if torch.cuda.is_available() else "cpu"
 tokenizer = AutoTokenizer.from_pretrained(MODEL)
-# Left in eval mode: with dropout, noise alone would make the counterfactual passes differ from the original.
 model = AutoModelForSeq2SeqLM.from_pretrained(MODEL).to(device)
 optimiser = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 prefix_length = len(tokenizer.tokenize(PREFIX.strip()))
