@@ -50,6 +50,9 @@ def align(reader: TokenReader, ids: Sequence[int], text: str) -> tuple[Located, 
 
     ranges: list[Range | None] = [None] * len(ids)
     waiting: dict[tuple[Range | None, int], list[int]] = defaultdict(list)  # special tokens' columns, by gap and id
+    spellings = [
+        tokenizer.convert_ids_to_tokens(x) if found else "" for x, found in zip(ids, decoded.ranges, strict=True)
+    ]
     reached = 0
     for column, (found, piece) in enumerate(zip(decoded.ranges, decoded.pieces, strict=True)):
         if found is None:
@@ -64,6 +67,8 @@ def align(reader: TokenReader, ids: Sequence[int], text: str) -> tuple[Located, 
             ranges[column] = (
                 characters[first - 1] if not starts_word else next(iter(characters[first : first + 1]), None)
             )
+        elif first == end < len(characters) and spellings[column] == "▁" and not spellings[column + 1].startswith("▁"):
+            ranges[column] = characters[first]  # SentencePiece's mark of a word's start, as a token of its own
         elif first == end and (gap := gap_before(first)) and (spaces := _SPACE.search(text, *gap)):
             ranges[column] = spaces.span()
     for (gap, token), columns in waiting.items():

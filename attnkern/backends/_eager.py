@@ -95,7 +95,7 @@ class EagerRead:
             self._run(call, wanted, output, self._nothing, readings)
         else:
             plan_for(call, self.backend).read(call, wanted, output, _buffers.stats(call, self._stats_width), readings)
-        return report(wanted, output, readings)
+        return report(wanted, output, readings, eager=True)
 
 
 def _are_stored(saved: tuple[Any, ...], grads: tuple[Any, ...]) -> bool:

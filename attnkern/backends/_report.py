@@ -8,8 +8,13 @@ from torch import Tensor
 from attnkern._core.stats import COLUMNS, AttentionStats, Read, Readings
 
 
-def report(wanted: Read, output: Tensor | None, readings: Readings, sinks: Tensor | None = None) -> AttentionStats:
-    """Each operation counts here, since decoding is bound by the host."""
+def report(
+    wanted: Read, output: Tensor | None, readings: Readings, sinks: Tensor | None = None, eager: bool = False
+) -> AttentionStats:
+    """Each operation counts here, since decoding is bound by the host.
+
+    An `eager` pass has no sinks, gradients or tracing, and may slice and copy in one operation.
+    """
     rows = readings.rows
     lse = log_share = share = None
     if wanted.lse or sinks is not None:
@@ -20,6 +25,8 @@ def report(wanted: Read, output: Tensor | None, readings: Readings, sinks: Tenso
         lse = lse.squeeze(-1).float().contiguous()
 
     def column(name: str) -> Tensor:
+        if eager:
+            return torch.select_copy(rows, 3, COLUMNS.index(name))
         x = rows.select(3, COLUMNS.index(name))
         return (x if share is None else x * share.squeeze(-1)).contiguous()
 
@@ -29,7 +36,9 @@ def report(wanted: Read, output: Tensor | None, readings: Readings, sinks: Tenso
         entropy = (log_share.exp() * (without_sink - log_share.nan_to_num(neginf=0.0))).squeeze(-1).float().contiguous()
     elif wanted.entropy:
         entropy = column("entropy")
-    if wanted.num_groups > 0:
+    if wanted.num_groups > 0 and eager:
+        mass = rows.narrow_copy(3, len(COLUMNS), wanted.num_groups)
+    elif wanted.num_groups > 0:
         mass = rows.narrow(3, len(COLUMNS), wanted.num_groups)
         mass = (mass if share is None else share * mass).contiguous()
     if wanted.top or wanted.top_k:

@@ -82,6 +82,14 @@ def test_words_that_repeat_or_lie_inside_others(any_tokenizer):
         attnkern.token_labels(batch, text, ["a", "she", "house"], **options)
 
 
+def test_a_word_found_by_decoding_has_the_tokens_of_its_span(by_kind):
+    tokenizer, text = by_kind["sentencepiece"], "we said Hund, und the eat"
+    batch = tokenizer(text)
+    assert "▁" in batch.tokens()
+    found = attnkern.token_labels(batch.input_ids, text, text.split(), tokenizer=tokenizer)
+    assert torch.equal(found, attnkern.span_labels(tokenizer, batch)[0])
+
+
 @pytest.mark.parametrize("with_offsets", [True, False])
 @pytest.mark.parametrize("word", ["cafe\u0301", "the\u0301\u0308", "cat\u200d"])
 def test_a_word_that_ends_in_a_mark(fast, word, with_offsets):
