@@ -133,7 +133,7 @@ class Call(NamedTuple):
 
 
 class Partial(NamedTuple):
-    """The rest of a call in which a counterfactual, or the softmax, covers only a part of the attention.
+    """The rest of a call in which a counterfactual or the softmax covers only a part of the attention, or is "frozen".
 
     The reference takes it whole. A fused backend never sees it: `backends/_partial.py` makes it of plain `Call`s.
     """

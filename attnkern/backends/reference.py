@@ -61,7 +61,8 @@ def read(call: Call, partial: Partial | None, wanted: Read) -> AttentionStats:
     if wanted.groups is not None:
         mass = weighted @ one_hot(wanted.groups.mT, wanted.num_groups or wanted.pooled_columns, p.dtype)
         if wanted.row_groups is not None:
-            pooled = one_hot(wanted.row_groups, wanted.pooled_rows, p.dtype).mT @ mass
+            members, unknown = one_hot(wanted.row_groups, wanted.pooled_rows, p.dtype).mT, mass.isnan()
+            pooled = (members @ mass.masked_fill(unknown, 0)).masked_fill(members @ unknown.to(p.dtype) > 0, torch.nan)
     if wanted.top_k:
         ranks = scores if wanted.key_weights is None else scores + wanted.key_weights.log()
         top_keys, top_weights = top(ranks.detach().masked_fill(~allowed, -torch.inf), weighted.detach(), wanted.top_k)

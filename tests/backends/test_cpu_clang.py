@@ -17,7 +17,8 @@ ROOT = Path(__file__).parents[2]
 
 SCRIPT = f"""{LOAD_KERNELS}
 from attnkern.backends import _cpu, plan
-from tests.cases import MODES, Case, check, decoding_case, random_case, random_reading
+from tests.cases import MODES, Case, check, decoding_case, random_case, random_ranking, random_reading
+from tests.same_bits import check_same_bits, partial_edit
 assert _cpu._kernels.__file__ == sys.argv[1]
 torch.set_num_threads(2)  # a Clang build starts threads of its own, in place of OpenMP's
 for _cpu._chosen, name in enumerate(_cpu.instruction_sets()):
@@ -31,6 +32,9 @@ for _cpu._chosen, name in enumerate(_cpu.instruction_sets()):
     check(Case("multiply-scores", 1, 4, rows=140, keys=131, layout="sliced"), "cpu")
     for seed in range(8):
         check(decoding_case(seed + 8 * _cpu._chosen), "cpu")
+        check(random_ranking(seed + 8 * _cpu._chosen), "cpu")
+    for seed in range(20):  # Clang fuses other multiplications and additions than GCC does
+        check_same_bits(partial_edit(seed + 20 * _cpu._chosen, widths=(8, 31)), "cpu")
     print(name)
 """
 

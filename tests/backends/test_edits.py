@@ -113,6 +113,17 @@ def test_the_order_of_top_keys(backend):
     assert top_keys(torch.tensor([0, torch.nan, 1])) == [-1, -1, -1]
 
 
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("groups", [2, 40])
+def test_a_nan_shows_in_its_own_row_and_group_of_queries(backend, groups):
+    query, key = torch.randn(2, 1, 1, 9, 4)
+    query[0, 0, 4] = torch.nan
+    options = {"groups": torch.arange(9)[None] % 2, "num_groups": groups, "query_groups": torch.arange(9)[None] // 3}
+    found = attention_stats(query, key, stats=["pooled", "top_weights"], top_k=2, backend=backend, **options)
+    assert found.pooled[0, 0].isnan().tolist() == [[group == 1] * groups for group in range(3)]
+    assert found.top_weights[0, 0].isnan().tolist() == [[row == 4] * 2 for row in range(9)]
+
+
 @pytest.mark.parametrize("sinks", [False, True])
 @pytest.mark.parametrize("named", ["", "heads", "queries", "keys", "heads queries keys"])
 def test_frozen_weights_are_constants_for_the_gradient(backend, named, sinks):
