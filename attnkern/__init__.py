@@ -15,6 +15,8 @@ __all__ = [
     "Compose",
     "Counterfactual",
     "GroupMap",
+    "Output",
+    "Scan",
     "attention",
     "attention_stats",
     "attention_weights",
@@ -24,8 +26,10 @@ __all__ = [
     "intervene",
     "knockout",
     "nn",
+    "output_projection",
     "patch",
     "record",
+    "scan",
     "span_labels",
     "token_flags",
     "token_labels",
@@ -37,6 +41,8 @@ _HOMES = {
     "Compose": "_core.interventions",
     "Counterfactual": "_core.interventions",
     "GroupMap": "_core.interventions",
+    "Output": "_core.interventions",
+    "Scan": "_models",
     "attention": "functional",
     "attention_stats": "functional",
     "attention_weights": "functional",
@@ -45,8 +51,10 @@ _HOMES = {
     "inject": "_models",
     "intervene": "_models",
     "knockout": "_core.group_edits",
+    "output_projection": "_models",
     "patch": "_models",
     "record": "_models",
+    "scan": "_models",
     "span_labels": "_tokens",
     "token_flags": "_tokens",
     "token_labels": "_tokens",
@@ -57,9 +65,9 @@ if TYPE_CHECKING:
     from attnkern import hf as hf
     from attnkern import nn
     from attnkern._core.group_edits import emphasize, knockout
-    from attnkern._core.interventions import Compose, Counterfactual, GroupMap
+    from attnkern._core.interventions import Compose, Counterfactual, GroupMap, Output
     from attnkern._core.stats import AttentionStats
-    from attnkern._models import AttentionLog, inject, intervene, patch, record
+    from attnkern._models import AttentionLog, Scan, inject, intervene, output_projection, patch, record, scan
     from attnkern._tokens import span_labels, token_flags, token_labels
     from attnkern.functional import attention, attention_stats, attention_weights, counterfactuals
 else:

@@ -7,7 +7,7 @@ import torch
 import transformers as tf
 
 import attnkern
-from attnkern.hf import _attention
+from attnkern._models.hf import attention as _attention
 
 VOCAB, PAD, EOS, START = 48, 0, 1, 2
 WIDTH, HEADS, LAYERS, WINDOW = 32, 4, 2, 4

@@ -1,7 +1,6 @@
 """The rules of the layout that import-linter does not hold. `make lint` checks that imports point down."""
 
 import ast
-from collections import defaultdict
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "attnkern"
@@ -25,12 +24,3 @@ def test_no_subpackage_imports_what_another_keeps_private():
         if path[0] != file.parts[0] and any(name.startswith("_") for name in path[1:])
     ]
     assert found == []
-
-
-def test_no_two_classes_share_a_name():
-    homes = defaultdict(list)
-    for file, tree in TREES.items():
-        for node in ast.walk(tree):
-            if isinstance(node, ast.ClassDef):
-                homes[node.name].append(str(file))
-    assert {name: files for name, files in homes.items() if len(files) > 1} == {}

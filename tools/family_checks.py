@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.testing import assert_close
 
 import attnkern
-from attnkern._patching import operands
-from attnkern.hf import _attention
+from attnkern._models import operands
+from attnkern._models.hf import attention as _attention
 from tools.toy_models import SOURCE_LENGTH, inputs
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}  # float32 rounding through a whole model
@@ -45,6 +45,7 @@ def check(eager: Any) -> tuple[str, str]:
     _check_keywords(model)
     _check_positions(model)
     _check_packing(model)
+    _check_unpatched(eager, model)
     return "matches", _check_sites(model)
 
 
@@ -166,6 +167,40 @@ def _check_packing(model: Any) -> None:
         except (TypeError, ValueError):
             return
     assert not any(x[..., 3:, :3].any() or x[..., :3, 3:].any() for _, x in calls), "packed sequences are mixed"
+
+
+@torch.no_grad()
+def _check_unpatched(eager: Any, patched: Any) -> None:
+    """On the model's own attention, `record` changes no bit, an edit of one head does what it does once the model is
+    patched, and `output_projection` is the layer that the recorded outputs go into. Or they raise."""
+    plain, edit, state = _output(eager, False), attnkern.Counterfactual("only_max", heads=[0]), _state(eager)
+    for site in ("encoder", "decoder", "cross"):
+        seen: list[tuple[Any, Tensor]] = []
+        try:
+            with attnkern.intervene(eager, edit, site), attnkern.intervene(patched, edit, site):
+                assert_close(_output(eager, False), _output(patched, False), **CLOSE)
+            with contextlib.ExitStack() as stack:
+                log = stack.enter_context(attnkern.record(eager, ["entropy", "output"], site))
+                for layer in (x for x in eager.modules() if getattr(getattr(x, "weight", None), "ndim", 0) == 2):
+                    stack.enter_context(
+                        layer.register_forward_pre_hook(lambda x, args, into=seen: into.append((x, *args[:1])))
+                    )
+                assert torch.equal(_output(eager, False), plain), f"record changes the output at site={site!r}"
+            if not log:  # a tower that text does not reach
+                continue
+            layer, found = next(iter(log.sequences[0].items()))
+            weight = attnkern.output_projection(eager, layer, site).flatten(0, 1)
+        except (ValueError, NotImplementedError) as refusal:
+            if not any(sign in str(refusal) for sign in (*POSITION_REFUSALS, "output projection", "shares attention")):
+                raise
+            continue
+        assert found.output is not None
+        given = found.output.transpose(1, 2).flatten()
+        readers = [x.weight for x, *args in seen if args and torch.equal(args[0].flatten().to(given.dtype), given)]
+        assert any(torch.equal(weight, x) or torch.equal(weight, x.T) for x in readers), (
+            f"{site} has another projection"
+        )
+    assert _state(eager) == state, "a block changed the model"
 
 
 @contextlib.contextmanager

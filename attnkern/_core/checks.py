@@ -184,9 +184,10 @@ def _grouped(map_: GroupMap, scores: Sequence[int], query: Tensor) -> tuple[Tens
     if table.dim() == 4 and not all(table.shape[axis] == 1 or table.shape[axis] == scores[axis] for axis in (0, 1)):
         raise ValueError(f"table is {list(table.shape)}, which does not broadcast to [{batch}, {heads}, Gq, Gk]")
 
-    def groups(name: str, given: Tensor | None, length: int, count: int) -> Tensor:
+    def groups(name: str, given: Tensor | slice | None, length: int, count: int) -> Tensor:
         if given is None:
             return query.new_zeros(1, length, dtype=torch.int32)
+        given = labels.as_tensor(given, length, query.device)
         return labels.along(name, labels.within(name, given, 0, count), batch, length, query.device)
 
     queries = groups("the GroupMap's queries", map_.queries, seqlen_q, table.shape[-2])

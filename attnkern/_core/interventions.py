@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Real
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from attnkern._core.labels import check_flags, check_labels
 from attnkern._core.selection import as_indices, resolve_indices
 
 Heads = Sequence[int] | slice | None
+Positions = Tensor | slice | None  # flags or labels, `[B or 1, length]`, or the slice that is flagged
 
 COUNTERFACTUALS = KINDS[1:]  # those that change the weights
 
@@ -52,13 +54,13 @@ class GroupMap:
 
     Args:
         table: `[Gq, Gk]`, or `[B or 1, H or 1, Gq, Gk]`. It may require a gradient.
-        queries: each query's group, integer or bool `[B or 1, T]`. `None` puts all in group 0.
+        queries: each query's group, integer or bool `[B or 1, T]`. A slice is group 1, and `None` puts all in group 0.
         keys: each key's group, `[B or 1, S]`.
     """
 
     table: Tensor
-    queries: Tensor | None = None
-    keys: Tensor | None = None
+    queries: Positions = None
+    keys: Positions = None
 
     def __post_init__(self) -> None:
         _check_float("table", self.table)
@@ -105,15 +107,15 @@ class Counterfactual:
             `"keep_max_uniform"`, or `"frozen"`, which keeps the weights and lets no gradient through them.
         heads: query-head indices or a slice; `None` is all of them.
         seed: picks the derangement of `random_permute`. An int, or an int64 tensor `[B]` with one seed a sentence.
-        queries: bool `[B or 1, T]`. The other rows get plain attention.
+        queries: bool `[B or 1, T]`, or a slice. The other rows get plain attention.
         keys: bool `[B or 1, S]`. The kind acts on these as if they were the whole row, and keeps their total weight.
     """
 
     kind: str
     heads: Heads = None
     seed: int | Tensor = 0
-    queries: Tensor | None = None
-    keys: Tensor | None = None
+    queries: Positions = None
+    keys: Positions = None
 
     def __post_init__(self) -> None:
         check_name("counterfactual", self.kind, ALL_KINDS[1:])
@@ -128,3 +130,30 @@ class Counterfactual:
             raise TypeError(f"seed must be an int or an int64 tensor [B], not {type(self.seed).__name__}")
         elif not -(2**63) <= self.seed < 2**63:
             raise ValueError(f"seed {self.seed} does not fit in 64 signed bits")
+
+
+@dataclass(frozen=True, eq=False)
+class Output:
+    """Change what some heads hand to the output projection. For `intervene`, where it acts after any other edit.
+
+    Args:
+        value: a number, or a tensor that broadcasts to `[B, chosen heads, T, Dv]`. It may require a gradient.
+        op: `"replace"`, `"add"` or `"multiply"`.
+        heads: query-head indices or a slice; `None` is all of them. In ascending order, if each has its own value.
+        queries: bool `[B or 1, T]`, or a slice. The other rows keep their output.
+    """
+
+    value: Tensor | float
+    op: str = "replace"
+    heads: Heads = None
+    queries: Positions = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.value, bool) or not isinstance(self.value, Real):
+            _check_float("value", self.value, " or a number")
+        if isinstance(self.value, Tensor) and self.value.dim() > 4:
+            raise ValueError(f"value must broadcast to [B, chosen heads, T, Dv], not be {list(self.value.shape)}")
+        check_name("op", self.op, ("replace", "add", "multiply"))
+        object.__setattr__(self, "heads", freeze_heads(self.heads))
+        if self.queries is not None:
+            check_flags("queries", self.queries, "T")

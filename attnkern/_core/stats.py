@@ -163,6 +163,8 @@ def _check_groups(
             raise ValueError(f"num_{name}= needs {name}=")
         return None, 0
     labels.check_labels(name, groups, axis)
+    if isinstance(groups, slice):
+        groups, count = labels.as_tensor(groups, length, query.device), count or 2
     found = _integer(f"num_{name}", _count_groups(groups) if count is None else count)
     if torch.compiler.is_compiling():
         torch._check(found > 0)

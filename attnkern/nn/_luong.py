@@ -9,12 +9,9 @@ from torch import Tensor, nn
 from attnkern._core.checks import Window
 from attnkern._core.interventions import Compose, Counterfactual, check_name
 from attnkern._core.stats import AttentionStats
-from attnkern._patching import running, scopes
-from attnkern._patching.operands import Operands
-from attnkern._patching.positions import Span
-from attnkern._patching.weight_gradients import on_the_path
 from attnkern.functional import attention, attention_stats, attention_weights, counterfactuals
 from attnkern.nn._masks import allowed_keys, check_mask
+from attnkern.nn.weight_gradients import on_the_path
 
 
 class LuongAttention(nn.Module):
@@ -86,17 +83,16 @@ class LuongAttention(nn.Module):
             "softcap": softcap,
             "sinks": sinks,
         }
-        blocks, q = scopes.active_blocks(self, q)
-        if blocks is None:
-            options |= {"compose": compose, "counterfactual": counterfactual}
-            context = attention(q, h, h, **options)
-            weights = attention_weights(q, h, **options) if need_weights else None
-        else:
-            call = Operands(q, h, h, options, running.own_edits(compose, counterfactual))
-            context, call = running.attend(
-                blocks, call, Span(None if query.dim() == 2 else 0, 0, h.shape[2], False), 0.0
+        blocks, found = getattr(self, "_attnkern_blocks", None), None  # set by attnkern.intervene and attnkern.record
+        if blocks is not None:
+            kind = "step" if query.dim() == 2 else "cross"
+            found = blocks.attend_in_module(
+                self, (q, h, h, options), (compose, counterfactual), 0.0, need_weights, kind
             )
-            weights = call.weights() if need_weights else None
+        if found is None:
+            options |= {"compose": compose, "counterfactual": counterfactual}
+            found = attention(q, h, h, **options), attention_weights(q, h, **options) if need_weights else None
+        context, weights = found
         if weights is None:
             return _like(query, context), None
         return on_the_path(_like(query, context), _like(query, weights), memory)
@@ -114,7 +110,7 @@ class LuongAttention(nn.Module):
         sinks: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         """One context for each entry of `kinds`, from shared scores. `None` stands for plain attention."""
-        if scopes.is_in_block(self):
+        if getattr(getattr(self, "_attnkern_blocks", None), "asked", None) is not None:
             raise RuntimeError(
                 "LuongAttention.counterfactuals would ignore the enclosing attnkern.intervene or attnkern.record; "
                 "call the module itself there"

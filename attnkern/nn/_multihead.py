@@ -9,9 +9,6 @@ from torch import Tensor, nn
 from attnkern._core.checks import Window
 from attnkern._core.interventions import Compose, Counterfactual
 from attnkern._core.stats import AttentionStats
-from attnkern._patching import running, scopes
-from attnkern._patching.operands import Operands
-from attnkern._patching.positions import Span
 from attnkern.functional import attention, attention_stats, attention_weights
 from attnkern.nn._masks import additive, allowed_keys, check_mask
 
@@ -40,7 +37,11 @@ class MultiheadAttention(nn.MultiheadAttention):
         super().__init__(
             embed_dim, num_heads, dropout, bias, add_bias_kv, add_zero_attn, kdim, vdim, batch_first, device, dtype
         )
-        block_fast_path(self)
+        self.block_fast_path()
+
+    def block_fast_path(self) -> None:
+        """In eval mode, torch's encoder layer reads its attention's weights and calls it only if it has a hook."""
+        self.register_forward_pre_hook(_do_nothing)
 
     def forward(
         self,
@@ -68,7 +69,7 @@ class MultiheadAttention(nn.MultiheadAttention):
             is_causal: a promise that `attn_mask`, if given, is the causal mask.
             compose: its map is batch first whatever `batch_first` says, and has a column for each key that
                 `add_bias_kv` and `add_zero_attn` append.
-            counterfactual: takes the place of the one that an enclosing `attnkern.intervene` asks for.
+            counterfactual: on its heads and rows, it takes the place of what an enclosing `attnkern.intervene` asks.
             window: as in `attnkern.attention`, and so are `softcap` and `sinks`.
         """
         lengths = None
@@ -83,15 +84,19 @@ class MultiheadAttention(nn.MultiheadAttention):
         )
         options |= {"attn_mask": mask, "softcap": softcap, "sinks": sinks}
         dropout_p = self.dropout if self.training else 0.0
-        blocks, q = scopes.active_blocks(self, q)
-        if blocks is None:
+        blocks, found = getattr(self, "_attnkern_blocks", None), None  # set by attnkern.intervene and attnkern.record
+        if blocks is not None:
+            kind = "self" if query is key else "cross"
+            found = blocks.attend_in_module(
+                self, (q, k, v, options), (compose, counterfactual), dropout_p, need_weights, kind
+            )
+        if found is None:
             options |= {"compose": compose, "counterfactual": counterfactual}
-            mixed = attention(q, k, v, dropout_p=dropout_p, **options)
-            weights = attention_weights(q, k, **options) if need_weights else None
-        else:
-            call = Operands(q, k, v, options, running.own_edits(compose, counterfactual))
-            mixed, call = running.attend(blocks, call, Span(0, 0, k.shape[2], query is key), dropout_p)
-            weights = call.weights() if need_weights else None
+            found = (
+                attention(q, k, v, dropout_p=dropout_p, **options),
+                attention_weights(q, k, **options) if need_weights else None,
+            )
+        mixed, weights = found
 
         mixed = mixed.transpose(1, 2) if self.batch_first or not batched else mixed.permute(2, 0, 1, 3)
         output = F.linear(mixed.flatten(2), self.out_proj.weight, self.out_proj.bias)
@@ -227,11 +232,6 @@ class MultiheadAttention(nn.MultiheadAttention):
         query, key, value = (padded[id(x)] for x in inputs)
         padding = torch.arange(key.shape[1]) >= torch.tensor(lengths[1])[:, None]
         return query, key, value, padding.to(key.device), lengths[0]
-
-
-def block_fast_path(module: nn.Module) -> None:
-    """In eval mode, torch's encoder layer reads its attention's weights and never calls it, unless it has a hook."""
-    module.register_forward_pre_hook(_do_nothing)
 
 
 def _do_nothing(module: nn.Module, args: tuple[Any, ...]) -> None:

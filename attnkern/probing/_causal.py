@@ -45,6 +45,7 @@ class CausalEngine(Engine[CausalCache]):
     ) -> Iterator[Tensor]:
         changed_pass, calls = _ChangedPass(self._model, traces, tested), self._calls(layers)
         keys = kinds[0].keys  # which all kinds share
+        assert not isinstance(keys, slice)
         flags = changed_pass.alone.flags(changed_pass.prompts if keys is None else keys)
         flagged, columns = [dataclasses.replace(kind, keys=flags) for kind in kinds], flags.any(0).nonzero()[:, 0]
 
@@ -145,7 +146,7 @@ def _applied_weights(
 
     The other columns keep their weights, so the kind is worked out on these alone and scaled to their total.
     """
-    assert kind.keys is not None
+    assert isinstance(kind.keys, Tensor)
     if 2 * len(columns) > k.shape[2]:
         return attention_weights(q, k, mask, counterfactual=kind, **options)
     weights = attention_weights(q, k, mask, **options)

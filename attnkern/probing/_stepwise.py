@@ -114,7 +114,7 @@ class StepwiseEngine(Engine[None]):
         prompt, numbers, applied = len(trace.source), itertools.count(), []
         whole_prompt = torch.ones(1, prompt, dtype=torch.bool, device=self._model.device)
         flagged = [
-            x and dataclasses.replace(x, keys=F.pad(whole_prompt if x.keys is None else x.keys, (0, step)))
+            x and dataclasses.replace(x, keys=F.pad(x.keys if isinstance(x.keys, Tensor) else whole_prompt, (0, step)))
             for x in entries
         ]
 

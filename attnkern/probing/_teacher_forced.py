@@ -145,7 +145,7 @@ def _logits(
     crosses, names = model.config.is_encoder_decoder, {module: name for name, module in model.named_modules()}
     alone = StepsAlone.every_position(inputs["decoder_input_ids" if crosses else "input_ids"].shape[1], source.device)
     if order is not None:  # only the weights on the prompt change
-        flags = (alone.flags((real if x.keys is None else x.keys).gather(1, order)) for x in kinds)
+        flags = (alone.flags((x.keys if isinstance(x.keys, Tensor) else real).gather(1, order)) for x in kinds)
         kinds = [dataclasses.replace(kind, keys=keys) for kind, keys in zip(kinds, flags, strict=True)]
     originals: dict[_Site, AttentionCall] = {}
 

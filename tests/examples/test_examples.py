@@ -10,7 +10,7 @@ import transformers as tf
 from torch.testing import assert_close
 
 from tests.models import CLOSE
-from tests.patching import eager
+from tests.blocks import eager
 
 pytestmark = pytest.mark.pretrained
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -83,3 +83,22 @@ def test_virtual_tokens_are_refused(peft):
     model = peft.get_peft_model(build("t5"), peft.PrefixTuningConfig(task_type="SEQ_2_SEQ_LM", num_virtual_tokens=2))
     with pytest.raises(NotImplementedError, match="virtual tokens"):
         attnkern.inject(model, site="cross")
+
+
+@pytest.mark.parametrize("order", ["inject, adapt", "adapt, inject"])
+def test_a_saved_adapter_keeps_the_injection(peft, order, tmp_path):
+    settings = peft.LoraConfig(r=2, task_type="SEQ_2_SEQ_LM", target_modules=["q"], init_lora_weights=False)
+    build("t5").save_pretrained(tmp_path / "base")
+    model, inputs = attnkern.hf.load(tmp_path / "base"), {**batch("t5"), "attribution": torch.rand(3, 6, 7)}
+    for step in order.split(", "):
+        model = (
+            attnkern.inject(model, heads=[1], layers=[1]) if step == "inject" else peft.get_peft_model(model, settings)
+        )
+    model.eval().save_pretrained(tmp_path / "adapter")
+    with pytest.raises(ValueError, match=r"attnkern\.hf\.load"):
+        peft.PeftModel.from_pretrained(build("t5"), tmp_path / "adapter")
+    for options in ({}, {"base": build("t5")}):
+        assert torch.equal(attnkern.hf.load(tmp_path / "adapter", **options)(**inputs).logits, model(**inputs).logits)
+
+    peft.get_peft_model(build("t5"), settings).save_pretrained(tmp_path / "baseline")  # the same config, no injection
+    peft.PeftModel.from_pretrained(build("t5"), tmp_path / "baseline")

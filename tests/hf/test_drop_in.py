@@ -9,8 +9,8 @@ from torch.testing import assert_close
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import attnkern
-from attnkern.hf import _weights
-from attnkern.hf._sites import attention_modules
+from attnkern._models.hf import keywords as _weights
+from attnkern._models.hf.sites import attention_modules
 from tests.models import CLOSE, FAMILIES, batch, build, prompts, sentences
 from tools import toy_models
 

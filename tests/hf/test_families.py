@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import attnkern
-from attnkern._patching.positions import Span
-from attnkern.hf import _attention, _passes, _sites
+from attnkern._models.hf import attention as _attention
+from attnkern._models.hf import passes
+from attnkern._models.hf import sites as _sites
 from tools import families, family_checks, toy_models
 
 SAMPLE = {
@@ -40,10 +41,10 @@ def test_falcon_which_gathers_its_weights_itself():
     [
         (_attention, "attention", lambda *args, **options: attnkern.attention(*args, **{**options, "scale": 1.0})),
         (_attention, "on_the_path", lambda output, weights, value: (output, weights)),
-        (_attention._masks, "keep_apart", lambda mask, *others: mask),
+        (_attention.masks, "keep_apart", lambda mask, *others: mask),
         (_sites, "_site", lambda line: "encoder"),
-        (attnkern._patching.sites, "resolve_indices", lambda *_: [0]),
-        (_passes, "locate", lambda module, seqlen_q, seqlen_k: Span(0, 0, seqlen_k, True)),
+        (attnkern._models.sites, "resolve_indices", lambda *_: [0]),
+        (passes.Locator, "_virtual_tokens", lambda self: (1, 1)),
     ],
     ids=["scale", "gradient", "packing", "site", "layer", "position"],
 )

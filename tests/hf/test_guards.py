@@ -12,8 +12,7 @@ from torch.testing import assert_close
 
 import attnkern
 from attnkern import Counterfactual
-from attnkern._patching import scopes
-from attnkern.hf._sites import attention_modules
+from attnkern._models.hf.sites import attention_modules
 from tests.models import CLOSE, batch, build
 
 
@@ -47,25 +46,26 @@ def test_whisper_stays_changed_when_it_asks_for_timestamps():
 
 
 @pytest.mark.parametrize("family", ["marian", "llama"])
-def test_a_switch_to_eager_is_undone_and_any_other_raises(family):
-    model, inputs = build(family), batch(family)
-    with attnkern.intervene(model, "only_max", "decoder", layers=[-1]):
-        expected = model(**batch(family, (5, 5), (4, 4))).logits
-        model.set_attn_implementation("eager")
-        assert_close(model(**batch(family, (5, 5), (4, 4))).logits, expected, **CLOSE)
-        model.set_attn_implementation("sdpa")
-        with pytest.raises(RuntimeError, match="switched to 'sdpa'"):
-            model(**inputs)
-    model(**inputs)
+def test_a_block_follows_a_switch_of_the_attention_function(family):
+    model, inputs = attnkern.patch(build(family)), batch(family, (5, 5), (4, 4))
+    with attnkern.intervene(model, Counterfactual("only_max", heads=[1]), "decoder", layers=[-1]):
+        expected = model(**inputs).logits
+        for name in ("eager", "sdpa"):
+            model.set_attn_implementation(name)
+            assert_close(model(**inputs).logits, expected, **CLOSE)
     assert model.config._attn_implementation == "sdpa"
+    assert not torch.allclose(model(**inputs).logits, expected, **CLOSE)
 
 
-def test_a_switch_raises_in_a_compiled_layer():
-    model = build("bert")
-    with attnkern.intervene(model, "only_max", "encoder"):
-        model.set_attn_implementation("sdpa")
-        with pytest.raises(RuntimeError, match="switched to 'sdpa'"):
-            torch.compile(model.bert.encoder.layer[0].attention, backend="eager")(torch.ones(1, 2, 32))
+def test_an_unpatched_model_that_was_compiled_before_follows_the_blocks():
+    model, inputs = build("bert", num_hidden_layers=1, attn_implementation="sdpa"), batch("bert")
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    with torch.no_grad():
+        plain = compiled(**inputs).logits
+        with attnkern.intervene(model, Counterfactual("only_max", heads=[1], queries=slice(2, None))):
+            assert_close(compiled(**inputs).logits, model(**inputs).logits, **CLOSE)
+            assert not torch.allclose(model(**inputs).logits, plain, **CLOSE)
+        assert torch.equal(compiled(**inputs).logits, plain)
     torch.compiler.reset()
 
 
@@ -76,12 +76,17 @@ def test_a_replaced_forward_raises():
         model(**batch("llama"))
 
 
-def test_a_block_whose_modules_never_run_warns(monkeypatch, no_warnings):
-    monkeypatch.setattr(scopes.tally, "misses_some", False)  # an earlier test may have compiled a block
-    model, inputs = attnkern.patch(build("marian")), batch("marian")
-    encoded = model.get_encoder()(inputs["input_ids"], inputs["attention_mask"])
-    with pytest.warns(UserWarning, match="none that it had") as caught, attnkern.intervene(model, "uniform", "encoder"):
+def test_a_block_whose_modules_never_run_says_so(no_warnings):
+    other = attnkern.patch(build("bert", num_hidden_layers=1))
+    with attnkern.intervene(other, "uniform"), torch.no_grad():  # which must not silence the checks of another model
+        torch.compile(other, backend="eager")(**batch("bert"))
+    torch.compiler.reset()
+    model, inputs = build("marian"), batch("marian")
+    duplicate, encoded = copy.deepcopy(model), model.get_encoder()(inputs["input_ids"], inputs["attention_mask"])
+    with pytest.raises(RuntimeError, match="made before the block"), attnkern.intervene(model, "uniform", "encoder"):
         model(**inputs, encoder_outputs=encoded)
+    with pytest.warns(UserWarning, match="did nothing") as caught, attnkern.intervene(model, "uniform", "encoder"):
+        duplicate(**inputs)
     assert caught[0].filename == __file__
     with attnkern.intervene(model, "uniform", "cross"):
         model(**inputs, encoder_outputs=encoded)
@@ -96,14 +101,10 @@ def nest(model, outer, inner, inner_layer=1):
     return [head for head in range(4) if not weights[:, head].any()]
 
 
-def test_an_inner_block_warns_of_the_heads_that_it_drops(no_warnings):
+def test_an_inner_block_keeps_the_outer_ones_heads(no_warnings):
     model = build("gpt2")
-    for outer, dropped in (([3], r"\[3\]"), (None, r"\[0, 1, 3\]")):
-        with pytest.warns(UserWarning, match=f"heads {dropped} get plain attention") as caught:
-            assert nest(model, outer, [2]) == [2]
-        assert caught[0].filename == __file__
-    assert nest(model, [3], slice(2, 4)) == [2, 3]
-    assert nest(model, [3], None) == [0, 1, 2, 3]
+    assert nest(model, [3], [2]) == [2, 3]
+    assert nest(model, None, [2]) == [0, 1, 2, 3]
     assert nest(model, [3], [2], inner_layer=0) == [3]
 
 

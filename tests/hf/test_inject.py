@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
 
 import attnkern
-from attnkern.hf._sites import attention_modules
+from attnkern._models.hf.sites import attention_modules
 from tests.models import CLOSE, PAD, SEQ2SEQ, batch, build, override, prompts, sentences
 
 SITES = ("encoder", "cross")

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import attnkern
 from attnkern import Counterfactual
-from attnkern.hf._sites import attention_modules
+from attnkern._models.hf.sites import attention_modules
 from tests.models import CLOSE, FAMILIES, SEQ2SEQ, batch, build, prompts
 
 WEIGHTS = {"encoder": "encoder_attentions", "decoder": "decoder_attentions", "cross": "cross_attentions"}

@@ -11,7 +11,7 @@ from transformers import masking_utils
 
 import attnkern
 from attnkern._core.call import Packed
-from attnkern.hf import _masks
+from attnkern._models.hf import masks as _masks
 from tests.models import CLOSE, DECODERS, batch, build, kernel_calls, prompts, sentences, unpadded
 
 STEPS = {"max_new_tokens": 5, "min_new_tokens": 5, "return_dict_in_generate": True, "output_logits": True}

@@ -33,7 +33,7 @@ def test_no_tensor_has_an_entry_for_each_pair_of_tokens(family):
 
 
 def test_a_dense_mask_would_be_seen(monkeypatch):
-    monkeypatch.setattr("attnkern.hf._masks.recognise", lambda function: None)
+    monkeypatch.setattr("attnkern._models.hf.masks.recognise", lambda function: None)
     model = model_memory.build("llama")
     with LargestResult() as largest:
         model_memory.record(model, LENGTH)

@@ -8,7 +8,7 @@ import transformers as tf
 from torch.testing import assert_close
 
 import attnkern
-from attnkern.hf._sites import attention_modules, sites
+from attnkern._models.hf.sites import attention_modules, sites
 from tests.models import CAUSAL, CLOSE, FAMILIES, LAYERS, SEQ2SEQ, batch, build, override, prompts, sentences, unpadded
 
 SMALL = {"vocab_size": 48, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}

@@ -13,8 +13,8 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import attnkern
 from attnkern import Counterfactual
-from attnkern.hf import _source
-from attnkern.hf._sites import attention_modules, sites
+from attnkern._models.hf import source as _source
+from attnkern._models.hf.sites import attention_modules, sites
 from tests.models import CLOSE, batch, build
 from tools import toy_models
 

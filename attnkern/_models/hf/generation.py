@@ -1,0 +1,146 @@
+"""Follow `generate`: how it repeats rows, which of its passes are steps, and which tokens and beams it keeps.
+
+It takes its logits processors, its stopping criteria and its finished beams from methods of the model. While a block
+is open, the model has wrappers of its own for those, which only look.
+"""
+
+import functools
+import inspect
+import threading
+import weakref
+from typing import Any
+
+from torch import Tensor
+from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList
+
+from attnkern._models.positions import ForwardPass
+
+
+class Generation:
+    """One `generate` call."""
+
+    def __init__(self, config: Any, prompt: int, outer: "Generation | None") -> None:
+        self.has_beams, self.returned = (config.num_beams or 1) > 1, config.num_return_sequences or 1
+        self.repeats = max(config.num_beams or 1, self.returned)
+        self.outer = outer  # set where the model drafts for itself
+        self.prompt = self.end = prompt  # the lengths of the sequence at first, and now
+        self.is_guiding = False  # whether a logits processor is running, which may call the model
+        self.sequence: object = None
+        self.done: Tensor | None = None  # bool [B]
+        self.recorded: dict[Any, None] = {}  # the logs' sequences that its steps go into
+        self._latest: tuple[Any, Any] | None = None  # the latest step's cache, if it ran several tokens
+
+    def adopt(self, begun: ForwardPass) -> None:
+        if self.is_guiding or self.outer is not None:
+            begun.is_returned = False
+            return
+        self.sequence = self.sequence or (object() if self.has_beams else begun.sequence)
+        begun.generation, begun.sequence = self, self.sequence
+        begun.cached.sequence = object() if self.has_beams else self.sequence
+        if self.done is not None and begun.width:
+            alive = ~self.done[:, None].expand(-1, begun.width)
+            begun.real = alive if begun.real is None else begun.real & alive.to(begun.real.device)
+
+    def close(self, ended: ForwardPass, cache: Any) -> None:
+        self._latest = (ended.cached, cache) if cache is not None and ended.width != 1 else None
+
+    def judge(self, done: Tensor, may_end: bool) -> None:
+        """A step is over. If it had drafts, those that were rejected have left the cache."""
+        latest, self._latest, rejected = self._latest, None, 0
+        if latest is not None and not self.has_beams:
+            rejected = latest[0].seen
+            latest[0].catch_up(latest[1])
+            rejected, latest[0].sequence = rejected - latest[0].seen, self.sequence
+        for sequence in self.recorded:
+            sequence.accept(rejected)
+        # With no end token to pad after, a row goes on with real tokens until all are done.
+        if self.recorded and may_end and not self.has_beams and len(done) > 1:
+            self.done = done if self.done is None else self.done | done
+
+
+class _Processors(LogitsProcessorList):
+    generation: Generation
+    first_length: int  # of `input_ids`, which may lack the prompt
+
+    def __call__(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        found = self.generation
+        found.is_guiding, found.end = True, found.prompt + input_ids.shape[1] - self.first_length
+        try:
+            return super().__call__(input_ids, *args, **kwargs)
+        finally:
+            found.is_guiding = False
+
+
+class _Criteria(StoppingCriteriaList):
+    generation: Generation
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        done = super().__call__(*args, **kwargs)
+        self.generation.judge(done, any(hasattr(criterion, "eos_token_id") for criterion in self))
+        return done
+
+
+def _get_logits_processor(follower: Any, found: Any, given: dict[str, Any]) -> Any:
+    """This is where a generation starts. It lasts as long as `generate` holds on to its processors."""
+    config, length, inputs = given["generation_config"], given["input_ids_seq_length"], given["model_kwargs"]
+    prompts = () if "encoder_outputs" in inputs else (inputs.get("inputs_embeds"), inputs.get("attention_mask"))
+    prompt = max([length, getattr(config, "_mask_length", 0), *(x.shape[1] for x in prompts if x is not None)])
+    thread, processors = threading.get_ident(), _Processors(found)
+    started = Generation(config, prompt, follower.generations.get(thread))
+    follower.generation = follower.generations[thread] = processors.generation = started
+    processors.first_length = length
+    weakref.finalize(processors, _end, follower, thread, started)
+    return processors
+
+
+def _end(follower: Any, thread: int, ended: Generation) -> None:
+    if follower.generations.get(thread) is ended:
+        follower.generation = follower.generations[thread] = ended.outer
+        if ended.outer is None:
+            del follower.generations[thread]
+
+
+def _get_stopping_criteria(follower: Any, found: Any, given: dict[str, Any]) -> Any:
+    if (running := follower.generations.get(threading.get_ident())) is None:
+        return found
+    criteria = _Criteria(found)
+    criteria.generation = running
+    return criteria
+
+
+def _update_finished_beams(follower: Any, found: Any, given: dict[str, Any]) -> Any:
+    for sequence in getattr(follower.generations.get(threading.get_ident()), "recorded", ()):
+        sequence.follow_beams(given["topk_running_beam_indices"], found[2])
+    return found
+
+
+_WRAPPERS = {x.__name__: x for x in (_get_logits_processor, _get_stopping_criteria, _update_finished_beams)}
+_BATCHING = "init_continuous_batching"
+PAGED = (
+    "continuous batching packs many requests into one paged call, whose tokens attnkern.intervene and attnkern.record "
+    "cannot tell apart; call generate with a padded batch inside the block"
+)
+
+
+def _call(model: Any, follower: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    if follower.blocks and name == _BATCHING:  # its worker thread would only log an error
+        raise NotImplementedError(PAGED)
+    method = inspect.getattr_static(type(model), name).__get__(model)
+    found = method(*args, **kwargs)
+    if not follower.blocks:  # in a copy of the model
+        return found
+    return _WRAPPERS[name](
+        follower, found, inspect.signature(method).bind(*args, **kwargs).arguments if args else kwargs
+    )
+
+
+def watch(model: Any, follower: Any) -> None:
+    for name in (*_WRAPPERS, _BATCHING) if isinstance(model, GenerationMixin) else ():
+        if hasattr(type(model), name):
+            vars(model)[name] = functools.partial(_call, model, follower, name)
+
+
+def unwatch(model: Any) -> None:
+    for name in (*_WRAPPERS, _BATCHING):
+        if getattr(vars(model).get(name), "func", None) is _call:
+            del vars(model)[name]
