@@ -212,6 +212,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("bench/results"), metavar="DIR")
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--length", type=int, default=4096)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--memory", type=int, nargs="?", const=32768, metavar="LENGTH")
     options = parser.parse_args()
     device, dtype = options.device, torch.bfloat16 if options.device.type == "cuda" else torch.float32
@@ -225,7 +226,7 @@ def main() -> None:
         able = {name: run for name, run in contenders.items() if run is not None}
         check(job, x, able)
         runs |= {(job, name): run for name, run in able.items()}
-    times = _measure.race(runs, device, 0, rounds=7)
+    times = _measure.race(runs, device, 0, rounds=options.rounds)
     medians, rows = {name: statistics.median(samples) for name, samples in times.items()}, []
     for (job, contender), samples in times.items():
         over_plain, over_ours = (medians[job, contender] / medians[base, "attnkern"] for base in ("plain", job))
