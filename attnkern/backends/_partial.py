@@ -125,7 +125,7 @@ def _from_parts(call: Call, keys: Tensor | None, sinks: Tensor | None, backend: 
 def _part(call: Call, backend: str, run: Run) -> tuple[Sequence[Tensor], Tensor]:
     """The outputs as if the allowed keys were the whole row, and their log-sum-exp."""
     output, readings = _reading.read(_readable(call), Read(), backend)
-    return run(call) if output is None else [output], log_sum_exp(readings.rows)
+    return run(call) if output is None else [output], log_sum_exp(*readings.rows[..., :2].split(1, -1))
 
 
 def _readable(call: Call) -> Call:

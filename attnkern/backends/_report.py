@@ -11,38 +11,38 @@ from attnkern._core.stats import COLUMNS, AttentionStats, Read, Readings
 def report(
     wanted: Read, output: Tensor | None, readings: Readings, sinks: Tensor | None = None, eager: bool = False
 ) -> AttentionStats:
-    """Each operation counts here, since decoding is bound by the host.
-
-    An `eager` pass has no sinks, gradients or tracing, and may slice and copy in one operation.
-    """
+    """An `eager` pass has no sinks, gradients or tracing. Each operation counts there, as the host bounds decoding."""
     rows = readings.rows
+    # One split has one gradient of the size of `rows`, where each slice would have its own.
+    parts = () if eager else rows.split([1] * len(COLUMNS) + [wanted.num_groups], -1)
+
+    def part(name: str) -> Tensor:
+        return rows.narrow(3, COLUMNS.index(name), 1) if eager else parts[COLUMNS.index(name)]
+
     lse = log_share = share = None
     if wanted.lse or sinks is not None:
-        lse = log_sum_exp(rows)
+        lse = log_sum_exp(part("row_max"), part("row_sum"))
         if sinks is not None:
             (log_share,), lse = log_shares([lse], sinks)
             share = log_share.exp().float()
-        lse = lse.squeeze(-1).float().contiguous()
 
     def column(name: str) -> Tensor:
         if eager:
             return torch.select_copy(rows, 3, COLUMNS.index(name))
-        x = rows.select(3, COLUMNS.index(name))
-        return (x if share is None else x * share.squeeze(-1)).contiguous()
+        return (part(name) if share is None else share * part(name)).squeeze(-1).contiguous()
 
     entropy = mass = top_key = top_keys = top_weights = None
     if wanted.entropy and log_share is not None:
-        without_sink = rows.narrow(3, COLUMNS.index("entropy"), 1)
-        entropy = (log_share.exp() * (without_sink - log_share.nan_to_num(neginf=0.0))).squeeze(-1).float().contiguous()
+        entropy = log_share.exp() * (part("entropy") - log_share.nan_to_num(neginf=0.0))
+        entropy = entropy.squeeze(-1).float().contiguous()
     elif wanted.entropy:
         entropy = column("entropy")
     if wanted.num_groups > 0 and eager:
         mass = rows.narrow_copy(3, len(COLUMNS), wanted.num_groups)
     elif wanted.num_groups > 0:
-        mass = rows.narrow(3, len(COLUMNS), wanted.num_groups)
-        mass = (mass if share is None else share * mass).contiguous()
+        mass = (parts[-1] if share is None else share * parts[-1]).contiguous()
     if wanted.top or wanted.top_k:
-        unknown = (rows.narrow(3, COLUMNS.index("row_sum"), 1) if share is None else share).isnan()
+        unknown = (part("row_sum") if share is None else share).isnan()
         if wanted.top:
             top_key = readings.top_key.masked_fill(unknown, -1).squeeze(-1)
         if wanted.top_k:
@@ -50,7 +50,7 @@ def report(
             top_weights = readings.top_weights if share is None else share.detach() * readings.top_weights
             top_weights = top_weights.masked_fill(unknown, torch.nan)
     return AttentionStats(
-        lse=lse if wanted.lse else None,
+        lse=lse.squeeze(-1).float().contiguous() if lse is not None and wanted.lse else None,
         entropy=entropy,
         top_key=top_key,
         top_weight=column("top_weight") if wanted.top else None,
@@ -64,9 +64,9 @@ def report(
     )
 
 
-def log_sum_exp(rows: Tensor) -> Tensor:
-    """Float64 `[B, H, T, 1]`, from `Readings.rows`."""
-    return rows.narrow(3, 0, 1).detach().double() + rows.narrow(3, 1, 1).double().log()
+def log_sum_exp(row_max: Tensor, row_sum: Tensor) -> Tensor:
+    """In float64, from the first two of `Readings.rows`."""
+    return row_max.detach().double() + row_sum.double().log()
 
 
 def log_shares(lses: Sequence[Tensor], sinks: Tensor | None) -> tuple[Sequence[Tensor], Tensor]:
