@@ -1,4 +1,4 @@
-"""TF32 on a CPU: for the interpreted kernels, and for a reference in the same arithmetic."""
+"""Tensor cores on a CPU: for the interpreted kernels, and for a TF32 reference in the same arithmetic."""
 
 import contextlib
 
@@ -25,11 +25,11 @@ def _cut(x, carry=0):
     return ((x.view(np.int32) + np.int32(carry)) & -(1 << 13)).view(np.float32)
 
 
-def tensor_core_product(a, b, total):
-    """`total + a @ b`, eight terms at a time. Each step is exact here, and then rounded towards zero."""
+def tensor_core_product(a, b, total, terms=8):
+    """`total + a @ b`, some terms at a time. Each step is exact here, and then rounded towards zero."""
     a, b = _cut(a).astype(np.float64), _cut(b).astype(np.float64)
-    for start in range(0, a.shape[-1], 8):
-        exact = total + a[..., start : start + 8] @ b[..., start : start + 8, :]
+    for start in range(0, a.shape[-1], terms):
+        exact = total + a[..., start : start + terms] @ b[..., start : start + terms, :]
         total = (exact.view(np.int64) & -(1 << 29)).view(np.float64).astype(np.float32)
     return total
 
@@ -39,3 +39,20 @@ def three_products(a, b, total):
     a_big, b_big = _cut(a, 1 << 12), _cut(b, 1 << 12)
     small = tensor_core_product(a_big, b - b_big, tensor_core_product(a - a_big, b_big, np.zeros_like(total)))
     return tensor_core_product(a_big, b_big, np.where(np.isnan(small), 0, small)) + total
+
+
+def _three_parts(x):
+    """The nearest bfloat16, the nearest to what that leaves, and the same again."""
+    parts = []
+    for _ in range(3):
+        parts.append(torch.tensor(x, device="cpu").bfloat16().float().numpy())
+        x = x - parts[-1]
+    return parts
+
+
+def six_products(a, b, total):
+    """Triton's `bf16x6`, in its order: the three smallest of nine products are left out, and `total` is added last."""
+    a, b, found = _three_parts(a), _three_parts(b), np.zeros_like(total)
+    for i, j in ((1, 1), (2, 0), (0, 2), (1, 0), (0, 1)):
+        found = tensor_core_product(a[i], b[j], found, terms=16)
+    return tensor_core_product(a[0], b[0], np.where(np.isnan(found), 0, found), terms=16) + total

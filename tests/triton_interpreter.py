@@ -49,7 +49,8 @@ def _emulate_tensor_cores(interpreter):
     def patched(self, a, b, total, precision, *rest):
         if a.data.dtype != "float32" or precision.name == "IEEE":
             return dot(self, a, b, total, precision, *rest)
-        product = {"TF32": tf32.tensor_core_product, "TF32x3": tf32.three_products}[precision.name]
+        products = {"TF32": tf32.tensor_core_product, "TF32x3": tf32.three_products, "BF16x6": tf32.six_products}
+        product = products[precision.name]
         return interpreter.TensorHandle(product(a.data, b.data, total.data), total.dtype.scalar)
 
     interpreter.InterpreterBuilder.create_dot = patched
@@ -117,7 +118,7 @@ def _is_loading_a_term():
     frame = sys._getframe()
     while frame and not frame.f_globals["__name__"].startswith("attnkern."):
         frame = frame.f_back
-    return frame is not None and frame.f_globals["__name__"].endswith("._terms")
+    return frame is not None and frame.f_code.co_name in ("load_term", "_load_unaligned")
 
 
 if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
@@ -130,4 +131,8 @@ if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("trito
     _check_bounds(interpreter)
     # It computes an overflow check for each integer operation, and then ignores the result.
     _builder = interpreter.interpreter_builder
-    _builder.options = dataclasses.replace(_builder.options, sanitize_overflow=False)
+    _builder.options = dataclasses.replace(
+        _builder.options,
+        sanitize_overflow=False,
+        allowed_dot_input_precisions=(*_builder.options.allowed_dot_input_precisions, "bf16x6"),
+    )

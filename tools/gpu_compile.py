@@ -18,19 +18,19 @@ if TYPE_CHECKING:
 _COLUMNS = "    {:<22}{:>10}{:>10}{:>8}{:>8}{:>7}{:>6}  {}"
 
 
-def faults(job: Job, used: "Resources", spec: Any, limit: int) -> list[str]:
+def faults(job: Job, name: str, used: "Resources", spec: Any, limit: int) -> list[str]:
     found = []
     if used.shared > limit:
         found.append(f"needs {used.shared} bytes of shared memory, and sm_{job.card} has {limit}")
     found += used.hazards
+    if used.products and not used.hgmma + used.hmma:
+        found.append("uses no tensor cores")
     if job.dtype in ("fp16", "bf16") and job.width in (64, 128):
         if used.spills:
             found.append("spills registers")
-        if used.products and _should_pipeline(job, spec) and not used.async_loads:
+        if used.products and name != "rank_kernel" and _should_pipeline(job, spec) and not used.async_loads:
             found.append("waits for each load")
-        if used.products and not used.hgmma + used.hmma:
-            found.append("uses no tensor cores")
-        elif used.products and job.card == 90 and job.rows > 128 and not used.hgmma and not job.permutes_by_row:
+        if used.hmma and job.card == 90 and job.rows > 128 and not used.hgmma and not job.permutes_by_row:
             found.append("uses no HGMMA")
     return found
 
@@ -43,7 +43,7 @@ def _should_pipeline(job: Job, spec: Any) -> bool:
 def inspect(job: Job) -> tuple[list[str], int]:
     """The lines to print, and the number of faults."""
     # Imported here, after `main` has unset TRITON_INTERPRET.
-    from attnkern.backends._triton._tiles import SHARED_MEMORY
+    from attnkern.backends._triton.tiling import SHARED_MEMORY
     from tools import offline_triton
 
     lines, failures = [], 0
@@ -54,7 +54,7 @@ def inspect(job: Job) -> tuple[list[str], int]:
             lines, failures = [f"    FAILED to compile: {_root_cause(error)}"], 1
     for launch in {launch.kernel.hash: launch for launch in launches}.values():
         used = offline_triton.resources(launch.kernel)
-        found = faults(job, used, launch.spec, SHARED_MEMORY[job.card])
+        found = faults(job, launch.name, used, launch.spec, SHARED_MEMORY[job.card])
         failures += len(found)
         tile = "" if launch.spec is None else f"{launch.spec.block_m.value}x{launch.spec.block_n.value}"
         verdict = "FAILED: " + "; ".join(found) if found else ""

@@ -8,10 +8,12 @@ from torch import Tensor
 
 import attnkern
 from attnkern._core.call import KINDS, OPS, Packed
-from attnkern._core.stats import STATS
+from attnkern._core.stats import NAMES
 
 CARDS = (80, 86, 90)
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "tf32": torch.float32}
+RANKS_AND_POOLS = ("top_keys", "top_weights", "pooled")
+OF_ROWS = tuple(name for name in NAMES if name not in RANKS_AND_POOLS)  # and `received`
 COMPOSITIONS = [f"{op}-{on}" for on in ("scores", "weights") for op in OPS]
 
 
@@ -41,7 +43,8 @@ class Job:
     some_keys: bool = False  # the kind acts on flagged keys
     table: int = 0  # the map is a GroupMap, with this many groups a side
     stats: tuple[str, ...] = ()  # call attention_stats
-    groups: int = 8  # for `mass`
+    groups: int = 8  # for `mass` and `pooled`
+    key_weights: bool = False
 
     @property
     def permutes_by_row(self) -> bool:
@@ -102,10 +105,15 @@ def call(job: Job) -> None:
     torch.backends.cuda.matmul.fp32_precision = "tf32" if job.dtype == "tf32" else "ieee"
     dropout_p = 0.1 if job.dropout else 0.0
     if job.stats:
-        options |= {"groups": key_labels, "num_groups": job.groups} if "mass" in job.stats else {}
+        options |= {"groups": key_labels, "num_groups": job.groups} if {"mass", "pooled"} & {*job.stats} else {}
+        options |= {"query_groups": query_labels, "num_query_groups": job.groups} if "pooled" in job.stats else {}
+        options |= {"top_k": 8} if "top_keys" in job.stats else {}
+        if job.key_weights:
+            options["key_weights"] = torch.ones(1, heads, job.keys, requires_grad=job.learned)
         options |= {"at": query_labels} if "weight_at" in job.stats else {}
         found = attnkern.attention_stats(query, key, stats=job.stats, value=None if job.weights else value, **options)
-        output = found.lse if job.weights else found.output  # the backward pass takes all the statistics either way
+        # The backward pass takes all the statistics of a row either way.
+        output = found.pooled if "pooled" in job.stats else found.lse if job.weights else found.output
     elif job.weights:
         output = attnkern.attention_weights(query, key, **options)
     elif job.mode == "all":
@@ -128,7 +136,8 @@ def sample() -> list[Job]:
         Job(86, "random_permute", rows=33, keys=33, causal=True, backward=False),
         Job(86, "keep_max_uniform", "tf32", 500, rows=1, keys=50, mask="padding", backward=False),
         Job(80, "average-scores", "fp32", 31, rows=1, keys=1, odd=True, weights=True, backward=False),
-        Job(90, "add-scores", rows=512, keys=512, window=True, softcap=True, table=8, stats=STATS, backward=False),
+        Job(90, "add-scores", rows=512, keys=512, window=True, softcap=True, table=8, stats=OF_ROWS, backward=False),
+        Job(90, rows=100, keys=100, causal=True, stats=RANKS_AND_POOLS, groups=1000, backward=False),
     ]
 
 
@@ -185,8 +194,10 @@ def covering() -> list[Job]:
         Job(90, "multiply-scores", width=128, causal=True, packed=True, table=32, learned=True, **long),
         Job(90, "add-scores", width=128, table=2, stats=("lse", "entropy", "mass"), **decoding),
         Job(80, "zero_out_max", "fp16", window=True, some_keys=True, backward=False, **long),
-        Job(80, "plain", "fp16", 128, causal=True, stats=STATS, groups=32, **long),
+        Job(80, "plain", "fp16", 128, causal=True, stats=OF_ROWS, groups=32, **long),
         Job(86, "add-weights", width=512, rows=50, keys=50, window=True, softcap=True, table=45, learned=True),
-        Job(86, "plain", "fp32", rows=50, keys=50, stats=STATS, groups=45, weights=True),
+        Job(86, "plain", "fp32", rows=50, keys=50, stats=OF_ROWS, groups=45, weights=True),
+        Job(80, causal=True, stats=("mass", *RANKS_AND_POOLS), key_weights=True, learned=True, **long),
+        Job(90, "plain", "fp32", causal=True, backward=False, **long),
     ]
     return [*sample(), *jobs, *awkward, *edits]

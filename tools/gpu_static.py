@@ -41,31 +41,41 @@ class Loops(NamedTuple):
     """Instructions that one score takes, in all the loops that it passes through."""
 
     forward: float
-    backward: float
+    backward: float  # 0 where it was not compiled
+    mixed_forward: float = 0  # the same on a tile whose labels, flags or mask are mixed
+    mixed_backward: float = 0
     spills: int = 0
     hazards: int = 0
 
 
-def _per_score(kernel: Any, loops: Sequence[Sequence[object]], scores: int) -> float:
-    if not loops:
+def _per_score(kernel: Any, lengths: Sequence[int], scores: int) -> float:
+    if not lengths:
         raise RuntimeError(f"no loop with a matrix product was found in {kernel.name}")
-    return sum(map(len, loops)) * 32 * kernel.metadata.num_warps / scores
+    return sum(lengths) * 32 * kernel.metadata.num_warps / scores
 
 
 def our_loops(job: Job) -> Loops:
-    """Each pass over the tiles is a loop over the edges and then one over the interior. This counts the second."""
+    """Each pass over the tiles has a loop over the edges, one over the interior, and perhaps one over clean tiles.
+
+    A tile of one label takes the last of them, and the short way through it where that branches on the label.
+    """
     from tools.offline_triton import pretend_card, product_loops, resources
 
     with pretend_card(job.card) as launches:
         call(job)
-    counts = []
-    for _, _, kernel, spec in (launch for launch in launches if launch.spec is not None):
-        loops = product_loops(kernel)
-        if spec.loops.value != 2 or len(loops) % 2:
+    counts = {"forward": [0.0, 0.0], "backward": [0.0, 0.0]}
+    for name, _, kernel, spec in (x for x in launches if x.spec is not None and x.name != "list_kernel"):
+        loops, each, scores = product_loops(kernel), spec.loops.value, spec.block_m.value * spec.block_n.value
+        if each < 2 or len(loops) % each:
             raise RuntimeError(f"{kernel.name} of {job} has no interior loop for each pass")
-        counts.append(_per_score(kernel, loops[1::2], spec.block_m.value * spec.block_n.value))
+        branches = spec.branches.value and (spec.lists_labels.value or spec.groups.value > 0)
+        total = counts["forward" if name == "forward_kernel" else "backward"]
+        total[0] += _per_score(kernel, [x.shortest if branches else x.longest for x in loops[each - 1 :: each]], scores)
+        total[1] += _per_score(kernel, [x.longest for x in loops[1::each]], scores)
     used = [resources(launch.kernel) for launch in launches]
-    return Loops(counts[0], sum(counts[1:]), sum(x.spills for x in used), sum(len(x.hazards) for x in used))
+    (forward, mixed_forward), (backward, mixed_backward) = counts.values()
+    spills, hazards = sum(x.spills for x in used), sum(len(x.hazards) for x in used)
+    return Loops(forward, backward, mixed_forward, mixed_backward, spills, hazards)
 
 
 def yardstick_loops(width: int, has_map: bool) -> Loops:
@@ -74,7 +84,7 @@ def yardstick_loops(width: int, has_map: bool) -> Loops:
 
     with pretend_card(90):
         kernels = list(yardstick.compiled(width, has_map))
-    forward, *backward = (_per_score(kernel, product_loops(kernel), scores) for kernel, scores in kernels)
+    forward, *backward = (_per_score(x, [loop.longest for loop in product_loops(x)], n) for x, n in kernels)
     return Loops(forward, sum(backward))
 
 
@@ -92,25 +102,39 @@ def loop_rows(width: int) -> list[Row]:
     return _rows_of(f"bf16 width {width}", cases, f"bf16 width {width}")
 
 
-def edit_rows() -> list[Row]:
-    """The limits stand a little above today's counts, so that a change which loses a fast path shows."""
-    job = functools.partial(Job, 90, dtype="bf16", width=64, rows=4096, keys=4096, causal=True)
-    plain = our_loops(job("plain"))
-    cases = [
-        ("window against plain", our_loops(job("plain", window=True)), plain, 1.1),
-        ("softcap against plain", our_loops(job("plain", softcap=True)), plain, 2.6),
-        ("knockout against plain", our_loops(job("add-scores", table=2)), plain, 1.7),
-        ("8x8 groups against plain", our_loops(job("add-scores", table=8)), plain, 1.9),
-        ("statistics against plain", our_loops(job(stats=("lse", "entropy", "top_key", "mass"))), plain, 3.5),
-    ]
-    return _rows_of("bf16 width 64", cases, "bf16 width 64 edits and statistics")
+def edit_rows(width: int) -> list[Row]:
+    """Against our own plain loop. Limits above 1.25 stand a little above the counts, so that a lost fast path shows."""
+    job = functools.partial(Job, 90, dtype="bf16", width=width, rows=4096, keys=4096, causal=True)
+    forward = functools.partial(job, backward=False)
+    # A call, the limit on tiles of one label, and that on mixed ones if it tells them apart.
+    jobs = {
+        "knockout": (job("add-scores", table=2), 1.15, 1.45),
+        "8x8 groups": (job("add-scores", table=8), 1.15, 1.45),
+        "mass": (forward(stats=("mass",)), 1.15, 2.1),
+        "entropy": (forward(stats=("entropy",)), 1.25, None),
+    }
+    if width == _WIDTHS[0]:
+        jobs |= {
+            "mask with a row axis": (forward(mask="bool"), 1.15, 1.9),
+            "window": (forward(window=True), 1.1, None),
+            "softcap": (forward(softcap=True), 2.6, None),
+            "statistics": (forward(stats=("lse", "entropy", "top_key", "mass")), 2.5, 3.3),
+        }
+    plain, cases = our_loops(job("plain")), []
+    for name, (edited, most, most_if_mixed) in jobs.items():
+        ours = our_loops(edited)
+        cases.append((f"{name} against plain", ours, plain, most))
+        if most_if_mixed:
+            cases.append((f"{name} on mixed tiles against plain", Loops(*ours[2:4]), plain, most_if_mixed))
+    return _rows_of(f"bf16 width {width}", cases, f"bf16 width {width} edits and statistics")
 
 
 def _rows_of(prefix: str, cases: Sequence[tuple[str, Loops, Loops, float]], together: str) -> list[Row]:
     rows = []
     for name, ours, other, most in cases:
         rows.append(Row("loop_forward", f"{prefix} {name}", ours.forward, other.forward, most))
-        rows.append(Row("loop_backward", f"{prefix} {name}", ours.backward, other.backward, most))
+        if ours.backward:
+            rows.append(Row("loop_backward", f"{prefix} {name}", ours.backward, other.backward, most))
     for count in ("spills", "hazards"):
         rows.append(Row(count, together, sum(getattr(ours, count) for _, ours, _, _ in cases), 0, 1))
     return rows
@@ -141,8 +165,8 @@ def host_rows() -> list[Row]:
 def measure_all(jobs: int, timed: bool) -> Iterator[Row]:
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(jobs, spawn) as pool:
-        loops = [pool.submit(loop_rows, width) for width in _WIDTHS]
-        for rows in [*loops, pool.submit(edit_rows), pool.submit(decoding_rows)]:
+        loops = [pool.submit(rows, width) for rows in (loop_rows, edit_rows) for width in _WIDTHS]
+        for rows in [*loops, pool.submit(decoding_rows)]:
             yield from rows.result()
     if timed:  # alone, and in a process of its own, which the stub driver takes over
         with ProcessPoolExecutor(1, spawn) as pool:
@@ -164,6 +188,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the folder for the results")
     parser.add_argument("--untimed", action="store_true", help="leave out the host's time, as CI does")
+    parser.add_argument("--jobs", type=int, default=min(4, os.cpu_count() or 1), help="processes that compile")
     options = parser.parse_args()
     os.environ.pop("TRITON_INTERPRET", None)
     os.environ |= {"OMP_NUM_THREADS": "1", "TRITON_DEFAULT_FP_FUSION": "1"}
@@ -171,11 +196,11 @@ def main() -> int:
 
     print(f"triton {triton.__version__}")
     rows = []
-    for row in measure_all(min(3, os.cpu_count() or 1), not options.untimed):
+    for row in measure_all(options.jobs, not options.untimed):
         rows.append(row)
         ratio = f"{row.ours / row.yardstick:5.2f}x" if row.yardstick else ""
         verdict = "" if row.holds else "MISSED"
-        print(f"{row.measure:<16}{row.case:<58}{row.ours:7.1f}{row.yardstick:7.1f} {ratio} {verdict}", flush=True)
+        print(f"{row.measure:<16}{row.case:<66}{row.ours:7.1f}{row.yardstick:7.1f} {ratio} {verdict}", flush=True)
     write(options.out / "gpu-static.csv", rows, f" on triton {triton.__version__}")
     # A time depends on the machine, so only the counts decide.
     return 0 if all(row.holds or row.measure in _HOST_LIMITS for row in rows) else 1

@@ -13,10 +13,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from attnkern.backends import plan, select
-from attnkern.backends._triton import _device
-from attnkern.backends._triton._hazards import hazards
-from attnkern.backends._triton._launcher import Launcher
-from attnkern.backends._triton._machine_code import Instruction, disassemble, run_on
+from attnkern.backends._triton import card
+from attnkern.backends._triton.hazards import Instruction, disassemble, find_hazards, run_on
+from attnkern.backends._triton.launch import Launcher
 
 
 class Resources(NamedTuple):
@@ -63,7 +62,7 @@ def pretend_card(capability: int) -> Iterator[list[Launch]]:
     with (
         mock.patch.object(triton.runtime.driver, "_active", _Driver(capability)),
         mock.patch.object(Launcher, "__call__", compile_only),
-        mock.patch.object(_device, "capability", return_value=capability),
+        mock.patch.object(card, "capability", return_value=capability),
         mock.patch.object(select, "refusal", return_value=None),
     ):
         plan.forget()  # they were made for another card
@@ -97,7 +96,7 @@ def resources(kernel: Any) -> Resources:
         hgmma=count(code, "HGMMA"),
         hmma=count(code, "HMMA"),
         async_loads=count(code, "LDGSTS"),
-        hazards=list(hazards(code)) if count(code, "HGMMA") else [],
+        hazards=list(find_hazards(code)) if count(code, "HGMMA") else [],
     )
 
 
@@ -105,13 +104,32 @@ def count(code: Sequence[Instruction], *names: str) -> int:
     return sum(instruction.name.partition(".")[0] in names for instruction in code)
 
 
-def product_loops(kernel: Any) -> list[list[Instruction]]:
+class Loop(NamedTuple):
+    """The instructions of one turn, by its shortest and its longest way."""
+
+    shortest: int
+    longest: int
+
+
+def product_loops(kernel: Any) -> list[Loop]:
     """The innermost loops that hold a matrix product, in order."""
     code = disassemble(kernel.asm["cubin"])
-    spans = [(start, end + 1) for end, x in enumerate(code) for start in x.following if start <= end]
-    spans = [(start, end) for start, end in spans if count(code[start:end], "HGMMA", "HMMA")]
-    return [
-        code[start:end]
-        for start, end in spans
-        if not any(start <= a and b <= end and (a, b) != (start, end) for a, b in spans)
-    ]
+    jumps = [(start, end) for end, x in enumerate(code) for start in x.following if start <= end]
+    spans = [(start, end) for start, end in jumps if count(code[start:end], "HGMMA", "HMMA")]
+    inner = [x for x in spans if not any(x[0] <= a and b <= x[1] and (a, b) != x for a, b in spans)]
+    return [_ways(code, *span) for span in inner]
+
+
+def _ways(code: Sequence[Instruction], start: int, end: int) -> Loop:
+    ways = {start: Loop(1, 1)}
+    for place in range(start, end):
+        if place not in ways:
+            continue
+        for after in code[place].following:
+            if after <= place or (after > end and len(code[place].following) == 1):
+                raise RuntimeError("a loop holds another, or a branch that lies outside it")
+            known = ways.get(after, Loop(len(code), 0))
+            ways[after] = Loop(
+                min(known.shortest, ways[place].shortest + 1), max(known.longest, ways[place].longest + 1)
+            )
+    return ways[end]

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import torch
 
 from attnkern._core.errors import InputError, first_line
-from attnkern._core.kinds import KINDS
 from attnkern._machine.trials import DTYPES, Trial, in_parallel
 from attnkern._runs.runs import write_text
 from attnkern.backends import plan, select
@@ -76,7 +75,7 @@ def tune(
                 trial = base._replace(rows=rows, keys=keys, batch=batch, limit=limit)
                 healthy &= _tune_tiles(trial, device, done, mapper)
                 save()
-            if "decoding" in lengths and no_cuda is None:
+            if "decoding" in lengths and mode == "plain" and no_cuda is None:
                 healthy &= _tune_backend(base, device)
                 save()
     if no_cuda is not None:
@@ -160,7 +159,7 @@ def _checked(trial: Trial, backend: str, device: torch.device, backward: bool) -
 
 def _tune_backend(base: Trial, device: torch.device) -> bool:
     """Finds the sizes of few-query calls at which `cuda` wins, Python's time included."""
-    key = _tuned.cuda_key(DTYPES[base.dtype], base.width, base.group, base.mode if base.mode in KINDS else "compose")
+    key = _tuned.cuda_key(DTYPES[base.dtype], base.width, base.group)
     table, won = _tuned.load(device).cuda, {}
     table.pop(key, None)
     for size in CUDA_SIZES:

@@ -22,6 +22,10 @@ _warned: set[str] = set()
 Function = TypeVar("Function", bound=Callable[..., object])
 
 
+class Miscompiled(RuntimeError):
+    """A kernel is wrong on this card, however it is compiled."""
+
+
 def runs_while_tracing(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, which itself would import torch._dynamo, and with that triton."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
@@ -47,14 +51,14 @@ def refusal(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 def select(name: str, call: Call) -> str:
-    """The backend that serves `call` when the user asks for `name`."""
+    """The backend that serves `call` when the user asks for `name`. "auto" is `triton`, as `_auto.py` wraps it."""
     query = call.query
     wide = False
     if query.shape[3] > _GPU_WIDTH or (call.value is not None and call.value.shape[3] > _GPU_WIDTH):
         wide = True  # a plain bool, also where torch.compile has made the sizes symbolic
     backend = resolve(name, query.device, query.dtype, wide)
-    if name == "auto" and backend == "triton" and tuned.prefers_cuda(call):
-        return "cuda" if refusal("cuda", query.device, query.dtype) is None else backend
+    if name == "auto" and backend == "triton":
+        return "cuda" if tuned.prefers_cuda(call) and refusal("cuda", query.device, query.dtype) is None else name
     return backend
 
 

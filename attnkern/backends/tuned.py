@@ -1,8 +1,9 @@
-"""What `attnkern tune` has found on this card: tile sizes, and the calls on which `cuda` beats `triton`.
+"""What has been found out on this card: the winners of `attnkern tune`, and which kernels match the reference.
 
-It is kept in the user's cache, in one file for each card and set of versions. docs/formats.md describes the file.
+Both are kept in the user's cache, for each card and set of versions. docs/formats.md describes the files.
 """
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -14,12 +15,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnkern._core.call import KINDS, Call
+from attnkern._core.call import Call
 from attnkern._core.version import VERSION
 
 FORMAT = 1
 _SIDES, _WARPS, _STAGES = (16, 32, 64, 128, 256), (1, 2, 4, 8, 16), range(1, 9)
 _TILE_CHOICES = (_SIDES, _SIDES, _SIDES, _WARPS, _STAGES, (False, True), (1, 2))  # for each field of `Tiles`
+
+_verdicts: dict[tuple[torch.device, str], bool] = {}  # this process's own, in case the cache cannot be written
 
 
 class Size(NamedTuple):
@@ -40,8 +43,8 @@ def tiles_key(kernel: str, work: object) -> str:
     return f"{kernel}: {work!r}"
 
 
-def cuda_key(dtype: torch.dtype, width: int, group: int, mode: str) -> str:
-    return f"{str(dtype).removeprefix('torch.')}, width {width}, group {group}, {mode}"
+def cuda_key(dtype: torch.dtype, width: int, group: int) -> str:
+    return f"{str(dtype).removeprefix('torch.')}, width {width}, group {group}, plain"
 
 
 def machine(device: torch.device) -> dict[str, str] | None:
@@ -97,20 +100,46 @@ def tiles(device: torch.device, kernel: str, work: object) -> tuple[Any, ...] | 
     return load(device).tiles.get(tiles_key(kernel, work))
 
 
+def verdict(device: torch.device, digest: str) -> bool | None:
+    """Whether the compiled kernel with this digest matches the reference, or `None` if it has not been tried."""
+    if (device, digest) not in _verdicts:
+        with contextlib.suppress(OSError, RuntimeError):
+            for is_right in (False, True):
+                if _verdict_file(device, digest, is_right).exists():
+                    return is_right
+    return _verdicts.get((device, digest))
+
+
+def record_verdict(device: torch.device, digest: str, is_right: bool) -> None:
+    """As an empty file, so that processes need not take turns."""
+    _verdicts[device, digest] = is_right
+    with contextlib.suppress(OSError, RuntimeError):
+        file = _verdict_file(device, digest, is_right)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.touch()
+
+
+def _verdict_file(device: torch.device, digest: str, is_right: bool) -> Path:
+    tuning = path(machine(device) or {})
+    return tuning.with_name(tuning.stem.replace("tuned", "checked")) / f"{digest}.{'right' if is_right else 'wrong'}"
+
+
 def prefers_cuda(call: Call) -> bool:
-    """Whether `call` is of a class that was measured, and within a size that won."""
+    """Whether the plain form of `call` is of a class that was measured, and within a size that won.
+
+    Edits and statistics have no say, since what they leave alone has to keep its bits.
+    """
     query, key, value = call.query, call.key, call.value
     # Only eager calls were measured. Comparing sizes would also make torch.compile recompile as lengths change.
     if torch.compiler.is_compiling() or type(query) is not Tensor or not load(query.device).cuda or call.is_empty:
         return False
-    if value is None or len(call.kinds) > 1 or call.dropout_p > 0 or (call.map is not None and call.kinds[0] != 0):
+    if call.dropout_p > 0:
         return False
     batch, heads, rows, width = query.shape
-    mode = KINDS[call.kinds[0]] if call.map is None else "compose"
-    boxes = load(query.device).cuda.get(cuda_key(query.dtype, width, heads // key.shape[1], mode), ())
+    boxes = load(query.device).cuda.get(cuda_key(query.dtype, width, heads // key.shape[1]), ())
     if not any(Size(batch * heads, rows, key.shape[2]).fits(box) for box in boxes):
         return False
-    if value.shape[3] != width or key.stride(3) != 1 or value.stride(3) != 1:
+    if key.stride(3) != 1 or (value is not None and (value.shape[3] != width or value.stride(3) != 1)):
         return False
     differentiated = torch.is_grad_enabled() and torch._C._any_requires_grad(*call.differentiable)
     return not differentiated and not torch._C._are_functorch_transforms_active()

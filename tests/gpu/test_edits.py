@@ -7,9 +7,11 @@ import torch
 
 import attnkern
 from attnkern import Compose, GroupMap
-from attnkern._core.stats import STATS
-from tests.cases import MODES, Case, check, evaluate, few_heads, random_edit, random_reading, tensors_of
+from attnkern._core.stats import NAMES, STATS
+from attnkern.backends.accuracy import violation
+from tests.cases import MODES, Case, check, evaluate, few_heads, random_edit, random_ranking, random_reading, tensors_of
 from tests.gpu.card import BFLOAT16, DEVICE, REHEARSAL, captured, needs_card, randn, size, sized
+from tests.same_bits import check_same_bits, partial_edit
 
 pytestmark = needs_card
 
@@ -21,6 +23,8 @@ LONG = {
     "many groups": {"mode": "average-scores", "table": (45, 3), "stats": ("mass",), "groups": 45},
     "statistics": {"stats": STATS, "groups": 8, "causal": "top_left", "sinks": True},
     "statistics in float16": {"stats": ("entropy", "mass"), "groups": 32, "dtype": torch.float16},
+    "top keys and pooled": {"stats": NAMES, "groups": 150, "query_groups": 45, "top_k": 8, "key_weights": "H"},
+    "float32": {"mode": "add-scores", "table": (8, 8), "causal": "top_left", "dtype": torch.float32},
     "some keys": {"mode": "uniform", "flags": "TS", "mask": "padding"},
 }
 
@@ -31,7 +35,7 @@ def long_case(name, **options):
     )
 
 
-@pytest.mark.parametrize("draw", [random_edit, random_reading])
+@pytest.mark.parametrize("draw", [random_edit, random_reading, random_ranking])
 @pytest.mark.parametrize("seed", range(size(len(MODES), 2)))
 def test_random_edits_on_triton(seed, draw):
     case = sized(draw(seed, longest=200, dtypes=DTYPES))
@@ -74,6 +78,33 @@ def test_decoding_in_a_window_of_a_long_cache(options, backend):
     shape = {"heads": 4, "key_heads": 2, "rows": 1, "keys": 9001, "width": 128, "dtype": BFLOAT16}
     case = Case(**shape, causal="bottom_right", window=(size(4095, 9), None), **options)
     check(sized(case), backend, DEVICE, backward=False)
+
+
+@pytest.mark.parametrize("shape", [{"rows": 700, "keys": 701}, {"rows": 1, "keys": 4001}], ids=["long", "split"])
+@pytest.mark.parametrize("seed", range(0, 20, size(2, 20)))
+def test_what_is_not_named_keeps_its_bits_on_triton(seed, shape):
+    """Each variant is compiled apart, so only a card can show that they all sum in one order."""
+    case = partial_edit(seed, batch=1, heads=4, key_heads=2, widths=(64, 128), dtypes=DTYPES, **shape)
+    check_same_bits(sized(case), "triton", DEVICE)
+
+
+@pytest.mark.parametrize("width", [64, 128])
+def test_spans_that_cover_whole_tiles_on_triton(width):
+    length = size(1500, 19)
+    spans, table = (torch.arange(length, device=DEVICE)[None] * 4 // length), randn(4, 4, dtype=torch.float32)
+    table[3, 1] = -torch.inf
+    *x, grad = randn(4, 1, 2, length, width)
+
+    def run(backend, dtype):
+        leaves = [each.detach().to(dtype).requires_grad_() for each in x]
+        options = {"is_causal": True, "compose": Compose(GroupMap(table, spans, spans)), "backend": backend}
+        output = attnkern.attention(*leaves, **options)
+        mass = attnkern.attention_stats(*leaves[:2], stats="mass", groups=spans, **options).mass
+        return output, mass, *torch.autograd.grad(output, leaves, grad.to(dtype))
+
+    results = zip(run("triton", BFLOAT16), run("reference", BFLOAT16), run("reference", torch.float64), strict=True)
+    for index, found in enumerate(results):
+        assert violation(*found, gradient=index > 1, terms=1.0) is None, index
 
 
 def test_the_widest_heads(backend):

@@ -30,20 +30,20 @@ def reload():
 @pytest.fixture
 def used(monkeypatch, tmp_path):
     """Pretends that the CPU is a card, and lists the tiles of each kernel that is planned."""
-    from attnkern.backends._triton import _tiles
+    from attnkern.backends._triton import tiling
 
     monkeypatch.setenv("ATTNKERN_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(tuned, "machine", lambda device: CARD)
     monkeypatch.setattr(tuning, "_HEADS", 1)
     monkeypatch.setattr(tuning, "SHAPES", {"short": [(20, 24, 2, "padded")], "decoding": []})
-    monkeypatch.setattr(_tiles, "neighbours", lambda tiles: [tiles._replace(block_n=size) for size in (16, 32)])
-    chosen, choose = {}, _tiles.choose
+    monkeypatch.setattr(tiling, "neighbours", lambda tiles: [tiles._replace(block_n=size) for size in (16, 32)])
+    chosen, choose = {}, tiling.choose
 
     def noted(kernel, *args):
         chosen[kernel] = choose(kernel, *args)
         return chosen[kernel]
 
-    monkeypatch.setattr(_tiles, "choose", noted)
+    monkeypatch.setattr(tiling, "choose", noted)
     reload()
     yield chosen
     reload()
@@ -110,7 +110,7 @@ def test_auto_takes_cuda_where_it_won(used, monkeypatch):
     for keys in (7, 20):
         key = torch.randn(1, 1, keys, 16, dtype=torch.float16)
         attnkern.attention(key[:, :, :1], key, key)
-    assert [plan.backend for plan in _plan.plans.values()] == ["cuda", "triton"]
+    assert [plan.backend for plan in _plan.plans.values()] == ["cuda", "auto"]
     monkeypatch.undo()
     host.forget_backends()
 

@@ -8,7 +8,7 @@ from attnkern import Compose
 from attnkern.backends import dispatch, tuned
 from attnkern.backends import select as _select
 
-WINS = {tuned.cuda_key(torch.float32, 8, 1, mode): [tuned.Size(4, 2, 16)] for mode in ("plain", "compose", "uniform")}
+WINS = {"float32, width 8, group 1, plain": [tuned.Size(4, 2, 16)]}
 TUNED = tuned.Tuned({}, WINS)
 
 
@@ -18,7 +18,7 @@ def picked(monkeypatch):
     names = []
 
     def select(name, call):
-        names.append(_select.select(name, call))
+        names.append(_select.select(name, call).replace("auto", "triton"))
         return "cpu"
 
     monkeypatch.setattr(_select, "resolve", lambda name, *args: "triton" if name == "auto" else name)
@@ -37,9 +37,11 @@ def test_calls_within_a_measured_win_go_to_cuda(picked):
     attnkern.attention(*inputs())
     attnkern.attention(*inputs(batch=1, heads=4, rows=1, keys=3), counterfactual="uniform")
     attnkern.attention(*inputs(), compose=Compose(torch.rand(2, 2, 16)))
+    attnkern.attention_weights(*inputs()[:2])
+    attnkern.counterfactuals(*inputs(), kinds=[None, "only_max"])
     with torch.no_grad():
         attnkern.attention(*(x.requires_grad_() for x in inputs(keys=7)))
-    assert picked == ["cuda"] * 4
+    assert picked == ["cuda"] * 6
 
 
 @pytest.mark.parametrize(
@@ -53,13 +55,9 @@ def test_calls_within_a_measured_win_go_to_cuda(picked):
         lambda: attnkern.attention(*inputs(value_width=4)),
         lambda: attnkern.attention(*inputs(dtype=torch.float16)),
         lambda: attnkern.attention(*(x.mT.contiguous().mT for x in inputs())),
-        lambda: attnkern.attention(*inputs(), counterfactual="only_max"),
-        lambda: attnkern.attention(*inputs(), counterfactual="uniform", compose=Compose(torch.rand(2, 2, 16))),
         lambda: attnkern.attention(*inputs(), dropout_p=0.1),
         lambda: attnkern.attention(*inputs(), bias=torch.zeros(1, 1, 1, 1, requires_grad=True)),
         lambda: attnkern.attention(*inputs(), backend="triton"),
-        lambda: attnkern.attention_weights(*inputs()[:2]),
-        lambda: attnkern.counterfactuals(*inputs(), kinds=[None, "uniform"]),
         lambda: torch.vmap(attnkern.attention)(*(x[None] for x in inputs())),
     ],
 )

@@ -17,13 +17,14 @@ def device():
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The names of the kernels that were launched."""
-    from attnkern.backends._triton._launcher import Launcher
+    """The names of the kernels that were launched, with "merge" for the launch that ends a split."""
+    from attnkern.backends._triton.launch import Launcher
 
     names, launch = [], Launcher.__call__
 
     def recorded(self, *args):
-        names.append(self.kernel.__name__)
+        merges = self.kernel.__name__ == "forward_kernel" and args[-3].value
+        names.append("merge" if merges else self.kernel.__name__)
         launch(self, *args)
 
     monkeypatch.setattr(Launcher, "__call__", recorded)
@@ -32,10 +33,10 @@ def launches(monkeypatch):
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    """Short sentences take the paths of long ones: loops over interior tiles, split keys and spread tables."""
-    from attnkern.backends._triton import _forward, _spec, _tiles
+    """Short sentences take the paths of long ones: loops over interior tiles, their lists, and split keys."""
+    from attnkern.backends._triton import passes, tiling
 
-    choose = _tiles.choose
+    choose = tiling.choose
 
     def small(kernel, device, work):
         tiles = choose(kernel, device, work)
@@ -43,7 +44,6 @@ def small_tiles(monkeypatch):
             return tiles
         return tiles._replace(block_m=16, block_n=16, warps=4, loops=1 if kernel in ("weights", "term") else 2)
 
-    monkeypatch.setattr(_tiles, "choose", small)
-    monkeypatch.setattr(_forward, "SPLITS_ABOVE", 32)
-    monkeypatch.setattr(_forward, "LEAST_SPLIT", 32)
-    monkeypatch.setattr(_spec, "SPREADS_ABOVE", 16)
+    monkeypatch.setattr(tiling, "choose", small)
+    monkeypatch.setattr(passes, "SPLITS_ABOVE", 32)
+    monkeypatch.setattr(passes, "LEAST_SPLIT", 32)

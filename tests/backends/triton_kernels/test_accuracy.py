@@ -7,7 +7,7 @@ import torch
 
 import attnkern
 from attnkern.backends import plan
-from attnkern.backends._triton import _spec
+from attnkern.backends._triton import spec
 from attnkern.backends.accuracy import violation
 from tests.cases import DIFFERENTIABLE, MODES, Case, check, few_heads, random_case
 
@@ -78,7 +78,7 @@ def test_a_derangement_for_each_row(mask, device):
     check(replace(case, also="multiply", bias="BS", seed=2), "triton", device)
 
 
-def test_more_heads_than_one_word_of_flags(device):
+def test_many_heads(device):
     case = Case("zero_out", batch=1, heads=33, rows=1, keys=2, chosen=(0, 30, 31, 32))
     check(case, "triton", device, backward=False)
 
@@ -99,8 +99,8 @@ def test_tf32_keeps_a_nan_with_every_bit_set(device, matmul):
     assert output[0, 0].isnan().tolist() == [[column == 2 for column in range(16)]] * 4
 
 
-def test_three_tf32_products_are_not_used_because_they_break_the_rule(device, monkeypatch):
-    """They keep 22 of a factor's 24 bits. These keys differ in the last bit, and float32 has their scores exactly."""
+def test_six_bfloat16_products_keep_the_rule_where_three_tf32_ones_break_it(device, monkeypatch):
+    """Those keep 22 of a factor's 24 bits. These keys differ in the last bit, and float32 has their scores exactly."""
     query = torch.ones(1, 1, 1, 1, device=device)
     key, value = torch.tensor([[2**23 + 4095.0, 2**23 + 4094.0], [1.0, -1.0]], device=device).view(2, 1, 1, 2, 1)
 
@@ -110,5 +110,5 @@ def test_three_tf32_products_are_not_used_because_they_break_the_rule(device, mo
     references = output("reference"), output("reference", torch.float64)
     assert violation(output("triton"), *references, terms=1.0) is None
     plan.forget()
-    monkeypatch.setattr(_spec, "_arithmetic", lambda dtype: "tf32x3")
+    monkeypatch.setattr(spec, "_arithmetic", lambda dtype: "tf32x3")
     assert "the error is" in violation(output("triton"), *references, terms=1.0)

@@ -63,7 +63,7 @@ def precision_after(setting):
     return launches[0].spec.precision.value
 
 
-@pytest.mark.parametrize(("setting", "precision"), [("high", "tf32"), ("highest", "ieee")])
+@pytest.mark.parametrize(("setting", "precision"), [("high", "tf32"), ("highest", "bf16x6")])
 def test_tf32_follows_torch(setting, precision, compiling):
     assert compiling(precision_after, setting) == precision
 
@@ -71,7 +71,7 @@ def test_tf32_follows_torch(setting, precision, compiling):
 def refusal_on(device, capability):
     from attnkern.backends import _triton
 
-    _triton._device.capability.cache_clear()
+    _triton.card.capability.cache_clear()
     with mock.patch("torch.cuda.get_device_capability", return_value=capability):
         return _triton.refusal(torch.device(device), torch.bfloat16)
 
@@ -83,10 +83,10 @@ def test_it_refuses_old_cards_and_cpu_tensors(compiling):
 
 
 def inspect_with(job, tiles):
-    from attnkern.backends._triton import _tiles
+    from attnkern.backends._triton import tiling
     from tools.gpu_compile import inspect
 
-    with mock.patch.object(_tiles, "choose", return_value=_tiles.Tiles(*tiles)):
+    with mock.patch.object(tiling, "choose", return_value=tiling.Tiles(*tiles)):
         lines, failures = inspect(job)
     return "\n".join(lines), failures
 
@@ -116,7 +116,7 @@ def parameters_that_reach_the_driver():
     import triton.language as tl
 
     import attnkern
-    from attnkern.backends._triton._launcher import Launcher
+    from attnkern.backends._triton.launch import Launcher
     from tools.stub_driver import StubDriver
 
     def flat(x):

@@ -6,7 +6,7 @@ import torch
 import attnkern
 from attnkern._core import hashing
 from attnkern.backends import _buffers, reference, select
-from attnkern.backends._triton import _derangement, _device
+from attnkern.backends._triton import card, derangement
 from attnkern.backends.accuracy import violation
 from tests.cases import NEED_TOP, Case, check, evaluate, tensors_of
 
@@ -65,7 +65,7 @@ def test_the_derangement_is_that_of_the_hash(device):
 
 
 def test_a_derangement_for_each_row_is_served_in_bands(device, monkeypatch, launches):
-    monkeypatch.setattr(_derangement, "_BAND_ENTRIES", 3 * 7)
+    monkeypatch.setattr(derangement, "_BAND_ENTRIES", 3 * 7)
     check(Case("random_permute", 1, 1, rows=7, keys=7, causal="top_left", bias="TS"), "triton", device)
     assert launches.count("forward_kernel") == 3
 
@@ -123,7 +123,7 @@ def test_a_nan_in_a_score_reaches_the_output(device):
     assert all(x.isnan().all() for x in attnkern.counterfactuals(query, key, value, kinds=kinds, backend="triton"))
 
 
-@pytest.mark.skipif(not _device.INTERPRETED, reason="a card computes bfloat16")
+@pytest.mark.skipif(not card.INTERPRETED, reason="a card computes bfloat16")
 def test_an_interpreter_without_the_tests_mends_is_refused_bfloat16(monkeypatch):
     monkeypatch.delattr("triton.runtime.interpreter.computes_bfloat16")
     monkeypatch.setattr(select, "refusal", select.refusal.__wrapped__)

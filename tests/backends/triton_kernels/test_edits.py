@@ -8,13 +8,14 @@ import attnkern
 from attnkern import Compose, GroupMap
 from attnkern._core import labels
 from attnkern._core.call import Packed
-from attnkern._core.stats import STATS
+from attnkern._core.stats import NAMES
 from attnkern.backends import _buffers, reference
-from attnkern.backends._triton import _device
-from tests.cases import MODES, Case, check, evaluate, few_heads, random_edit, random_reading, tensors_of
+from attnkern.backends._triton import card
+from tests.cases import MODES, Case, check, evaluate, few_heads, random_edit, random_ranking, random_reading, tensors_of
 
 pytestmark = pytest.mark.usefixtures("small_tiles")
 
+OF_ROWS = NAMES[:7]
 BF16, FP16 = torch.bfloat16, torch.float16
 DRAWS = {"longest": 36, "widths": (8, 16, 31), "dtypes": (torch.float32, FP16, BF16)}
 ONE_HEAD = {"batch": 1, "heads": 1}
@@ -30,11 +31,30 @@ def test_random_readings(seed, device):
     check(few_heads(random_reading(seed, **DRAWS)), "triton", device)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_random_rankings(seed, device):
+    check(few_heads(random_ranking(seed, **DRAWS)), "triton", device)
+
+
+def test_the_top_keys_of_a_tie_are_the_first(device):
+    query, key = torch.ones(1, 1, 17, 2, device=device), -torch.rand(1, 1, 70, 2, device=device)
+    key[0, 0, [69, 40, 21, 20]] = 1.0
+    found = attnkern.attention_stats(query, key, stats=["top_keys"], top_k=3, backend="triton").top_keys
+    assert found.unique(dim=2).tolist() == [[[[20, 21, 40]]]]
+
+
 @pytest.mark.parametrize(
     "options",
     [
-        {"mode": "multiply-scores", "table": (5, 20), "window": (33, 14), "stats": STATS, "groups": 20, "dtype": BF16},
-        {"mode": "add-scores", "table": (2, 2), "packed": True, "stats": STATS, "groups": 40, "softcap": 3.0},
+        {
+            "mode": "multiply-scores",
+            "table": (5, 20),
+            "window": (33, 14),
+            "stats": OF_ROWS,
+            "groups": 20,
+            "dtype": BF16,
+        },
+        {"mode": "add-scores", "table": (2, 2), "packed": True, "stats": OF_ROWS, "groups": 40, "softcap": 3.0},
         {"mode": "multiply-weights", "table": (3, 40), "window": (36, None), "align": "bottom_right", "dtype": FP16},
     ],
     ids=["spread", "selected", "gathered"],
@@ -46,8 +66,8 @@ def test_interior_tiles_between_two_edges(options, device):
 @pytest.mark.parametrize(
     ("options", "kernel"),
     [
-        ({"mode": "add-scores", "table": (3, 3), "stats": STATS, "sinks": True, "dtype": FP16}, "split_read_kernel"),
-        ({"mode": "keep_max_uniform", "flags": "S", "also": "multiply", "table": (2, 1)}, "split_kernel"),
+        ({"mode": "add-scores", "table": (3, 3), "stats": OF_ROWS, "sinks": True, "dtype": FP16}, "merge"),
+        ({"mode": "keep_max_uniform", "flags": "S", "also": "multiply", "table": (2, 1)}, "merge"),
     ],
 )
 def test_a_window_is_split_and_its_heads_are_packed(options, kernel, device, launches):
@@ -57,7 +77,7 @@ def test_a_window_is_split_and_its_heads_are_packed(options, kernel, device, lau
 
 
 def test_the_widest_heads(device):
-    case = Case(**ONE_HEAD, rows=2, keys=5, width=512, window=(1, 1), softcap=5.0, stats=STATS, dtype=BF16)
+    case = Case(**ONE_HEAD, rows=2, keys=5, width=512, window=(1, 1), softcap=5.0, stats=OF_ROWS, dtype=BF16)
     check(case, "triton", device)
 
 
@@ -92,7 +112,7 @@ def test_nan_beside_the_keys_that_are_seen_reaches_no_result_or_gradient(packed,
     assert_close(*results)
 
 
-@pytest.mark.skipif(not _device.INTERPRETED, reason="it counts the interpreter's products")
+@pytest.mark.skipif(not card.INTERPRETED, reason="it counts the interpreter's products")
 @pytest.mark.parametrize("packed", [False, True], ids=["window", "first keys"])
 def test_tiles_outside_are_skipped(packed, monkeypatch):
     from triton.runtime.interpreter import InterpreterBuilder
@@ -151,12 +171,12 @@ def test_labels_that_escape_the_checks_stay_in_bounds(groups, device, monkeypatc
 def test_no_buffer_grows_with_queries_times_keys_and_the_reference_is_not_called(device, monkeypatch):
     sizes, empty = [], _buffers.empty
     monkeypatch.setattr(_buffers, "empty", lambda *args: sizes.append((x := empty(*args)).numel()) or x)
-    monkeypatch.setattr("attnkern.backends._triton._launcher.Launcher.__call__", lambda *args: None)
+    monkeypatch.setattr("attnkern.backends._triton.launch.Launcher.__call__", lambda *args: None)
     monkeypatch.setattr("tests.cases._has_clear_winners", lambda *args: True)
     monkeypatch.delattr(reference, "forbid")
     for table in ((2, 2), (32, 32), (1000, 1000)):
-        edits = {"also": "add", "table": table, "flags": "TS", "window": (99, 0), "sinks": True, "stats": STATS}
+        edits = {"also": "add", "table": table, "flags": "TS", "window": (99, 0), "sinks": True, "stats": NAMES}
         case = Case("zero_out_max", **ONE_HEAD, rows=1000, keys=1000, **edits)
         found = evaluate(case, {name: x.requires_grad_() for name, x in tensors_of(case, device).items()}, "triton")
         (found.output.sum() + found.mass.sum()).backward()
-    assert max(sizes) == 32 * 1000
+    assert max(sizes) == 32 * 1008  # a spread table, in whole tiles

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 import triton
 
-from attnkern.backends._triton import _hazards
-from attnkern.backends._triton._machine_code import parse
+from attnkern.backends._triton import hazards
+from attnkern.backends._triton.hazards import parse
 
 SOUND = """
 UMOV UR4, 0x400
@@ -40,8 +40,8 @@ def code(listing):
     ],
 )
 def test_each_planted_fault_is_found(old, new, complaint, culprit):
-    assert _hazards.hazards(code(SOUND)) == {}
-    ((what, where),) = _hazards.hazards(code(SOUND.replace(old, new))).items()
+    assert hazards.find_hazards(code(SOUND)) == {}
+    ((what, where),) = hazards.find_hazards(code(SOUND.replace(old, new))).items()
     assert complaint in what
     assert [x.name for x in where] == [culprit]
 
@@ -50,13 +50,13 @@ def test_a_race_is_refused_before_it_runs_and_a_sound_kernel_is_read_once(monkey
     read = []
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(triton, "__version__", "3.6.0")
-    monkeypatch.setattr(_hazards, "disassemble", lambda listing: read.append(listing) or code(listing))
+    monkeypatch.setattr(hazards, "disassemble", lambda listing: read.append(listing) or code(listing))
     sound, racy = (
         SimpleNamespace(name="kernel", hash=digit * 64, asm={"ptx": "wgmma", "cubin": listing})
         for digit, listing in (("1", SOUND), ("2", SOUND.replace("gsb0, 0x0", "gsb0, 0x1")))
     )
     for _ in range(2):
-        _hazards.require_sound(sound)
-        with pytest.raises(_hazards.Miscompiled, match="register race"):
-            _hazards.require_sound(racy)
+        hazards.require_sound(sound)
+        with pytest.raises(hazards.Miscompiled, match="register race"):
+            hazards.require_sound(racy)
     assert read.count(SOUND) == 1

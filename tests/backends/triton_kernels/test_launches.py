@@ -9,8 +9,8 @@ import torch
 import triton
 import triton.language as tl
 
-from attnkern.backends import plan
-from attnkern.backends._triton import _device, _hazards, _launcher
+from attnkern.backends import plan, select
+from attnkern.backends._triton import card, hazards, launch
 from tests.cases import MODES, evaluate, random_case, random_edit, random_reading, tensors_of
 
 
@@ -25,7 +25,7 @@ def test_a_plan_that_is_reused_launches_what_a_new_one_would(seed, monkeypatch):
     """A backend may fix only what the signature holds. Anything else would show here as a stale argument."""
     launches, rng = [], random.Random(seed)
     monkeypatch.setattr(
-        _launcher.Launcher, "__call__", lambda self, *args: launches.append((self.kernel.__name__, described(args)))
+        launch.Launcher, "__call__", lambda self, *args: launches.append((self.kernel.__name__, described(args)))
     )
     monkeypatch.setattr("tests.cases._has_clear_winners", lambda *args: True)
 
@@ -56,18 +56,18 @@ def test_a_plan_that_is_reused_launches_what_a_new_one_would(seed, monkeypatch):
         assert launched(case) == expected, case
 
 
-@pytest.mark.parametrize("error", [triton.OutOfResources(2, 1, "shared memory"), _hazards.Miscompiled()])
+@pytest.mark.parametrize("error", [triton.OutOfResources(2, 1, "shared memory"), select.Miscompiled()])
 def test_a_kernel_that_is_too_large_or_miscompiled_runs_without_pipelining(error, monkeypatch):
     def require_sound(kernel):
         if kernel.stages > 1:
             raise error
 
-    kernel, runs = mock.Mock(), []
+    kernel, runs = mock.Mock(__name__="kernel"), []
     kernel.run = lambda num_stages, **_: mock.Mock(stages=num_stages, run=lambda *args: runs.append(num_stages))
-    monkeypatch.setattr(_launcher, "INTERPRETED", False)
-    monkeypatch.setattr(_hazards, "require_sound", require_sound)
+    monkeypatch.setattr(card, "INTERPRETED", False)
+    monkeypatch.setattr(hazards, "require_sound", require_sound)
     monkeypatch.setattr(triton.runtime.driver, "_active", mock.Mock())
-    _launcher.Launcher(kernel, torch.device("cpu"), warps=4, stages=3)(1)
+    launch.Launcher(kernel, torch.device("cpu"), warps=4, stages=3)(1)
     assert runs == [1]
 
 
@@ -76,7 +76,7 @@ def copy_one(source, target, read_at, write_at):
     tl.store(target + write_at, tl.load(source + read_at))
 
 
-@pytest.mark.skipif(not _device.INTERPRETED, reason="compute-sanitizer checks this on a card")
+@pytest.mark.skipif(not card.INTERPRETED, reason="compute-sanitizer checks this on a card")
 @pytest.mark.parametrize(("read_at", "write_at", "action"), [(3, 0, "load"), (-1, 0, "load"), (0, 3, "store")])
 def test_the_interpreter_notices_one_element_out_of_bounds(read_at, write_at, action):
     memory = torch.zeros(16)

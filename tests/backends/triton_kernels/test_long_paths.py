@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import attnkern
 from attnkern import Compose, Counterfactual
-from attnkern.backends._triton import _forward, _tiles
+from attnkern.backends._triton import passes, tiling
 from tests.cases import COUNTERFACTUALS, MODES, NEED_TOP, Case, check, random_case
 
 pytestmark = pytest.mark.usefixtures("small_tiles")
@@ -65,7 +65,7 @@ def test_split_keys_and_packed_heads(seed, device, launches):
     if case.mode == "random_permute":
         case = replace(case, rows=1, mask="holes", bias=None, chosen=None)
     check(case, "triton", device, backward=seed % 2 == 1)
-    assert "split_kernel" in launches
+    assert "merge" in launches
 
 
 @pytest.mark.parametrize("heads", [None, [1]])
@@ -74,7 +74,7 @@ def test_all_kinds_from_one_split(heads, device, launches):
     options = {"attn_mask": torch.rand(70, device=device) < 0.8, "enable_gqa": True}
     options["kinds"] = [None, *(Counterfactual(kind, heads) for kind in COUNTERFACTUALS)]
     assert_close(*(attnkern.counterfactuals(query, key, value, **options, backend=x) for x in ("triton", "reference")))
-    assert launches == ["derangement_kernel", "split_kernel", "forward_kernel"]
+    assert launches == ["derangement_kernel", *["forward_kernel", "merge"] * 2]  # plain outputs have their own
 
 
 @pytest.mark.parametrize("rows", [1, 17], ids=["split", "edges before the interior"])
@@ -88,14 +88,14 @@ def test_the_top_key_among_splits_and_loops(lead, places, rows, device):
 
 
 def test_more_splits_than_are_merged_at_a_time(device, monkeypatch):
-    monkeypatch.setattr(_forward, "LEAST_SPLIT", 16)
+    monkeypatch.setattr(passes, "LEAST_SPLIT", 16)
     check(Case("zero_out_max", 1, 1, rows=1, keys=16 * 33 + 5, mask="left_padding"), "triton", device, backward=False)
 
 
 def test_a_packed_group_takes_one_program(device, monkeypatch):
     programs = []
-    monkeypatch.setattr(_forward.Launcher, "__call__", lambda self, count, *args: programs.append(count))
+    monkeypatch.setattr(passes.Launcher, "__call__", lambda self, count, *args: programs.append(count))
     query, key = torch.randn(3, 8, 2, 16, device=device), torch.randn(3, 2, 20, 16, device=device)
     attnkern.attention(query, key, key, enable_gqa=True, backend="triton")
-    attnkern.attention(query.repeat(1, 1, _tiles.FEW, 1), key, key, enable_gqa=True, backend="triton")
+    attnkern.attention(query.repeat(1, 1, tiling.FEW, 1), key, key, enable_gqa=True, backend="triton")
     assert programs == [3 * 2, 3 * 8 * 2]

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from attnkern.backends import tuned as _tuned
-from attnkern.backends._triton import _device
+from attnkern.backends import tuned
+from attnkern.backends._triton import card
 
 # Bytes that one program may use. Other cards get the least of these.
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
@@ -24,12 +24,13 @@ _PER_SCORE_OF_EXTRA = {
     "key_mask": 0.5, "softcap": 0.5, "table": 0.5, "entropy": 0.5, "top_weight": 0.25, "weight_at": 0.25, "mass": 1.0,
     "many_groups": 4.0,
 }  # fmt: skip
+_PER_SCORE_FORWARD = {"entropy": 0.3, "top_weight": 0.3, "weight_at": 0.3, "mass": 0.4}
 
 
 class Work(NamedTuple):
     """The class of a call: what decides how many registers and how much shared memory a tile takes."""
 
-    arithmetic: str  # "half", "tf32" or "ieee"
+    arithmetic: str  # "half", "tf32" or "bf16x6"; or "ieee" in an interpreter that has no bfloat16
     width: int  # the larger of the keys' and the values'
     aligned: bool  # whether queries, keys and values can be loaded 16 bytes at a time
     fixed_rows: bool  # whether their strides between rows are constants, on sentences long enough for that to count
@@ -69,18 +70,18 @@ def chunks(width: int, chunk: int) -> int:
 def choose(kernel: str, device: torch.device, work: Work) -> Tiles:
     if kernel == "merge":
         return Tiles(1, 16, 64, 4, 1)
-    tuned = _tuned.tiles(device, kernel, work)
-    return Tiles(*tuned) if tuned else from_table(kernel, _device.capability(device), work)
+    found = tuned.tiles(device, kernel, work)
+    return Tiles(*found) if found else from_table(kernel, card.capability(device), work)
 
 
 def from_table(kernel: str, capability: int, work: Work) -> Tiles:
     if work.moves == "strided":
         return Tiles(16, 16, 64, 8, 1, apart=True)  # its gathers are rows by keys by chunk
-    if work.arithmetic == "ieee":  # without tensor cores, a thread holds whole rows of both factors
-        return Tiles(32, 32, 64, 8, 1, apart=work.moves != "")
     decodes = kernel == "forward" and work.length == "few"
     if work.width > 128:
         return Tiles(16 if decodes else 32, 32, 256 if work.arithmetic == "half" else 128, 8, 1, apart=work.moves != "")
+    if work.arithmetic in ("bf16x6", "ieee"):
+        return _in_three_parts(kernel, capability, work)
     if decodes and work.arithmetic == "half" and work.aligned:  # limited by memory, and not by its products
         return Tiles(16, 64, 128, 4, 2 if work.moves or capability == 86 else 3)
 
@@ -89,6 +90,16 @@ def from_table(kernel: str, capability: int, work: Work) -> Tiles:
         *_, smallest = _candidates(kernel, capability, work)
         return _tiles_of(kernel, work, smallest)._replace(warps=8)
     return shape
+
+
+def _in_three_parts(kernel: str, capability: int, work: Work) -> Tiles:
+    """For float32. Each factor is held as three bfloat16 ones, which leaves room for short steps only."""
+    width, is_forward = 64 if work.width <= 64 else 128, kernel == "forward"
+    if is_forward and work.length == "few":
+        return Tiles(16, 32, width, 4, 2)
+    own = 128 if is_forward and work.length == "long" else 64
+    chunk = width if capability == 90 else 64  # earlier cards hold the parts of the fixed factors in registers
+    return _tiles_of(kernel, work, _Shape(own, 32 if chunk == 64 or own == 128 else 16, chunk, 2, True))
 
 
 def neighbours(tiles: Tiles) -> list[Tiles]:
@@ -174,9 +185,8 @@ def _registers(kernel: str, capability: int, work: Work, shape: _Shape) -> float
     if kernel == "keys":  # which loads a kind's statistics for each of its columns
         per_score += work.kinds != ("plain",) and not work.moves
         per_score += 1.5 * (len(work.terms) > 1) + 3 * (sum(reach == "unaligned" for reach, _ in work.terms) > 1)
-    per_score += sum(_PER_SCORE_OF_EXTRA.get(name, 0) for name in work.extras) * (1.5 if kernel == "keys" else 1)
-    if kernel == "forward":  # the compiler delays these sums behind the products, and so keeps their terms
-        per_score += 0.55 * len({"entropy", "top_weight", "weight_at"}.intersection(work.extras))
+    extras = _PER_SCORE_OF_EXTRA | (_PER_SCORE_FORWARD if kernel == "forward" else {})
+    per_score += sum(extras.get(name, 0) for name in work.extras) * (1.5 if kernel == "keys" else 1)
     registers += (24 if in_registers else 16) * ("mass" in work.extras)
     per_score += work.top and kernel == "queries" and not long
     per_score += 0 if work.aligned else shape.chunk / 8

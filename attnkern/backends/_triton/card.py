@@ -1,12 +1,17 @@
 """Where the kernels run: on a card, or in Triton's interpreter."""
 
 import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import torch
 import triton
 import triton.language as tl
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
+
+Result = TypeVar("Result")
 
 
 def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -45,3 +50,33 @@ def capability(device: torch.device) -> int:
 @functools.cache
 def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 132
+
+
+def needs_proof(device: torch.device) -> bool:
+    return device.type == "cuda" and not INTERPRETED
+
+
+def is_capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def aside(device: torch.device, work: Callable[[], Result]) -> Result:
+    """Do `work` on a thread and a stream of its own, and wait for it.
+
+    So it is outside the caller's stream, memory pool, autocast, gradient mode and default device.
+    """
+
+    def run() -> Result:
+        if device.type != "cuda":
+            return work()
+        with torch.cuda.device(device), torch.cuda.stream(stream := torch.cuda.Stream()):
+            try:
+                return work()
+            finally:
+                stream.synchronize()
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(run).result()

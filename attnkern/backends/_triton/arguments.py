@@ -6,18 +6,17 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import triton
+import torch
 import triton.language as tl
 from torch import Tensor
 
-from attnkern._core.call import COMMON_TENSORS, UNLIMITED, Call, diagonal, lower_diagonal
+from attnkern._core.call import COMMON_TENSORS, OPS, UNLIMITED, Call, diagonal, lower_diagonal
 from attnkern.backends._signature import FAR
+from attnkern.backends._triton import card, tiling
 
 WORD = 16  # bytes in the widest load
 _FAR_ROWS = 2**24  # of a few values each
-_HEADS_PER_WORD = tl.constexpr(31)
-
-HeadSet = tuple[int, ...] | None  # bit masks; `None` is every head
+_WIDEST_FIXED_ROW = 2**16
 
 
 class View(NamedTuple):
@@ -47,6 +46,9 @@ class Edits(NamedTuple):
     cap_gain: float  # scale / softcap
     table_rows: int
     table_columns: int
+    score_gain: float  # these three are `shift_units`
+    score_unit: float
+    map_gain: float
     unused: None = None  # Triton 3.6 gets the type of a tuple of views wrong unless a constant field follows them
 
 
@@ -67,29 +69,28 @@ class Inputs(NamedTuple):
     edits: Any  # `Edits`, or `None`
     scale: float
     mask_threshold: float
+    compose_heads: View | None  # as `head_flags` gives them
     dropout_threshold: int
     dropout_gain: float
-    compose_heads: HeadSet
     heads: int
     group: tl.constexpr  # query heads that share a key head
 
 
-def packer(first: Call) -> Callable[[Call, int, int], Inputs]:
-    """Makes the `Inputs` of any call like `first`, given its numbers of queries and keys."""
-    query, key, value = (matrix(x, in_loop=True) for x in (first.query, first.key, first.value))
-    mask, bias, map_ = term(first.mask), term(first.bias), term(first.map)
-    heads, align, right = first.query.shape[1], first.align, first.right
-    edits = _edits_packer(first) if has_edits(first) else None
-    fixed = (
-        first.scale, first.mask_threshold, first.dropout_threshold, first.dropout_gain, head_set(first.compose_heads),
-        heads, constant(heads // first.key.shape[1]),
-    )  # fmt: skip
+def packer(first: Call) -> Callable[[Call], Inputs]:
+    """Makes the `Inputs` of any call like `first`. What `first` lacks is left out."""
+    query = matrix(first.query, in_loop=first.query.shape[2] > tiling.SHORT)  # one variant for 1 row and for a few
+    key, value = matrix(first.key, in_loop=True), matrix(first.value, in_loop=True)
+    mask, bias, map_ = term(first.mask), term(first.bias), term(first.map, is_table=first.key_groups is not None)
+    heads, edits = first.query.shape[1], _edits_packer(first) if has_edits(first) else None
+    composed = head_flags(first.compose_heads if first.map is not None else (), first.query.device)
+    fixed = (first.dropout_threshold, first.dropout_gain, heads, constant(heads // first.key.shape[1]))
 
-    def pack(call: Call, seqlen_q: int, seqlen_k: int) -> Inputs:
+    def pack(call: Call) -> Inputs:
+        seqlen_q, seqlen_k = call.query.shape[2], call.key.shape[2]
         changing = (
             query(call.query), key(call.key), value(call.value), mask(call.mask), bias(call.bias), map_(call.map),
-            call.dropout_seeds, 0, seqlen_q, seqlen_k, diagonal(align, right, seqlen_q, seqlen_k),
-            edits and edits(call, seqlen_q, seqlen_k),
+            call.dropout_seeds, 0, seqlen_q, seqlen_k, diagonal(call.align, call.right, seqlen_q, seqlen_k),
+            edits and edits(call, seqlen_q, seqlen_k), call.scale, call.mask_threshold, composed and composed(),
         )  # fmt: skip
         return tuple.__new__(Inputs, changing + fixed)  # a third of the time of its own constructor
 
@@ -102,17 +103,41 @@ def has_edits(call: Call) -> bool:
 
 def _edits_packer(first: Call) -> Callable[[Call, int, int], Edits]:
     lines = (first.first_keys, first.key_mask, first.query_groups, first.key_groups)
-    first_keys, key_mask, query_groups, key_groups = map(term, lines)
-    cap = (first.softcap, first.softcap and first.scale / first.softcap)
+    first_keys, key_mask, query_groups, key_groups = (line(x, first.query.shape[2] > tiling.SHORT) for x in lines)
+    has_table, is_late = first.key_groups is not None, scales_late(first)
 
     def pack(call: Call, seqlen_q: int, seqlen_k: int) -> Edits:
-        table = (1, 1) if call.key_groups is None or call.map is None else call.map.shape[2:]
+        rows, columns = call.map.shape[2:] if has_table and call.map is not None else (1, 1)
         return Edits(
             first_keys(call.first_keys), key_mask(call.key_mask), query_groups(call.query_groups),
-            key_groups(call.key_groups), lower_diagonal(call.align, call.left, seqlen_q, seqlen_k), *cap, *table,
+            key_groups(call.key_groups), lower_diagonal(call.align, call.left, seqlen_q, seqlen_k), call.softcap,
+            call.softcap and call.scale / call.softcap, rows, columns,
+            *shift_units((call.softcap or call.scale) if is_late else 1.0),
         )  # fmt: skip
 
     return pack
+
+
+def shifts(call: Call) -> bool:
+    """Whether the map is a table that is added to the scores, as a knockout's is."""
+    return call.key_groups is not None and OPS[call.op] == "add" and not call.on_weights
+
+
+def scales_late(call: Call) -> bool:
+    """Whether the scale can wait for the exponent, where it costs nothing."""
+    commutes = call.map is None or call.on_weights or OPS[call.op] == "multiply" or shifts(call)
+    adds = call.bias is not None or (call.mask is not None and call.mask.is_floating_point())
+    return commutes and not adds and 1e-30 < (call.softcap or call.scale) < 1e30
+
+
+def shift_units(scale: float) -> tuple[float, float, float]:
+    """`gain`, `unit` and `1 / unit`, for `scale · x + e = (gain · x + e / unit) · unit`.
+
+    `gain` is a power of two, so where `e` is 0 the weights have the bits of plain attention. `unit` is from 1 to 2, so
+    no finite `e` overflows.
+    """
+    half_unit, exponent = math.frexp(scale)
+    return 2.0 ** (exponent - 1), 2 * half_unit, 0.5 / half_unit
 
 
 def _absent(x: object) -> None:
@@ -132,14 +157,46 @@ def matrix(first: Tensor | None, step: int = 1, in_loop: bool = False) -> Viewer
     return _viewer(unit, _is_dense(first), fixed_row(first) * in_loop, is_far(first))
 
 
-def term(first: Tensor | None) -> Viewer:
-    """For what broadcasts to `[B, H, T, S]`. Axes of size 1 get a stride of 0."""
+def term(first: Tensor | None, is_table: bool = False) -> Viewer:
+    """For what broadcasts to `[B, H, T, S]`. Axes of size 1 get a stride of 0. Any two tables have one variant."""
     if first is None:
         return _absent
     layout = (alignment(first) if reach(first) == "aligned" else 1, _is_dense(first), 0, is_far(first))
-    unit, dense, row, far = map(constant, layout)
+    unit, dense, row, far = map(constant, (1, False, 0, is_far(first)) if is_table else layout)
     pick = operator.itemgetter(*(axis if size > 1 else 4 for axis, size in enumerate(first.shape)))
     return lambda x: (x, pick((*x.stride(), 0)), unit, dense, row, far)
+
+
+def line(first: Tensor | None, is_long: bool = False) -> Viewer:
+    """For a contiguous tensor with one entry for each position, or each head, of a sequence or of them all.
+
+    Only long calls load it a word at a time, so that short sequences have one variant for all their lengths.
+    """
+    if first is None:
+        return _absent
+    by_batch = first.shape[0] > 1
+    is_aligned = is_long and first.data_ptr() % WORD == 0 and (not by_batch or alignment(first) % 4 == 0)
+    layout = tuple(map(constant, (4 if is_aligned else 1, True, 0, False)))
+    return lambda x: (x, (x.stride(0) if by_batch else 0,), *layout)
+
+
+_head_flags: dict[tuple[tuple[int, ...], torch.device], View] = {}  # for good, since a CUDA graph may point to them
+
+
+def head_flags(flags: Sequence[int], device: torch.device) -> Callable[[], View] | None:
+    """Gives the line of a bool `[B or 1, H]` on the device. `None` stands for all heads, as flags that are all 0 do."""
+    if all(flags) or not any(flags):
+        return None
+    key = (tuple(flags), device)
+
+    def upload() -> View:
+        if card.is_capturing(device):  # then the graph has to write them itself, each time that it is replayed
+            x = torch.stack([torch.full((1,), bool(flag), device=device) for flag in flags], 1)
+            return line(x)(x)
+        x = card.aside(device, lambda: torch.tensor([flags], dtype=torch.bool, device=device))
+        return _head_flags.setdefault(key, line(x)(x))
+
+    return lambda: _head_flags.get(key) or upload()
 
 
 def fields(call: Call, unit: int) -> Viewer:
@@ -152,19 +209,13 @@ def entries(first: Tensor | None) -> Viewer:
     return _absent if first is None else _viewer(1, True, 0, is_far(first))
 
 
-def rows_of_words(length: int) -> Viewer:
-    """For a buffer of our own with a few float32 rows of about `length`, in whole words. It broadcasts like a term."""
-    layout = tuple(map(constant, (4, True, 0, length > _FAR_ROWS)))
-    return lambda x: (x, tuple(stride * (size > 1) for size, stride in zip(x.shape, x.stride(), strict=True)), *layout)
-
-
 def table(x: Tensor, strides: tuple[int, ...]) -> View:
-    """For a derangement's table, whose height changes from call to call."""
+    """For a table of our own, whose shape changes from call to call."""
     return View(x, strides, constant(1), constant(True), constant(0), constant(True))
 
 
 def reach(x: Tensor | None) -> str:
-    """How a term is loaded. `_terms.py` explains the names."""
+    """How a term is loaded. `memory.py` explains the names."""
     if x is None:
         return ""
     if not varies(x, 2):
@@ -186,8 +237,9 @@ def fixed_row(x: Tensor) -> int:
 
     As a constant, it frees the registers that would hold an address for each load of a tile.
     """
-    holds_sentences = x.shape[0] > 1 and 0 < x.stride(0) <= x.stride(2)
-    return x.stride(2) if _is_dense(x) and x.shape[2] > 1 and not holds_sentences and not is_far(x) else 0
+    holds_sequences = x.shape[0] > 1 and 0 < x.stride(0) <= x.stride(2)
+    is_near = x.stride(2) <= _WIDEST_FIXED_ROW and not is_far(x)
+    return x.stride(2) if _is_dense(x) and x.shape[2] > 1 and not holds_sequences and is_near else 0
 
 
 def varies(x: Tensor | None, axis: int) -> bool:
@@ -227,25 +279,3 @@ def constants(fields: Any) -> Constants:
     for name, x in fields._asdict().items():
         setattr(text, name, tuple(map(tl.constexpr, x)) if isinstance(x, tuple) else tl.constexpr(x))
     return text
-
-
-def head_set(flags: Sequence[int]) -> HeadSet:
-    """Flags that are all 0 belong to no map or to plain attention, which every head gets."""
-    if all(flags) or not any(flags):
-        return None
-    size = _HEADS_PER_WORD.value
-    words = (flags[start : start + size] for start in range(0, len(flags), size))
-    return tuple(sum(flag << bit for bit, flag in enumerate(word)) for word in words)
-
-
-@triton.jit
-def includes(heads: "HeadSet", head: tl.tensor) -> tl.tensor:
-    if heads is None:
-        found = tl.full([], 1, tl.int1)
-    else:
-        word = heads[0]
-        for i in tl.static_range(1, len(heads)):
-            word = tl.where(head // _HEADS_PER_WORD == i, heads[i], word)
-        # The interpreter broadcasts the bare result of a scalar comparison as an integer.
-        found = tl.where(((word >> (head % _HEADS_PER_WORD)) & 1) != 0, True, False)
-    return found

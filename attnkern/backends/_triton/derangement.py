@@ -14,15 +14,12 @@ import triton.language as tl
 from attnkern._core.call import UNLIMITED, Call
 from attnkern._core.kinds import TABLE
 from attnkern.backends import _buffers
-from attnkern.backends._triton._arguments import Inputs, View, constants, has_edits, reach, table
-from attnkern.backends._triton._hash import absorb, seeded
-from attnkern.backends._triton._head import Head, open_head
-from attnkern.backends._triton._launcher import Launcher
-from attnkern.backends._triton._memory import Matrix, locate, peel
-from attnkern.backends._triton._ranges import key_range
-from attnkern.backends._triton._spec import differs_by_head, differs_by_row, is_causal
-from attnkern.backends._triton._steps import forbid
-from attnkern.backends._triton._terms import Block
+from attnkern.backends._triton.arguments import Inputs, View, constants, has_edits, reach, table
+from attnkern.backends._triton.block_info import key_range
+from attnkern.backends._triton.launch import Launcher
+from attnkern.backends._triton.memory import Block, Matrix, locate, peel
+from attnkern.backends._triton.score_mod import Head, absorb, forbid, open_head, seeded
+from attnkern.backends._triton.spec import differs_by_head, differs_by_row, is_causal
 
 _BAND_ENTRIES = 2**21
 _KEYS = tl.constexpr(64)
@@ -50,6 +47,8 @@ class _Rule(NamedTuple):
     softcap: str = ""
     map: str = ""
     packed: bool = False
+    shifts: bool = False
+    lists_mask: bool = False
     loops: int = 1
     block_n: int = _KEYS.value
 
@@ -101,7 +100,7 @@ def locate_table(view: View | None, x: Inputs, batch: tl.tensor, head: tl.tensor
 @triton.jit
 def _allowed(at: Head, row: tl.tensor, start: tl.tensor, rule: tl.constexpr) -> tl.tensor:
     """1 for each allowed key in the block at `start`."""
-    block = Block(row + tl.zeros([1], tl.int32), start + tl.arange(0, _KEYS), None)
+    block = Block(row + tl.zeros([1], tl.int32), start + tl.arange(0, _KEYS), None, 0, 0)
     return forbid(at, block, False, rule).to(tl.int32)
 
 

@@ -5,16 +5,12 @@ import triton.language as tl
 from torch import Tensor
 
 from attnkern._core.call import Call
-from attnkern.backends._triton._arguments import HeadSet, Inputs, View, constants, head_set, includes, matrix
-from attnkern.backends._triton._derangement import bands_of, locate_table
-from attnkern.backends._triton._head import open_head
-from attnkern.backends._triton._launcher import Launcher
-from attnkern.backends._triton._memory import hold, locate, locate_fields, peel, round_down, store
-from attnkern.backends._triton._recompute import recompute
-from attnkern.backends._triton._spec import specify
-from attnkern.backends._triton._stats import load_stats
-from attnkern.backends._triton._steps import dropout, move
-from attnkern.backends._triton._terms import Block
+from attnkern.backends._triton.arguments import Inputs, View, constants, head_flags, matrix, packer
+from attnkern.backends._triton.derangement import bands_of, locate_table
+from attnkern.backends._triton.launch import Launcher
+from attnkern.backends._triton.memory import Block, hold, includes, locate, locate_fields, peel, round_down, store
+from attnkern.backends._triton.score_mod import dropout, load_stats, move, open_head, recompute
+from attnkern.backends._triton.spec import specify
 
 
 class WriteWeights:
@@ -22,21 +18,28 @@ class WriteWeights:
 
     def __init__(self, call: Call, output: Tensor) -> None:
         self._spec = specify(call, "weights")
-        self._output, self._heads, self._bands = matrix(output, step=8), head_set(call.kind_heads), bands_of(call)
+        self._pack, self._output, self._bands = packer(call), matrix(output, step=8), bands_of(call)
+        self._heads = head_flags(call.kind_heads, output.device)
         self._launch = Launcher(weights_kernel, output.device, self._spec.warps, self._spec.stages)
 
-    def __call__(self, call: Call, x: Inputs, output: Tensor, stats: View) -> None:
+    def __call__(self, call: Call, output: Tensor, stats: View) -> None:
         spec, (batch, heads, _, seqlen_k) = self._spec, output.shape
-        for inputs, targets, _ in self._bands(call, x):
+        for inputs, targets, _ in self._bands(call, self._pack(call)):
             tiles = -(-(inputs.end_row - inputs.first_row) // spec.block_m) * -(-seqlen_k // spec.block_n)
             self._launch(
-                batch * heads * tiles, inputs, self._output(output), stats, self._heads, targets, constants(spec)
+                batch * heads * tiles,
+                inputs,
+                self._output(output),
+                stats,
+                self._heads and self._heads(),
+                targets,
+                constants(spec),
             )
 
 
 @triton.jit
 def weights_kernel(
-    x: Inputs, output: View, stats: View, heads: "HeadSet", targets: View | None, spec: tl.constexpr
+    x: Inputs, output: View, stats: View, heads: View | None, targets: View | None, spec: tl.constexpr
 ) -> None:
     program, key_tile = peel(tl.program_id(0), tl.cdiv(x.seqlen_k, spec.block_n))
     program, head = peel(program, x.heads)
@@ -44,9 +47,9 @@ def weights_kernel(
     first_row = x.first_row + row_tile * spec.block_m
     rows = first_row + tl.arange(0, spec.block_m)[:, None]
     start = key_tile * spec.block_n
-    block = Block(rows, start + tl.arange(0, spec.block_n)[None, :], start)
+    block = Block(rows, start + tl.arange(0, spec.block_n)[None, :], start, 0, 0)
     at = open_head(x, batch, head, head // x.group, first_row, first_row + spec.block_m, spec)
-    chosen = includes(heads, head)
+    chosen = includes(heads, batch, head)
 
     query = hold(at.query, rows, spec.head_dim, spec.key_chunk)
     tile = recompute(
