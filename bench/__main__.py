@@ -1,21 +1,19 @@
 """Time attnkern against its peers, and write NAME-DEVICE.csv, NAME-DEVICE-machine.csv and a plot."""
 
 import argparse
+import multiprocessing
 import platform
 import statistics
-import sys
-from collections.abc import Callable
-from functools import partial
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
 
-from attnkern._core.call import OPS
 from attnkern.backends.select import load, resolve
-from bench import _contenders, _measure
-from bench._checks import Expected, with_gradients
+from bench import _measure
+from bench._checks import checked_runs, fill_caches
 from bench._contenders import MODES, Run
-from bench._work import WORK, Inputs, Work, draw
+from bench._work import WORK
 
 HEADLINE = ("multiply", "zero_out_max", "seven")
 
@@ -36,6 +34,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--all-heads", action="store_true", help="leave out the runs on half the heads")
     parser.add_argument("--name", default="attention", help="of the result file, before the device")
     parser.add_argument("--quick", action="store_true", help="multiply and zero_out_max alone, on a few shapes")
+    parser.add_argument("--jobs", type=int, default=1, help="processes that compile everything before it is timed")
     options = parser.parse_args()
     on_gpu = options.device.type == "cuda"
     options.dtype = torch.bfloat16 if on_gpu else torch.float32
@@ -47,41 +46,6 @@ def parse() -> argparse.Namespace:
     options.modes = [mode for mode in MODES if mode == "plain" or mode in (options.modes or MODES)]
     options.compiled = HEADLINE if options.compiled is None else options.compiled
     return options
-
-
-def makers(mode: str, half: bool, x: Inputs, options: argparse.Namespace) -> dict[str, Callable[[], Run]]:
-    made = {"attnkern": partial(_contenders.ours, mode, half, x), "eager": partial(_contenders.eager, mode, half, x)}
-    if mode == "plain":
-        made["sdpa"] = partial(_contenders.sdpa, x)
-    if mode == "add":
-        made["sdpa_bias"] = partial(_contenders.sdpa_with_bias, half, x)
-    compiles = mode in options.compiled and not half
-    if compiles:
-        made["compiled"] = partial(_contenders.eager, mode, half, x, compiled=True)
-    # FlexAttention has no CPU backward and takes no width of 500. On a GPU it is the main peer, so it always runs.
-    if mode in OPS and x.query.shape[3] == 64 and (x.query.is_cuda or (compiles and not x.query.requires_grad)):
-        made["flex"] = partial(_contenders.flex, mode, half, x)
-    return made
-
-
-def checked_runs(work: Work, backward: bool, options: argparse.Namespace) -> dict[tuple[str, bool, str], Run]:
-    x = draw(work, options.device, options.dtype, backward)
-    runs = {}
-    for mode in options.modes:
-        for half in (False, True) if work.heads > 1 and mode != "plain" and not options.all_heads else (False,):
-            expected = Expected(mode, half, x)
-            for contender, make in makers(mode, half, x, options).items():
-                try:
-                    run = with_gradients(make(), x)
-                    results = run()
-                except RuntimeError as error:
-                    if contender == "attnkern":
-                        raise
-                    print(f"{contender} cannot run {mode} on {work.name}: {error}".splitlines()[0], file=sys.stderr)
-                    continue
-                expected.check(contender, results)
-                runs[mode, half, contender] = run
-    return runs
 
 
 def time_group(
@@ -131,18 +95,22 @@ def main() -> None:
 
     table = options.out / f"{options.name}-{label}.csv"
     rows: list[dict[str, object]] = []
-    for work in WORK:
-        if work.name not in options.work if options.work else work.gpu_only and options.device.type != "cuda":
-            continue
-        for backward in (False, True) if work.trains else (False,):
-            torch.compiler.reset()
-            runs = checked_runs(work, backward, options)
-            passes = "forward+backward" if backward else "forward"
-            for threads in options.threads:
-                torch.set_num_threads(threads)
-                rows += time_group(runs, options, work=work.name, passes=passes, threads=threads)
-                _measure.write_csv(table, rows)  # so that a run that is cut short keeps what it has
-                print(f"{work.name}, {passes}, {threads} threads: {len(runs)} contenders checked and timed", flush=True)
+    usual = [work.name for work in WORK if options.device.type == "cuda" or not work.gpu_only]
+    works = [work for work in WORK if work.name in (options.work or usual)]
+    groups = [(work, backward) for work in works for backward in (False, True) if work.trains or not backward]
+    if options.jobs > 1:
+        with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+            for future in [pool.submit(fill_caches, *group, options) for group in groups]:
+                future.result()
+    for work, backward in groups:
+        torch.compiler.reset()
+        runs = checked_runs(work, backward, options)
+        passes = "forward+backward" if backward else "forward"
+        for threads in options.threads:
+            torch.set_num_threads(threads)
+            rows += time_group(runs, options, work=work.name, passes=passes, threads=threads)
+            _measure.write_csv(table, rows)  # so that a run that is cut short keeps what it has
+            print(f"{work.name}, {passes}, {threads} threads: {len(runs)} contenders checked and timed", flush=True)
 
     from bench import report
 

@@ -56,7 +56,8 @@ def plan(out: Path, jobs: int, scratch: Path | None = None) -> list[Step]:
         Step("gpu-tests", 160, [*pytest, *marked]),
         Step("doctor", 50, ["-m", "attnkern", "doctor"]),
         Step("backend-tests", 60, [*pytest, *unmarked]),
-        Step("bench", 75, ["-m", "bench", "--quick", *bench]),
+        Step("bench-peers", 150, ["-m", "bench.gpu_peers", *bench, f"--jobs={min(jobs, 12)}"]),
+        Step("bench", 55, ["-m", "bench", "--quick", *bench, f"--jobs={min(jobs, 8)}"]),
         Step("bench-edits", 60, edits),
         Step("bench-probe", 35, ["-m", "bench.probe", "--random", *bench, *choose([], toy_probe)]),
         Step("tune", 55, choose(["-m", "attnkern", "tune", *toy_tuning], [*pytest, "tests/machine/test_tune.py"])),
@@ -132,7 +133,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the folder for the results")
     parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="STEP", help=", ".join(names))
-    parser.add_argument("--minutes", type=float, help="the time for all steps (default: 7.6, or 30 in a rehearsal)")
+    parser.add_argument("--minutes", type=float, help="the time for all steps (default: 9.5, or 30 in a rehearsal)")
     parser.add_argument("--jobs", type=int, default=min(16, os.cpu_count() or 1), help="processes that compile")
     parser.add_argument("--overwrite", action="store_true", help="replace the results of an earlier run in DIR")
     parser.add_argument("--rehearse", action="store_true", help="run on the CPU at toy size")
@@ -149,7 +150,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the running step is stopped too
     with tempfile.TemporaryDirectory() as scratch:
         steps = plan(out, options.jobs, Path(scratch) if options.rehearse else None)
-        seconds = 60 * (options.minutes or (30 if options.rehearse else 7.6))
+        seconds = 60 * (options.minutes or (30 if options.rehearse else 9.5))
         about = {"rehearsal": options.rehearse, "machine": machine}
         passed = run([step for step in steps if step.name in options.only], out, seconds, settings, about)
     print(f"{'Passed' if passed else 'FAILED'}{' as a rehearsal, with no card' * options.rehearse}. Results: {out}")
