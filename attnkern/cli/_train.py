@@ -57,7 +57,7 @@ def add(commands: Any) -> None:
         choices=["none", "faithful", "entropy"],
         help="for an LSTM: also reward counterfactuals that change the token, or penalise attention's entropy",
     )
-    option("--strength", metavar="X", type=float, help="of faithful, where 1 is the paper's weights (default: 0.2)")
+    option("--strength", metavar="X", type=float, help="of faithful, where 1 is the paper's weights (default: 0.15)")
     option("--init", metavar="DIR", help="a trained LSTM, whose weights and words to start from")
     option("--size", metavar="NAME", help="paper, or the default: tiny for a Marian and small for an LSTM")
     option(

@@ -12,10 +12,10 @@ from attnkern._core.interventions import Counterfactual
 from attnkern._decoding.causal.decoder import CausalCache, CausalDecoder
 from attnkern._decoding.causal.forward import PackedModel, PositionRule, rule_of
 from attnkern._decoding.packing import Packing, by_head, length_mask
-from attnkern._decoding.routing import AttentionCall
 from attnkern._decoding.rules import Rules
 from attnkern._decoding.transfer import upload
 from attnkern._decoding.translate import Trace
+from attnkern._models.hf.attention import AttentionCall
 from attnkern.functional import attention, attention_weights
 from attnkern.probing._alone import StepsAlone, mix
 from attnkern.probing._engine import Engine, Experiment, Ids, WeightAverager

@@ -14,13 +14,14 @@ from attnkern._decoding.behaviour import causal_config_settings
 from attnkern._decoding.causal.forward import PackedModel
 from attnkern._decoding.causal.prompts import PLACEHOLDER, Template
 from attnkern._decoding.causal.rules import read_causal_rules
+from attnkern._decoding.layers import decoder_depth, decoder_of, mixes_tokens_elsewhere
 from attnkern._decoding.loading import fingerprint, source_limit
-from attnkern._decoding.routing import AttentionCall, decoder_depth, decoder_of, mixes_tokens_elsewhere
 from attnkern._decoding.rules import Rules, unused_penalties
 from attnkern._decoding.tokens import Encoded
 from attnkern._decoding.transfer import upload
 from attnkern._decoding.twins import configs, twin
 from attnkern._models import patch
+from attnkern._models.hf.attention import AttentionCall
 from attnkern.corpus.sentences import Line
 from attnkern.probing._causal import CausalEngine
 from attnkern.probing._engine import Engine, Experiment

@@ -16,11 +16,11 @@ from torch import Tensor
 from attnkern._core.interventions import Counterfactual
 from attnkern._decoding.output import TokenChooser
 from attnkern._decoding.packing import Packing
-from attnkern._decoding.routing import Attend, AttentionCall, routed
 from attnkern._decoding.rules import Rules
 from attnkern._decoding.transfer import upload
 from attnkern._decoding.translate import Trace
 from attnkern._decoding.twins import configs
+from attnkern._models.hf.attention import Attend, AttentionCall, routed
 from attnkern.functional import attention, attention_weights
 from attnkern.probing._alone import mix
 from attnkern.probing._engine import Engine, Experiment, Ids, Outcome, WeightAverager

@@ -18,9 +18,10 @@ from transformers.modeling_outputs import BaseModelOutput
 from attnkern._core.interventions import Counterfactual
 from attnkern._core.selection import Selection, select_indices
 from attnkern._core.tf32 import cudnn_as_matmul
-from attnkern._decoding.routing import AttentionCall, decoder_depth, decoder_of, mixes_tokens_elsewhere, routed
+from attnkern._decoding.layers import decoder_depth, decoder_of, mixes_tokens_elsewhere
 from attnkern._decoding.twins import configs, twin
 from attnkern._models import patch
+from attnkern._models.hf.attention import AttentionCall, routed
 from attnkern.functional import attention, attention_weights, counterfactuals
 from attnkern.probing._alone import StepsAlone, mix
 from attnkern.probing._transformer import logit_error
@@ -71,6 +72,8 @@ def transformer_logits(
     switches = ("gradient_checkpointing", "activation_checkpointing")
     if any(x.training and vars(x).get(name) for x in model.modules() for name in switches):
         raise ValueError("the backward pass would recompute other attention; call gradient_checkpointing_disable()")
+    if any(getattr(vars(x).get("_attnkern_blocks"), "asked", None) is not None for x in model.modules()):
+        raise ValueError("these passes do their own attention, so an open `intervene` or `record` would not reach them")
     if model not in _served:
         _served[model] = _check(model)
     chosen = select_indices("layers", layers, decoder_depth(model.config))

@@ -59,7 +59,7 @@ from attnkern.probing._recurrent import DEFAULT_SOURCE_LIMIT, RecurrentEngine, r
 from attnkern.report import for_training
 
 TRANSLATIONS = "translations.txt"
-DEFAULT_STRENGTH = 0.2  # chosen on the validation set by bench/faithful.py
+DEFAULT_STRENGTH = 0.15  # chosen on the validation set by bench/faithful.py
 
 _MOST_WORDS = 50_000  # a side
 _LONGEST = 50  # tokens a side, in training and validation
@@ -123,7 +123,7 @@ def train_lstm(
         size: `"small"` or `"paper"`, which sets the shape, `epochs`, `batch_size`, `learning_rate` and `patience`.
         objective: what to add to the cross-entropy: `"none"`, the term of `faithfulness_loss` (`"faithful"`), or 0.04
             times the attention's entropy (`"entropy"`). The validation loss includes it.
-        strength: multiplies the term of `"faithful"`. 1 gives the paper's weights. By default 0.2.
+        strength: multiplies the term of `"faithful"`. 1 gives the paper's weights. By default 0.15.
         init: the folder of a trained LSTM. Its shape, words and weights are the start, with a fresh optimiser.
         batch_size: pairs in a step, over all of torchrun's ranks.
         patience: stop after this many epochs without a lower validation loss.

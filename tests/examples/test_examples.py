@@ -9,8 +9,8 @@ import torch
 import transformers as tf
 from torch.testing import assert_close
 
-from tests.models import CLOSE
 from tests.blocks import eager
+from tests.models import CLOSE
 
 pytestmark = pytest.mark.pretrained
 EXAMPLES = Path(__file__).parents[2] / "examples"

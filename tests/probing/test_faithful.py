@@ -185,6 +185,8 @@ def test_what_would_give_wrong_numbers_is_refused():
         counterfactual_logits(model, ids, LABELS.flip(1), mask)
     with pytest.raises(ValueError, match="with no token"):
         counterfactual_logits(model, ids, LABELS, 1 - mask)
+    with pytest.raises(ValueError, match="would not reach them"), attnkern.intervene(model, "uniform", "decoder"):
+        counterfactual_logits(model, ids, LABELS, mask)
     model.transformer.register_forward_pre_hook(
         lambda _, x, rest: (x, {**rest, "position_ids": None}), with_kwargs=True
     )

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from attnkern._decoding.causal.forward import PackedModel, PositionRule, rule_of
 from attnkern._decoding.packing import Packing, by_head
-from attnkern._decoding.routing import AttentionCall
 from attnkern._decoding.tokens import common_start
 from attnkern._decoding.transfer import upload
+from attnkern._models.hf.attention import AttentionCall
 from attnkern.functional import attention
 
 _SPARE_COLUMNS = 32  # by which a full buffer grows

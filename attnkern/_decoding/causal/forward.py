@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
+from attnkern._decoding.layers import decoder_of
 from attnkern._decoding.output import TokenChooser
 from attnkern._decoding.products import use_projections
-from attnkern._decoding.routing import AttentionCall, decoder_of, routed
 from attnkern._decoding.twins import configs
+from attnkern._models.hf.attention import AttentionCall, routed
 
 # Takes the number of the call within the pass, and a call whose tensors are [N, heads, 1, D]. Gives [N, heads, Dv].
 PackedAttend = Callable[[int, AttentionCall], Tensor]

@@ -1,13 +1,9 @@
-"""What the studies need to know of a model's decoder, and the route by which its attention calls reach them."""
+"""What the studies need to know of a decoder's layers, whatever its family."""
 
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
-
-from attnkern._models.hf.attention import Attend as Attend
-from attnkern._models.hf.attention import AttentionCall as AttentionCall
-from attnkern._models.hf.attention import routed as routed
 
 
 def decoder_of(model: Any) -> Any:
