@@ -46,6 +46,8 @@ class HeatMap {
 
     const canvas = this.canvas = element("canvas");
     paintCells(canvas, rows.length, columns.length, (row, column) => value(row, column) / largest, dir);
+    // Where a cell has less than a pixel, neighbours are blended. Otherwise whole rows and columns would be dropped.
+    if (whole && Math.max(rows.length, columns.length) > 300) canvas.style.imageRendering = "auto";
     const cellAt = (event) => {
       const box = canvas.getBoundingClientRect(), along = (share, count) => clamp(Math.floor(share * count), count);
       const column = along((event.clientX - box.left) / box.width, columns.length);

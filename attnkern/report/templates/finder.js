@@ -15,7 +15,7 @@ const packs = document.querySelectorAll("script.pack");
 const entries = Array.from(document.querySelectorAll("script.index")).flatMap((index, pack) =>
   JSON.parse(index.textContent).map(([line, source, translation], place) => ({ line, source, translation, pack, place })));
 
-const target = new TokenStrip(part("target"), (at) => { pick(at); bringIntoView(false); }, "token");
+const target = new TokenStrip(part("target"), { prefix: "token", onPick: (at) => (pick(at), bringIntoView(false)) });
 
 let view, narrowed = null;
 let sentence = null, step = 0; // the open sentence, and the picked token
