@@ -128,7 +128,7 @@ def _facts(summary: Json) -> dict[str, str]:
         "Pairs": ", ".join(f"{count:,} {split}" for split, count in summary["pairs"].items()),
         **({"Maps": _listed({**injection, "normalise": settings["normalise"]})} if injection else {}),
         "Shape": _listed(settings["shape"]),
-        "Training": _listed({**recipe, "objective": settings.get("objective"), "seed": settings["seed"]}),
+        "Training": _listed(recipe | {name: settings.get(name) for name in ("objective", "strength", "seed")}),
     }
 
 
