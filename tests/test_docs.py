@@ -22,7 +22,7 @@ def run_examples(page):
         "docs/api.md",
         *(
             pytest.param(page, marks=pytest.mark.pretrained)
-            for page in ("README.md", "docs/models.md", "docs/tokens.md")
+            for page in ("README.md", "docs/models.md", "docs/viewer.md", "docs/tokens.md")
         ),
     ],
 )

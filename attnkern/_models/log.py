@@ -12,6 +12,7 @@ from attnkern._core.selection import as_index
 from attnkern._models import table as _table
 from attnkern._models.recorder import Recorder
 from attnkern._models.sequences import LayerRecord
+from attnkern._viewer import MAX_MEGABYTES, Recording, ViewerPage, write_page
 
 _MOST_TICKS = 24
 _HAVE_NO_MEAN = ("top_key", "top_keys", "weights", "pooled")
@@ -116,6 +117,55 @@ class AttentionLog(Mapping[int, LayerRecord]):
         if len(heads) > 1:
             raise ValueError("the layers were recorded on different heads, which share no axis; use table()")
         return layers_by_heads(means, list(self), heads.pop(), f"mean {stat}", ax)
+
+    def to_html(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        tokenizer: Any,
+        ids: Any,
+        source_ids: Any = None,
+        row: int | None = None,
+        sequence: int | None = None,
+        also: "AttentionLog | Sequence[AttentionLog]" = (),
+        edited: "AttentionLog | Sequence[AttentionLog]" = (),
+        heads: Mapping[int, Sequence[int]] | None = None,
+        title: str = "Attention",
+        max_megabytes: float = MAX_MEGABYTES,
+    ) -> ViewerPage:
+        """Make one self-contained page that shows the attention on one text. A notebook shows what this returns.
+
+        The log needs `top_keys` and `top_weights`, or `weights`. The page also uses `entropy`, `pooled` and `mass`.
+
+        Args:
+            path: the file to write, if any.
+            tokenizer: the model's.
+            ids: what the model read, padding included, or what `generate` returned. In an encoder-decoder these are
+                the decoder's, and `source_ids` the encoder's.
+            row: which text of a batch of several.
+            sequence: which of several `sequences`.
+            also: more logs of the same run: of other sites, with `key_weights`, or with other statistics.
+            edited: logs of a run on the same ids under an edit.
+            heads: by layer, those that the page must hold in full. It adds the most telling others that fit.
+            title: the page's heading.
+            max_megabytes: the page's largest size.
+        """
+        others, changed = ([logs] if isinstance(logs, AttentionLog) else logs for logs in (also, edited))
+        recordings = [log._recording(sequence, False) for log in (self, *others)]
+        recordings += [log._recording(sequence, True) for log in changed]
+        return write_page(
+            path, recordings, tokenizer=tokenizer, ids=ids, source_ids=source_ids, row=row, heads=heads, title=title,
+            max_megabytes=max_megabytes,
+        )  # fmt: skip
+
+    def _recording(self, sequence: int | None, edited: bool) -> Recording:
+        self._check_recorded([])
+        sequences, request = self.sequences, self._recorder.request
+        if (sequence is None and len(sequences) > 1) or not -len(sequences) <= (sequence or 0) < len(sequences):
+            raise ValueError(f"the log has sequences 0 to {len(sequences) - 1}. Choose one with `sequence`")
+        given = request.key_weights
+        weights = "raw" if given is None else given if isinstance(given, str) else "weighted"
+        return Recording(sequences[sequence or 0], request.site, weights, edited, request.groups, request.query_groups)
 
     def _repeats(self) -> list[int]:
         return [sequence.repeats for sequence in self._recorder.sequences.values()]

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import attnkern
 from attnkern._core.errors import InputError, first_line, is_disk_full, is_out_of_memory
-from attnkern.cli import _attribute, _probe, _report, _sweep, _train, _tune
+from attnkern.cli import _attribute, _probe, _report, _sweep, _train, _tune, _view
 
 _RESUME = "Finished work is kept, and the same command takes it up again."
 
@@ -20,6 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="attnkern", description="Fused attention with interventions.")
     parser.add_argument("--version", action="version", version=f"attnkern {attnkern.__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
+    _view.add(commands)
     _probe.add(commands)
     _attribute.add(commands)
     _report.add(commands)

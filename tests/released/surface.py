@@ -11,7 +11,7 @@ from unittest import mock
 from attnkern.cli import main
 
 RECORD = Path(__file__).with_name("surface.json")
-MODULES = ("", ".attribution", ".cli", ".hf", ".nn", ".probing", ".report", ".student")
+MODULES = ("", ".attribution", ".cli", ".hf", ".nn", ".probing", ".report", ".student", ".viewing")
 
 
 def describe():

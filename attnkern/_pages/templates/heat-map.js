@@ -60,7 +60,7 @@ class HeatMap {
     const [all, cells, picture] = ["", "cells", "cell-picture"].map((name) => element("div", "", { class: name }));
     picture.append(canvas, this.frame);
     cells.append(this.heads, picture);
-    all.append(this.names, cells);
+    all.append(this.corner = element("div", "", { class: "corner" }), this.names, cells);
     all.style.cssText = `--rows: ${rows.length}; --columns: ${columns.length}`;
     const { scrollLeft, scrollTop } = this.place;
     this.place.classList.toggle("whole", whole);
@@ -83,6 +83,7 @@ class HeatMap {
     this.names.children[row]?.classList.add("picked");
     this.heads.children[column]?.classList.add("picked");
 
+    this.corner.style.height = `${this.heads.offsetHeight}px`;
     const [cells, outer] = [this.canvas, this.place].map((one) => one.getBoundingClientRect());
     const move = (start, size, from, to) => (start < from || start + size > to ? start + size / 2 - (from + to) / 2 : 0);
     this.place.scrollBy(
