@@ -98,7 +98,10 @@ def sequences(
     ids = _encode(tokenizer, "text", room, truncate, text=text, add_special_tokens=not chat).to(model.device)
     if target is not None:
         labels = _encode(tokenizer, "target", limit, truncate, text_target=target).to(model.device)
-        shifted = model.prepare_decoder_input_ids_from_labels(labels=labels)
+        if hasattr(model, "prepare_decoder_input_ids_from_labels"):
+            shifted = model.prepare_decoder_input_ids_from_labels(labels=labels)
+        else:  # as M2M100 and NLLB do inside their forward
+            shifted = torch.nn.functional.pad(labels[:, :-1], (1, 0), value=model.config.decoder_start_token_id)
         return Sequences(torch.cat([shifted, labels[:, -1:]], 1), ids, shifted.shape[1])
     if not (generate or translates):
         return Sequences(ids, None, ids.shape[1])

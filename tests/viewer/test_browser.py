@@ -33,7 +33,9 @@ def picked(page):
 
 def expect_listed(page, weights):
     order = np.argsort(-weights, kind="stable")[: np.count_nonzero(weights)]
-    expect(page.locator("#partners span:nth-child(2)")).to_have_text([re.compile(rf"^token {at:,}\b(?!,\d)") for at in order])
+    expect(page.locator("#partners span:nth-child(2)")).to_have_text(
+        [re.compile(rf"^token {at:,}\b(?!,\d)") for at in order]
+    )
     shares = [float(text.rstrip("%")) for text in page.locator("#partners span:first-child").all_inner_texts()]
     assert shares == pytest.approx(100 * weights[order], abs=0.051)
 

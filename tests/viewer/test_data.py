@@ -71,7 +71,7 @@ def test_norm_weighted_attention_is_a_share_of_its_whole_row():
     assert sentences == pytest.approx(pooled(weights, held.data["sites"][0]), **STORED)
 
 
-@pytest.mark.parametrize("family", ["t5", "marian"])
+@pytest.mark.parametrize("family", ["t5", "m2m_100"])
 def test_an_encoder_decoder_has_three_sites_and_a_knockout_cuts_its_cross_attention(family):
     tokenizer = words(ends=True)
     model = model_for(family, tokenizer)
