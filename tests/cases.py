@@ -7,12 +7,13 @@ import torch
 
 import attnkern
 from attnkern._core.call import KINDS, OPS, Packed
-from attnkern._core.stats import NAMES, STATS
+from attnkern._core.stats import NAMES
 from attnkern.backends import accuracy
 from attnkern.backends.accuracy import largest
 from tests.tf32 import as_on_a_card
 
 COUNTERFACTUALS = KINDS[1:]
+STATS = tuple(name for name in NAMES if name not in ("top_keys", "top_weights", "pooled"))  # see `random_ranking`
 NEED_TOP = ("zero_out_max", "only_max", "keep_max_uniform")
 MODES = [None, *COUNTERFACTUALS, *(f"{op}-{on}" for on in ("scores", "weights") for op in OPS)]
 MASKS = [None, "padding", "left_padding", "holes", "rows", "per_head", "float", "float_padding"]

@@ -29,7 +29,6 @@ class AttentionStats(NamedTuple):
 
 
 NAMES = tuple(name for name in AttentionStats._fields if name != "output")
-STATS = NAMES[:7]
 MOST_TOP_KEYS = 32
 
 

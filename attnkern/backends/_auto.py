@@ -12,7 +12,6 @@ from attnkern.backends import _by_reference, select
 
 _triton: Any = select.load("triton")
 STATS, JOINT_BACKWARD, refusal = _triton.STATS, _triton.JOINT_BACKWARD, _triton.refusal
-RANKS_AND_POOLS = True
 
 # A forward pass by the reference leaves no statistics, so the backward passes of such calls have to follow it.
 _failed: set[tuple[Any, ...]] = set()

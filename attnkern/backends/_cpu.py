@@ -16,7 +16,6 @@ from attnkern.backends._protocol import Backward, Forward, ReadBackward, ReadFor
 
 STATS = 0  # the backward pass recomputes whole rows
 JOINT_BACKWARD = True
-RANKS_AND_POOLS = True
 
 
 def instruction_sets() -> list[str]:

@@ -81,9 +81,9 @@ def _backward(call: Call, grads: Sequence[Tensor], outputs: Sequence[Tensor], st
 
 
 def _read_backward(call: Call, wanted: Read, grad: Tensor | None, grad_rows: Tensor, *rest: Any) -> None:
-    """The same for a reading pass."""
-    plan, wanted = plan_for(call, "triton"), wanted._replace(sinks=None, received=False)
+    """The same for a reading pass. `dispatch.py` has sent any with `pooled` or key weights to `triton` whole."""
+    plan = plan_for(call, "triton")
     output = None if call.value is None else _buffers.output_maker(call)(call)[0]
     stats, readings = _buffers.stats(call, plan.fused.STATS), _buffers.readings(call, wanted)
     plan.read(call, wanted, output, stats, readings)
-    plan.read_backward(call, wanted, grad, grad_rows, output, stats, readings.rows, readings.top_key, rest[-1])
+    plan.read_backward(call, wanted, grad, grad_rows, output, stats, readings.rows, readings.top_key, *rest[-2:])

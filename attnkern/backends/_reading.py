@@ -31,11 +31,6 @@ _read = torch.ops.attnkern.read.default
 _read_backward = torch.ops.attnkern.read_backward.default
 
 
-def refuse_what_is_missing(wanted: Read, backend: str) -> None:
-    if wanted.ranks_or_pools and not _ranks_and_pools(backend):
-        raise RuntimeError(f"the {backend} backend has no top_keys, top_weights, pooled or key_weights yet")
-
-
 def read(call: Call, wanted: Read, backend: str) -> tuple[Tensor | None, Readings]:
     if torch._C._are_functorch_transforms_active():
         if torch.compiler.is_compiling():
@@ -44,11 +39,6 @@ def read(call: Call, wanted: Read, backend: str) -> tuple[Tensor | None, Reading
     else:
         output, _, *readings = _read(*call, *wanted, backend)
     return None if call.value is None else output, Readings(*readings)
-
-
-@runs_while_tracing
-def _ranks_and_pools(backend: str) -> bool:
-    return getattr(load(backend), "RANKS_AND_POOLS", False)
 
 
 def _unpack(args: Sequence[Any]) -> tuple[Call, Read, str]:
@@ -84,8 +74,7 @@ def _backward(grad: Tensor | None, grad_rows: Tensor, grad_pooled: Tensor | None
     if grad is None:  # so the values do not matter
         call = call._replace(value=None)
     saved = (None if grad is None else output, stats, rows.contiguous(), top_key.contiguous())
-    last = (gradients, more) if _ranks_and_pools(backend) else (gradients,)
-    plan_for(call, backend).read_backward(call, wanted, grad, grad_rows.contiguous(), *saved, *last)
+    plan_for(call, backend).read_backward(call, wanted, grad, grad_rows.contiguous(), *saved, gradients, more)
     return _as_results(call, wanted, gradients, more)
 
 

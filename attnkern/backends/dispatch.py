@@ -10,7 +10,7 @@ from torch._functorch.utils import unwrap_dead_wrappers
 from attnkern._core.call import Call, Partial
 from attnkern._core.stats import AttentionStats, Read
 from attnkern._core.tuples import replaced
-from attnkern.backends import _operators, _partial, _reading, reference
+from attnkern.backends import _operators, _partial, reference
 from attnkern.backends._eager import Eager, EagerRead, are_plain, is_traced
 from attnkern.backends.select import runs_while_tracing, select
 
@@ -38,16 +38,23 @@ def run_read(
     call: Call, partial: Partial | None, wanted: Read, backend: str
 ) -> tuple[AttentionStats, EagerRead | None]:
     """The statistics, and what can repeat the call, if anything can."""
-    backend = select(backend, call if partial is None else call.plain())
-    if backend == "reference" or call.is_empty:
+    chosen = select(backend, call if partial is None else call.plain())
+    if chosen == "reference" or call.is_empty:
         return _run_reference(reference.read, call, partial, wanted), None
-    if backend == "cuda" and wanted.ranks_or_pools:  # which it leaves to triton, but for the output
-        found = read(replaced(call, value=None), partial, wanted, "triton")
-        if call.value is not None:
-            outputs = run(call, backend)[0] if partial is None else run_partial(call, partial, backend)
-            found = replaced(found, output=outputs[0])
-        return found, None
-    _reading.refuse_what_is_missing(wanted, backend)
+    if chosen != "cuda" or not wanted.ranks_or_pools:
+        return _read_fused(call, partial, wanted, chosen)
+    # `cuda` leaves these statistics to `triton`, but not the output, whose bits are its own.
+    other = backend if backend == "auto" else select("triton", call)
+    found, _ = _read_fused(replaced(call, value=None), partial, wanted, other)
+    if call.value is not None:
+        outputs = run(call, chosen)[0] if partial is None else run_partial(call, partial, chosen)
+        found = replaced(found, output=outputs[0])
+    return found, None
+
+
+def _read_fused(
+    call: Call, partial: Partial | None, wanted: Read, backend: str
+) -> tuple[AttentionStats, EagerRead | None]:
     if partial is None and _partial.is_readable(call) and not _needs_operators(call.tensors + wanted.tensors):
         call, wanted = Call._make(unwrap_dead_wrappers(call)), Read._make(unwrap_dead_wrappers(wanted))
         if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*call.differentiable, wanted.key_weights)):

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from attnkern._core.stats import NAMES, STATS
-from tests.cases import MODES, Case, check, decoding_case, random_edit, random_ranking, random_reading
+from attnkern._core.stats import NAMES
+from tests.cases import MODES, STATS, Case, check, decoding_case, random_edit, random_ranking, random_reading
 
 DTYPES = (torch.float32, torch.float32, torch.float32, torch.float16, torch.bfloat16)
 pytestmark = pytest.mark.usefixtures("_each_instruction_set")

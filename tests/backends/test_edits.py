@@ -9,7 +9,7 @@ from torch.testing import assert_close
 import attnkern
 from attnkern import Compose, Counterfactual, GroupMap, attention, attention_stats, attention_weights
 from attnkern._core.call import OPS
-from attnkern._core.stats import STATS
+from tests.cases import STATS
 
 ROW_STATS = ["lse", "entropy", "top_key", "top_weight"]
 
@@ -82,7 +82,6 @@ def test_the_statistics_of_the_example(backend, sink):
         assert x is wanted or x.flatten().tolist() == pytest.approx(wanted), name
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpu"])
 @pytest.mark.parametrize("sink", [0, 48])
 def test_top_keys_and_pooled_weights_of_the_example(backend, sink):
     """The second query may not see key 0, and key 1 counts six times."""
@@ -99,7 +98,6 @@ def test_top_keys_and_pooled_weights_of_the_example(backend, sink):
     assert_close(found.pooled[0, 0], torch.stack([mass[1], torch.zeros(2), mass[0] + mass[2]]))
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpu"])
 def test_the_order_of_top_keys(backend):
     def top_keys(scores, **options):
         query, key = torch.ones(1, 1, 1, 1), scores.view(1, 1, -1, 1)
@@ -113,7 +111,6 @@ def test_the_order_of_top_keys(backend):
     assert top_keys(torch.tensor([0, torch.nan, 1])) == [-1, -1, -1]
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpu"])
 @pytest.mark.parametrize("groups", [2, 40])
 def test_a_nan_shows_in_its_own_row_and_group_of_queries(backend, groups):
     query, key = torch.randn(2, 1, 1, 9, 4)

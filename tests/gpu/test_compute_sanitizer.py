@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from attnkern._core.stats import STATS
-from tests.cases import MODES, Case, evaluate, tensors_of
+from tests.cases import MODES, STATS, Case, evaluate, tensors_of
 from tests.gpu.card import BFLOAT16, DEVICE, REHEARSAL, needs_card, sized, synchronize
 
 pytestmark = needs_card

@@ -7,9 +7,20 @@ import torch
 
 import attnkern
 from attnkern import Compose, GroupMap
-from attnkern._core.stats import NAMES, STATS
+from attnkern._core.stats import NAMES
 from attnkern.backends.accuracy import violation
-from tests.cases import MODES, Case, check, evaluate, few_heads, random_edit, random_ranking, random_reading, tensors_of
+from tests.cases import (
+    MODES,
+    STATS,
+    Case,
+    check,
+    evaluate,
+    few_heads,
+    random_edit,
+    random_ranking,
+    random_reading,
+    tensors_of,
+)
 from tests.gpu.card import BFLOAT16, DEVICE, REHEARSAL, captured, needs_card, randn, size, sized
 from tests.same_bits import check_same_bits, partial_edit
 

@@ -24,7 +24,6 @@ __all__ = [
 ]
 
 JOINT_BACKWARD = False
-RANKS_AND_POOLS = True
 
 prepare_forward = functools.partial(Proven, Forward)
 prepare_backward = functools.partial(Proven, Backward)

@@ -72,6 +72,8 @@ def test_a_missing_extension_is_explained(on_host, monkeypatch):
         Case("multiply-scores", rows=1, bias="HTS", mask="padding", dropout_p=0.3),
         Case("random_permute", rows=2, chosen=(1,), mask="holes"),
         Case("zero_out_max", rows=1, weights=True),
+        Case(batch=1, rows=1, stats=("entropy", "received"), sinks=True),
+        Case(batch=1, rows=2, stats=("top_keys", "pooled"), key_weights="H"),
     ],
 )
 def test_gradients_come_from_triton(case, on_host):

@@ -9,8 +9,7 @@ from torch.testing import assert_close
 
 import attnkern
 from attnkern import Compose, Counterfactual
-from attnkern._core.stats import STATS
-from tests.cases import COUNTERFACTUALS, LAYOUTS, MODES, Case, check, random_case, random_edit, random_reading
+from tests.cases import COUNTERFACTUALS, LAYOUTS, MODES, STATS, Case, check, random_case, random_edit, random_reading
 from tests.same_bits import MODES as EDITS
 from tests.same_bits import check_same_bits, partial_edit
 
@@ -58,7 +57,7 @@ def test_random_edits_and_statistics(draw_case, seed, monkeypatch):
 def test_statistics_and_edits_leave_other_bits_alone(seed, monkeypatch):
     if seed % 3 == 0:
         monkeypatch.setenv("LANES_TILE", "16")
-    case = partial_edit(seed, names=STATS[:7], longest=40, widths=(8, 20), dtypes=DTYPES)
+    case = partial_edit(seed, names=STATS, longest=40, widths=(8, 20), dtypes=DTYPES)
     check_same_bits(replace(case, rows=1 + (case.rows - 1) % 3), "cuda")
 
 
