@@ -6,7 +6,7 @@ Calls with too few queries to fill a card split their keys among programs. Each 
 of a float32 buffer. A second launch, with one program for each query row, merges those in place of the passes.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -177,7 +177,7 @@ def forward_kernel(
             found = _merge_softmax(at, table, rows, columns, parts, spec, needs)
         else:
             wanted = only_if(tiles, _any_slot(slots, place, needs, counts=False), spec)
-            found = _softmax_pass(at, read, table, place, wanted, spec, needs)
+            found = _softmax_pass(at, read, table, place, wanted, spec, needs)  # type: ignore[arg-type]
         if may_split:
             _store_softmax(parts, place, found, spec, needs)
         row_max = found.row_max * at.scale if needs.scales_stats else found.row_max
@@ -302,7 +302,7 @@ def _groups(spec: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _softmax_pass(
     at: Head,
-    read: Any,
+    read: ReadViews,
     table: Matrix,
     place: Assignment,
     tiles: Range,
