@@ -17,7 +17,7 @@ import transformers
 import attnkern
 from bench import _measure
 
-PROMPT, STEPS = 32, 32
+PROMPT, STEPS = 32, 128
 
 
 @torch.no_grad()
@@ -25,7 +25,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, default=Path("bench/results"), metavar="DIR")
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)

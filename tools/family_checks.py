@@ -18,6 +18,7 @@ from torch.testing import assert_close
 import attnkern
 from attnkern._models import operands
 from attnkern._models.hf import attention as _attention
+from attnkern._models.hf import shortcuts
 from tools.toy_models import SOURCE_LENGTH, inputs
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}  # float32 rounding through a whole model
@@ -215,7 +216,11 @@ def _watching() -> Iterator[list[tuple[nn.Module, Tensor]]]:
         calls.append((caller.f_locals["module"], attnkern.attention_weights(query, key, **options)))
         return attnkern.attention(query, key, value, dropout_p=dropout_p, **options)
 
-    with mock.patch.object(_attention, "attention", attention), mock.patch.object(operands, "attention", attention):
+    with (
+        mock.patch.object(_attention, "attention", attention),
+        mock.patch.object(operands, "attention", attention),
+        mock.patch.object(shortcuts, "take", return_value=None),  # or later layers would go round this function
+    ):
         yield calls
 
 

@@ -46,6 +46,7 @@ class Asked(NamedTuple):
 
     edits: Edits
     taps: tuple[Tap, ...]
+    alike: object = None  # equal for the layers that can repeat one another's launch, and None for any other
 
 
 @dataclass
@@ -81,9 +82,11 @@ class ModuleBlocks:
         """Layers with the same edits share an `Edits`, and so all that is lined up for them."""
         edits = [block.edits[self] for block in blocks if self in block.edits]
         taps = tuple(block.taps[self] for block in blocks if self in block.taps)
-        if not edits:
-            return Asked(_NO_EDITS, taps) if taps else None
-        return Asked(shared.setdefault(tuple(map(id, edits)), Edits(edits)), taps)
+        if not edits and not taps:
+            return None
+        together = shared.setdefault(tuple(map(id, edits)), Edits(edits)) if edits else _NO_EDITS
+        may_repeat = len(taps) <= 1 and all(tap.is_like_the_others for tap in taps)
+        return Asked(together, taps, (together, taps and taps[0].recorder) if may_repeat else None)
 
     def of_call(self, query: Tensor, training: bool) -> tuple[Asked | None, Tensor]:
         """What is asked of this call, if anything is, and the query to go on with."""
@@ -92,12 +95,15 @@ class ModuleBlocks:
             if (torch.is_grad_enabled() or training or _is_in_checkpoint()) and not _is_exporting():
                 query = query + _zero_unless_misplayed()  # a training graph drops what no output depends on
             return self.asked, query
-        self.calls += 1
-        self.reached_by.add(threading.get_ident())
+        self.count_call()
         if checkpoints.running_node() is None and not (checkpoints.are_saving() or checkpoints.is_in_function()):
             return self.asked, query
         blocks = _blocks_in_force()
         return self.asked if blocks == _process.open else self.asked_by(blocks, {}), query
+
+    def count_call(self) -> None:
+        self.calls += 1
+        self.reached_by.add(threading.get_ident())
 
     def named_rows(self, asked: Asked, query: Tensor, shape: tuple[int, int, int, int]) -> Tensor:
         """Bool `[B or 1, T]`: the rows of a module without a cache that some edit names. `shape` is `[B, H, T, S]`."""
@@ -169,6 +175,7 @@ def attend(
     if with_weights and (weights is None or edits.placed):
         with checkpoints.outside():  # nothing may be collecting weights while a checkpoint recomputes
             output, weights = on_the_path(output, call.weights(edits, weights), call.value)
+    taps = [tap for tap in taps if tap.goes_on]
     for tap in taps:
         output = tap.take_weights(call, edits, tokens, output)
     output = edit_outputs(output, edits) if edits.outputs else output
@@ -263,6 +270,8 @@ def _check_reached(module: Any, args: tuple[Any, ...], output: Any) -> None:
             "attention, so the block missed it; its forward has been replaced, or it needs attnkern.patch(model)"
         )
     reached.discard(thread)
+    if not isinstance(module, nn.MultiheadAttention):  # whose hook also keeps torch's layer from bypassing it
+        module._forward_hooks.pop(HOOK, None)  # one call has shown the way, and a hook slows every call down
 
 
 def _check_effect(name: str, target: SiteOfModel, named: list[nn.Module], ran: list[nn.Module], edits: Any) -> None:

@@ -222,7 +222,7 @@ def _on_heads(placed: Placed, heads: Sequence[int], count: int) -> Placed | None
         if numbers.shape[1] != count:
             raise ValueError(f"a map of shape {list(numbers.shape)} does not broadcast to the layer's {count} heads")
         numbers, named = pick(numbers, heads), None if named is None else pick(named, heads)
-    edit = rebuilt(edit, numbers, *positions_of(edit), None if len(chosen) == len(heads) else chosen)
+    edit = rebuilt(edit, numbers, *positions_of(edit), None if len(chosen) == len(heads) else tuple(chosen))
     return Placed(edit, named, placed.rows)
 
 

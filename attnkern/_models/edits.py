@@ -42,14 +42,23 @@ def numbers_of(edit: Edit) -> Any:
 
 
 def rebuilt(edit: Any, numbers: Any, queries: Positions, keys: Positions, heads: Any) -> Any:
-    """`edit`, with these in the place of its own."""
+    """`edit`, with these parts of its own tensors. It has passed its checks, which a decoding step has no time for."""
     if isinstance(edit, Counterfactual):
-        return Counterfactual(edit.kind, heads, numbers, queries, keys)
+        return _unchecked(Counterfactual, kind=edit.kind, heads=heads, seed=numbers, queries=queries, keys=keys)
     if isinstance(edit, Output):
-        return Output(numbers, edit.op, heads, queries)
-    return Compose(
-        GroupMap(numbers, queries, keys) if isinstance(edit.map, GroupMap) else numbers, edit.op, heads, edit.on
+        return _unchecked(Output, value=numbers, op=edit.op, heads=heads, queries=queries)
+    map_ = (
+        _unchecked(GroupMap, table=numbers, queries=queries, keys=keys) if isinstance(edit.map, GroupMap) else numbers
     )
+    return _unchecked(Compose, map=map_, op=edit.op, heads=heads, on=edit.on)
+
+
+def _unchecked(cls: Any, **fields: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return cls(**fields)
+    made = object.__new__(cls)
+    vars(made).update(fields)
+    return made
 
 
 class Placed(NamedTuple):

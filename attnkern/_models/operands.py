@@ -1,6 +1,7 @@
 """One attention call of a model, and its results under edits. Only what the edits name goes through them."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -67,12 +68,9 @@ class Operands(NamedTuple):
 
     def output(self, edits: LinedUp, dropout_p: float = 0.0, own: Callable[[], Tensor] | None = None) -> Tensor:
         """`own` runs the model's own attention. Without it, what is not named runs on the plain kernel."""
-
-        def run(x: Operands, keywords: dict[str, Any]) -> Tensor:
-            return attention(x.query, x.key, x.value, dropout_p=dropout_p, **x.options, **keywords)
-
         if own is None and edits.keywords is not None:
-            return run(self, edits.keywords)
+            return output_of(self, edits.keywords, dropout_p)
+        run = functools.partial(output_of, dropout_p=dropout_p)
         return self.edited(edits, tuple(range(self.query.shape[1])), None, run, own, dropout_p > 0)
 
     def weights(self, edits: LinedUp, own: Tensor | None = None) -> Tensor:
@@ -124,6 +122,10 @@ class Operands(NamedTuple):
         # A kernel call takes one map, so this is the one case in which the weights are stored.
         weights = combined(last.op, weights_of(self, {"compose": first}), dense(last.map, self.query.device))
         return {"compose": Compose(weights, "replace", on="weights")}
+
+
+def output_of(x: Operands, keywords: dict[str, Any], dropout_p: float = 0.0) -> Tensor:
+    return attention(x.query, x.key, x.value, dropout_p=dropout_p, **x.options, **keywords)
 
 
 def weights_of(x: Operands, keywords: dict[str, Any]) -> Tensor:

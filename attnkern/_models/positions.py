@@ -36,6 +36,7 @@ class ForwardPass:
     cached: Any = None  # what is known of its cache
     calls: dict[object, int] = field(default_factory=dict)  # how often each module has run
     located: dict[object, "Tokens"] = field(default_factory=dict)  # layers with the same keys share their account
+    shortcuts: dict[object, Any] = field(default_factory=dict)  # and those with the same edits, their launch
 
 
 @dataclass(eq=False)

@@ -11,13 +11,13 @@ from torch import Tensor
 from attnkern._core import labels
 from attnkern._core.interventions import Heads, Positions
 from attnkern._core.selection import resolve_indices
-from attnkern._core.stats import NAMES
+from attnkern._core.stats import NAMES, AttentionStats
 from attnkern._models import checkpoints
 from attnkern._models.combining import LinedUp, pick
-from attnkern._models.operands import Operands, edit_outputs, put, weights_of
+from attnkern._models.operands import Operands, edit_outputs, output_of, put, weights_of
 from attnkern._models.positions import ForwardPass, Tokens, Where, each, spread, take
 from attnkern._models.sequences import RecordedSequence, Track
-from attnkern.functional import attention, attention_stats
+from attnkern.functional import attention_stats
 from attnkern.nn.weight_gradients import on_the_path
 
 SUMS = ("received", "pooled")  # over a sequence's queries; the other statistics have an entry for each query
@@ -49,6 +49,7 @@ class Recorder:
 
     def __post_init__(self) -> None:
         self.by_row = [name for name in self.request.stats if name in NAMES and name not in SUMS]
+        self.goes_on = bool({"weights", "output", "contribution"} & set(self.request.stats))
         self.sums = [name for name in self.request.stats if name in SUMS]
 
 
@@ -112,6 +113,13 @@ class Step:
                 found["at"] = torch.where(at < 0, -1, at - keys[:, :1])
         return found
 
+    def keep(self, found: AttentionStats, values: dict[str, Tensor]) -> None:
+        """Put the statistics that have an entry for each query into `values`."""
+        for name in self.keywords["stats"]:
+            values[name] = self.of_rows(getattr(found, name))
+            if name == "top_key" or name == "top_keys":
+                values[name] = _positions_of_keys(values[name], self.tokens.where("keys"))
+
     def of_rows(self, x: Tensor) -> Tensor:
         """From a result for `rows`, the ones that are kept."""
         return x if self.kept.step == 1 else x[:, :, :: self.kept.step].clone()
@@ -134,12 +142,15 @@ class Tap:
     known_heads: dict[object, tuple[tuple[int, ...], tuple[int, ...]]] = field(default_factory=dict)
 
     @property
-    def lies_on_the_path(self) -> bool:
-        return "output" in self.recorder.request.stats or "weights" in self.recorder.request.stats
+    def goes_on(self) -> bool:
+        """Whether `take_weights` or `take_output` has anything to do."""
+        return self.recorder.goes_on
 
     def take_statistics(self, call: Operands, edits: LinedUp, tokens: Tokens, may_attend: bool) -> Tensor | None:
         """With `may_attend`, this returns the call's output if the pass for the statistics has found that too."""
-        visit = tokens.memo[self] = self._visit(call, edits, tokens)
+        visit = self._visit(call, edits, tokens)
+        if self.recorder.goes_on:
+            tokens.memo[self] = visit
         if visit is None:
             return None
         step, track, heads, values = visit
@@ -153,23 +164,29 @@ class Tap:
             is_whole = step.rows is None and len(heads) == call.query.shape[1]
             if may_attend and is_whole and edits.keywords is not None and not takes_gradient:
                 weights = self._key_weights(call, edits, step, heads, keywords)
-                found = attention_stats(
-                    call.query, call.key, value=call.value, **call.options, **edits.keywords, **keywords, **weights
-                )
-                output, results = found.output, {name: getattr(found, name) for name in keywords["stats"]}
+                options = {**call.options, **edits.keywords, **keywords, **weights}
+                found = attention_stats(call.query, call.key, value=call.value, **options)
+                output = found.output
             else:
-                results = self._statistics(call, edits, step, heads, step.rows, keywords)
-            for name in recorder.by_row:
-                values[name] = step.of_rows(results[name])
-                if name == "top_key" or name == "top_keys":
-                    values[name] = _positions_of_keys(values[name], tokens.where("keys"))
+                found = AttentionStats(**self._statistics(call, edits, step, heads, step.rows, keywords))
+            step.keep(found, values)
             if together:
-                track.add(_by_position({name: results[name] for name in recorder.sums}, tokens))
+                track.add(_by_position({name: getattr(found, name) for name in recorder.sums}, tokens))
         if (recorder.sums and not together) or "value" in recorder.request.stats:
             track.pending = functools.partial(self._sums, call, edits, visit, [] if together else recorder.sums)
             if not deferred:
                 track.settle(step.first + tokens.seqlen_q)
         return output
+
+    @property
+    def is_like_the_others(self) -> bool:
+        """Whether it does nothing with a call but keep, for all heads, what one launch finds of each query."""
+        recorder, chosen = self.recorder, [heads for _, heads in self.layers]
+        return chosen == [None] and len(recorder.by_row) == len(recorder.request.stats) and self.projection is None
+
+    def repeat(self, step: Step, found: AttentionStats) -> None:
+        """Take the statistics of a launch that was pinned in an earlier layer of `step`."""
+        step.keep(found, step.sequence.tracks[self.layers[0][0]].new_piece(step.positions, step.sequence.steps))
 
     def take_weights(self, call: Operands, edits: LinedUp, tokens: Tokens, output: Tensor) -> Tensor:
         """`output`, unchanged, with the recorded weights on the path of its gradient."""
@@ -320,16 +337,14 @@ class Tap:
 
     def _contribution(self, call: Operands, edits: LinedUp, step: Step, heads: tuple[int, ...]) -> Tensor:
         """Each group's values get columns of their own, so that one launch mixes many groups."""
-
-        def mix(x: Operands, keywords: dict[str, Any]) -> Tensor:
-            return attention(x.query, x.key, x.value, **x.options, **keywords)
-
         width, count, parts = call.value.shape[3], self.recorder.request.num_groups or 1, []
         for first in range(0, count, size := max(_WIDEST // width, 1)):
             numbers = torch.arange(first, min(first + size, count), device=step.device)
             inside = (step.labels["groups"][:, :, None] == numbers)[:, None, :, :, None]
             values = torch.where(inside, call.value[:, :, :, None], 0).flatten(3)
-            found = Operands(call.query, call.key, values, call.options).edited(edits, heads or (0,), step.rows, mix)
+            found = Operands(call.query, call.key, values, call.options).edited(
+                edits, heads or (0,), step.rows, output_of
+            )
             parts += found[:, : len(heads)].split(width, 3)
         if edits.outputs:
             blank = call.value.new_zeros(*call.query.shape[:3], width)

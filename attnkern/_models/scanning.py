@@ -130,7 +130,7 @@ def _on_head(edit: Edit, head: int, count: int) -> Edit | None:
     numbers = numbers_of(edit)
     if isinstance(edit, Output) and isinstance(numbers, Tensor) and numbers.dim() >= 3 and numbers.shape[-3] != 1:
         numbers = numbers.narrow(-3, chosen.index(head), 1)
-    return rebuilt(edit, numbers, *positions_of(edit), [head])
+    return rebuilt(edit, numbers, *positions_of(edit), (head,))
 
 
 def _number(found: Any) -> Any:
@@ -170,7 +170,7 @@ def _first_order(
 class _Gate:
     """Acts as a recorder's `Tap`. It adds `opening` times the edit's change to each head, and `opening` is 0."""
 
-    lies_on_the_path = True
+    goes_on, is_like_the_others = True, False
 
     def __init__(self, edits: Sequence[Edit], count: int) -> None:
         self.edits = Edits([[Resolved(edit, None) for edit in edits]])

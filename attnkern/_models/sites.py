@@ -73,6 +73,7 @@ class SiteOfModel:
             from attnkern._models import hf  # which loads transformers
 
             self._hf, self._hf_places = hf, hf.places(model)
+        self._hf_modules = {place.module for place in self._hf_places}
         order = {path: index for index, (path, _) in enumerate(model.named_modules(remove_duplicate=False))}
         places = sorted(self._hf_places + torch_layers.places(model), key=lambda place: order[place.path])
         self.places = places or torch_layers.own_places(model)
@@ -84,7 +85,7 @@ class SiteOfModel:
             self._hf.check_model(model)  # which says why the model cannot be served
 
     def _kind(self, module: nn.Module) -> Any:
-        return self._hf if any(place.module is module for place in self._hf_places) else self._torch
+        return self._hf if module in self._hf_modules else self._torch
 
     def all_modules(self) -> list[nn.Module]:
         return list(dict.fromkeys(place.module for place in self.places))

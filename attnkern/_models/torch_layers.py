@@ -107,7 +107,7 @@ class _Borrowed(MultiheadAttention):
         else:
             flags = named[0] if query.dim() == 2 else named if self.batch_first else named.transpose(0, 1)
             kept = own[0]
-            if any(tap.lies_on_the_path for tap in asked.taps) and kept.requires_grad:
+            if any(tap.goes_on for tap in asked.taps) and kept.requires_grad:
                 kept = kept.detach() + (ours[0] - ours[0].detach())  # torch's bits, with the gradient of ours
             output = ours[0].where(flags, kept)
         if own[1] is None:

@@ -60,6 +60,9 @@ def readings(call: Call, wanted: Read, nothing: Tensor | None = None) -> Reading
     """`nothing` stands for each result that was not asked for, which spares the time to allocate an empty one."""
     query = call.query
     batch, heads, length, _ = query.shape
+    if nothing is not None and not (wanted.top or wanted.received or wanted.top_k or wanted.pooled_rows):
+        rows = empty(query, (batch, heads, length, len(COLUMNS) + wanted.num_groups), torch.float32)
+        return Readings(rows, nothing, nothing, nothing, nothing, nothing)
 
     def make(rows: int, columns: int, dtype: torch.dtype) -> Tensor:
         if nothing is not None and not (rows and columns):

@@ -1,6 +1,7 @@
 """Run a plan with autograd, but without the registered operators, which cost more than a small kernel does."""
 
 from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from attnkern.backends._report import report
 from attnkern.backends._signature import PLAIN_TYPES
 from attnkern.backends.plan import plan_for
 from attnkern.backends.select import load
+
+launches: ContextVar[list[Any] | None] = ContextVar("launches", default=None)  # for `pinned.Pin`
 
 
 def is_traced() -> bool:
@@ -55,7 +58,10 @@ class Eager:
     def __call__(self, tensors: tuple[Any, ...]) -> Sequence[Tensor]:
         if self._recorded:
             return _apply(self, *tensors)
-        return self.plan.forward(tuple.__new__(Call, tensors + self.settings), False)[0]
+        outputs = self.plan.forward(call := tuple.__new__(Call, tensors + self.settings), False)[0]
+        if (seen := launches.get()) is not None:
+            seen.append((self, call, None, outputs[0]))
+        return outputs
 
     def backward(self, saved: tuple[Any, ...], grads: tuple[Any, ...]) -> Sequence[Tensor | None]:
         call = tuple.__new__(Call, saved[: self.tensor_count] + self.settings)
@@ -95,6 +101,8 @@ class EagerRead:
             self._run(call, wanted, output, self._nothing, readings)
         else:
             plan_for(call, self.backend).read(call, wanted, output, _buffers.stats(call, self._stats_width), readings)
+        if (seen := launches.get()) is not None:
+            seen.append((self, call, wanted, output))
         return report(wanted, output, readings, eager=True)
 
 

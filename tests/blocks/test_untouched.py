@@ -16,6 +16,8 @@ from transformers.masking_utils import flash_attention_mask
 
 import attnkern
 from attnkern import Counterfactual
+from attnkern._models.hf import shortcuts
+from attnkern._models.recorder import Tap
 from tests.blocks.runs import flags, generate, modules_of
 from tests.models import CLOSE, batch, build, sentences, unpadded
 
@@ -227,3 +229,23 @@ def test_two_threads_in_one_block_keep_their_own_positions():
         expected = [run(ids) for ids in prompts]
         with modules_of(model, "decoder")[1].register_forward_pre_hook(wait):
             assert_close(list(pool.map(run, prompts)), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "marian"])
+@pytest.mark.parametrize("cache", [None, "static"])
+def test_later_layers_repeat_the_first_ones_launch_with_the_same_results(family, cache, monkeypatch):
+    depth = {"gpt2": {"n_layer": 4}, "marian": {"decoder_layers": 4}, "llama": {"num_hidden_layers": 4}}.get(family)
+    depth = depth or {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    model, steer = attnkern.patch(build(family, **depth)), attnkern.emphasize(flags([2, 4], [3]), 3, heads=[0, 2])
+
+    def run():
+        recording = attnkern.record(model, ["mass", "top_key"], "decoder", groups=slice(1, 3))
+        with attnkern.intervene(model, {0: steer, 1: "uniform", 2: steer, 3: steer}, "decoder"), recording as log:
+            logits = generate(model, family, cache_implementation=cache)[0]
+        return logits, [(x.mass, x.top_key, x.positions) for x in log.values()]
+
+    with mock.patch.object(Tap, "repeat", autospec=True, side_effect=Tap.repeat) as repeat:
+        found = run()
+    assert repeat.call_count >= 3
+    monkeypatch.setattr(shortcuts, "take", lambda *_: None)
+    assert_close(found, run(), rtol=0, atol=0)

@@ -20,9 +20,10 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from attnkern._core.call import Packed
 from attnkern._models import blocks, checkpoints
-from attnkern._models.hf import families, injection, keywords, masks, source
+from attnkern._models.hf import families, injection, keywords, masks, shortcuts, source
 from attnkern._models.operands import Operands
 from attnkern._models.sites import IMPLEMENTATION
+from attnkern.backends.pinned import Pin
 from attnkern.functional import attention, attention_weights
 from attnkern.nn.weight_gradients import on_the_path
 
@@ -69,20 +70,22 @@ def build_mask(**request: Any) -> Any:
     return masks.build(**request) if route is None else route[1](**request)
 
 
-def attend(module: nn.Module, *args: Any, **kwargs: Any) -> Result:
+def attend(module: Any, *args: Any, **kwargs: Any) -> Result:
     """The entry in `AttentionInterface`."""
+    marks = _marks_of(module, compiling := torch.compiler.is_compiling())
+    if marks is not None and not compiling and (output := shortcuts.take(marks, module, args, kwargs)) is not None:
+        return output.transpose(1, 2).contiguous(), None
     call, is_causal, rest = _parsed(module, *args, **kwargs)
-    if not torch.compiler.is_compiling() and (route := _route.get()) is not None:
+    asked, query = None, call.query
+    if not compiling and (route := _route.get()) is not None:
         return route[0](call).transpose(1, 2).contiguous(), None
-    # Not `__dict__.get`: torch.compile would not notice when the entry appears.
-    marks, asked, query = getattr(module, "_attnkern_blocks", None), None, call.query
     if marks is None:
         blocks.count_call()
     else:
         asked, query = marks.of_call(query, module.training)
     compose = injection.composition(module, rest)
     if asked is not None:
-        in_blocks = _in_blocks_uncompiled if asked.taps and torch.compiler.is_compiling() else _in_blocks
+        in_blocks = _in_blocks_uncompiled if asked.taps and compiling else _in_blocks
         return in_blocks(
             asked, call, query, is_causal, rest, IMPLEMENTATION, () if compose is None else (compose,), None
         )
@@ -96,7 +99,7 @@ def attend(module: nn.Module, *args: Any, **kwargs: Any) -> Result:
 
 def _intercepted(own: Callable[..., Any], name: str, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """`own` is the attention function that transformers knows as `name`."""
-    marks, compiling = getattr(module, "_attnkern_blocks", None), torch.compiler.is_compiling()
+    marks = _marks_of(module, compiling := torch.compiler.is_compiling())
     if marks is None or marks.locator is None or (not compiling and threading.get_ident() in _within):
         blocks.count_call()
         return own(module, *args, **kwargs)
@@ -126,6 +129,11 @@ def _intercepted(own: Callable[..., Any], name: str, module: nn.Module, *args: A
     return output + zero if compiling else output, weights
 
 
+def _marks_of(module: nn.Module, compiling: bool) -> Any:
+    """A module is slow to find that it lacks an attribute, but torch.compile does not watch its `__dict__`."""
+    return getattr(module, "_attnkern_blocks", None) if compiling else vars(module).get("_attnkern_blocks")
+
+
 _within: set[int] = set()  # the threads in a model's own attention function, which may look up another
 
 
@@ -140,10 +148,26 @@ def _in_blocks(
     own: Callable[[], Result] | None,
 ) -> Result:
     module: Any = call.module
-    locator, operands = module._attnkern_blocks.locator, _operands(call, query, is_causal, rest, name)
-    tokens = locator.locate(module, query, call.key)
-    # Eager attention always returns its weights, and hooks on the module read them.
-    with_weights = name == "eager" or keywords.want_weights(module, rest)
+    locator = module._attnkern_blocks.locator
+    tokens, memo, (_, _, key, value, mask, bias, dropout, options) = locator.locate(module, query, call.key), None, call
+    # The layers of a tested family differ in nothing else, so the first of a pass checks for the others.
+    if bias is None and options["sinks"] is None and locator.is_tested and not torch.compiler.is_compiling():
+        memo = (
+            id(mask),
+            is_causal,
+            options["scale"],
+            options["softcap"],
+            name,
+            rest.get("sliding_window"),
+            query.device,
+        )
+    if memo is None or (known := tokens.memo.get(memo)) is None:
+        # Eager attention always returns its weights, and hooks on the module read them.
+        with_weights = name == "eager" or keywords.want_weights(module, rest)
+        known = _operands(call, query, is_causal, rest, name).options, with_weights, mask  # which keeps its id taken
+        if memo is not None:
+            tokens.memo[memo] = known
+    operands, with_weights = Operands(query, key, value, known[0]), known[1]
     own_output = None
     if own is not None:
         with_weights = with_weights or locator.asks_for_weights()
@@ -155,7 +179,11 @@ def _in_blocks(
 
     heads, count = locator.share(query.shape[1])
     edits = asked.edits.lined_up(tokens, query, heads, count, given)
-    output, weights = blocks.attend(asked.taps, edits, operands, tokens, call.dropout, with_weights, own_output)
+    may_pin = memo is not None and own is None and asked.alike is not None and not (given or dropout or with_weights)
+    with Pin() if may_pin else contextlib.nullcontext() as pin:
+        output, weights = blocks.attend(asked.taps, edits, operands, tokens, dropout, with_weights, own_output)
+    if pin is not None:
+        shortcuts.keep(asked, tokens, pin.repeat(query, key, value, output), operands, module, mask)
     return output.transpose(1, 2).contiguous(), weights
 
 
@@ -216,6 +244,8 @@ class _Intercepting(AttentionInterface):
     """The class of transformers' lookup during a block. torch.compile notices a new class, but not a new method."""
 
     def get_interface(self, attn_implementation: str, default: Callable[..., Any]) -> Any:
+        if attn_implementation == IMPLEMENTATION:
+            return attend
         return super().get_interface(attn_implementation, functools.partial(_intercepted, default, "eager"))
 
     def __getitem__(self, name: str) -> Any:

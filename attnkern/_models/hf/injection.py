@@ -8,7 +8,9 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
+from transformers import PreTrainedConfig
 
 from attnkern._core.interventions import Compose
 from attnkern._models.hf import maps as map_layouts
@@ -75,9 +77,14 @@ def check_takes_maps(model: nn.Module) -> None:
 
 def composition(module: nn.Module, keywords: dict[str, Any]) -> Compose | None:
     """What to compose into this call of an attention module. `inject` marks every one, the unchosen with `None`."""
-    injection: Any = getattr(module, "_attnkern_injection", False)
+    if torch.compiler.is_compiling():
+        injection: Any = getattr(module, "_attnkern_injection", False)
+        settings = getattr(getattr(module, "config", None), "__dict__", ())
+    else:  # the same, without the attribute lookups of a module and of a config, which take microseconds
+        injection, config = vars(module).get("_attnkern_injection", False), vars(module).get("config")
+        settings = object.__getattribute__(config, "__dict__") if isinstance(config, PreTrainedConfig) else ()
     if injection is False:
-        if RECORD in getattr(getattr(module, "config", None), "__dict__", ()):
+        if RECORD in settings:
             raise RuntimeError(
                 "this model was built from the config of one that takes maps, but without its injection; "
                 "load it with attnkern.hf.load, or call attnkern.inject"

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from attnkern._models import checkpoints, sites
+from attnkern._models.hf import families
 from attnkern._models.hf.caches import slides
 from attnkern._models.hf.sites import head_count
 from attnkern._models.positions import ForwardPass, Tokens, each
@@ -18,6 +19,7 @@ class Locator:
     def __init__(self, place: sites.Placement, line: list[nn.Module], stack: Any, follower: Any, turns: int) -> None:
         self.site, self.turns = place.site, turns  # how many layers share the module
         self.depth = len(line)  # of two blocks, the one that was given more of the model knows better
+        self.is_tested = families.is_tested(getattr(place.module, "config", None))
         self.stack = follower  # of the stack that runs the module, if the block was given that
         self.adapter: Any = next((x for x in line if is_adapter(x) and _learns_a_prompt(x)), None)
         # Qwen2.5-VL sorts an image's patches by window, also for the layers that attend to them all.
@@ -50,19 +52,20 @@ class Locator:
         if current is None or torch.compiler.is_compiling():
             return self._tokens(module, current, query, key, False)
         turn = current.calls[self] = current.calls.get(self, 0) + 1
-        cached, again = current.cached, turn > self.turns
-        shape = (self.site, len(query), query.shape[2], key.shape[2], again)
+        again = turn > self.turns
+        shape = (self.site, query.shape, key.shape, again)
         tokens = current.located.get(shape)
         if tokens is None:
             tokens = self._tokens(module, current, query, key, again)
             if tokens.unknown is None:  # so not where keys were evicted, which each layer does in its own way
                 current.located[shape] = tokens
+        # In case some keys are evicted. Beam search replaces them at each step, so holding them would double the cache.
         if (
-            cached is not None
+            current.cached is not None
             and self.site == "decoder"
-            and (current.generation is None or not current.generation.has_beams)
+            and not getattr(current.generation, "has_beams", False)
         ):
-            cached.hold(current.cache, module, key, tokens.keys)
+            current.cached.hold(current.cache, module, key, tokens.keys)
         return tokens
 
     def _tokens(

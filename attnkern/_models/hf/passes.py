@@ -143,6 +143,7 @@ class Follower:
                 ended.generation.close(ended, cache)
         ended.cache = ended.cached = ended.generation = None  # a log keeps its passes, and must not keep these
         ended.located.clear()
+        ended.shortcuts.clear()
 
     _begin_uncompiled = torch.compiler.disable(_begin)
     _end_uncompiled = torch.compiler.disable(_end)

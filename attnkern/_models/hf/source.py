@@ -60,8 +60,14 @@ def calls(parent: nn.Module, child: str, names: list[str]) -> list[dict[str, str
 
 def keywords(module: nn.Module, mentioning: str) -> dict[str, str]:
     """The source of each keyword argument in those calls of `module` that pass `self` first, as attention's do."""
+    kind: type = type(module)
+    return _class_keywords(kind, mentioning)
+
+
+@functools.cache
+def _class_keywords(kind: type, mentioning: str) -> dict[str, str]:
     found: dict[str, str] = {}
-    for node in _nodes(module, mentioning):
+    for node in _class_nodes(kind, mentioning):
         if isinstance(node, ast.Call) and node.args and ast.unparse(node.args[0]) == "self":
             found |= _keywords(node)
     return found
