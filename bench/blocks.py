@@ -30,7 +30,9 @@ def main() -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.LlamaConfig(**sizes, vocab_size=256, num_hidden_layers=16, eos_token_id=None, initializer_range=0.1)
+    config = transformers.LlamaConfig(
+        **sizes, vocab_size=256, num_hidden_layers=16, eos_token_id=None, initializer_range=0.1
+    )
     sdpa = transformers.LlamaForCausalLM(config).to(options.device).eval()
     models = {"unpatched": sdpa, "patched": attnkern.patch(copy.deepcopy(sdpa))}
     ids = torch.randint(256, (1, PROMPT), device=options.device)

@@ -30,7 +30,8 @@ def run(loaded, monkeypatch, tmp_path):
         def load_once(name, **options):
             if (load, name) not in loaded:
                 loaded[load, name] = load(name, **options)
-            return loaded[load, name]
+            found = loaded[load, name]
+            return found.requires_grad_() if isinstance(found, torch.nn.Module) else found  # an example may freeze it
 
         return load_once
 
@@ -131,3 +132,96 @@ def test_rank_edges(run):
     by_pair = torch.cat(weights) * torch.cat(torch.autograd.grad(mary - john, weights))
     in_span = torch.nn.functional.one_hot(example["labels"][0]).float()
     assert_close(example["effects"], in_span.T @ by_pair @ in_span, **CLOSE)
+
+
+def test_mean_ablation(run):
+    example = run("mean_ablation")
+    with torch.no_grad(), edited_gpt2(example) as others:
+        example["model"](**example["others"])
+
+    def outputs(layer, x):
+        heads = MOVERS.get(layer, [])
+        x[:, heads] = others.outputs[layer][0][:, heads].mean(0)
+        return x
+
+    with edited_gpt2(example, outputs=outputs):
+        assert example["ablated"] == pytest.approx(example["mary_less_john"](), abs=2e-4)
+    assert (example["mary_less_john"](), example["ablated"]) == pytest.approx((2.006, 1.725), abs=1e-3)
+
+
+@torch.no_grad()
+def test_patch_heads(run):
+    with torch.enable_grad():
+        example = run("patch_heads")
+    exact, estimated = example["exact"], example["estimated"]
+    with edited_gpt2(example) as clean:
+        example["model"](**example["clean"])
+    for chosen, head in ((7, 9), (8, 6), (9, 0), (9, 9)):
+
+        def outputs(layer, x, chosen=chosen, head=head):
+            if layer == chosen:
+                x[:, head] = clean.outputs[layer][0][:, head]
+            return x
+
+        with edited_gpt2(example, outputs=outputs):
+            assert_close(exact.values[chosen - 7, head], example["mary_less_john"](), atol=2e-4, rtol=0)
+    assert torch.stack([exact.values.flatten(), estimated.values.flatten()]).corrcoef()[0, 1] > 0.9
+
+
+def test_attribute_logits(run):
+    example = run("attribute_logits")
+    model, direction = example["model"], example["direction"]
+    with edited_gpt2(example) as seen:
+        logits = model(**example["batch"]).logits[0, -1, example["tokenizer"].encode(" Mary John")]
+    bias = (example["mary"] - example["john"]) @ model.transformer.ln_f.bias
+    assert_close(example["streams"][0] @ direction + bias, logits[0] - logits[1], atol=1e-3, rtol=0)
+    in_span = torch.nn.functional.one_hot(example["labels"][0]).float()
+    for layer, block in enumerate(model.transformer.h):
+        by_key = (seen.outputs[layer][1][0] @ (block.attn.c_proj.weight @ direction).view(12, 64, 1))[..., 0]
+        assert_close(example["effects"][layer], seen[layer][0][0, :, -1] * by_key @ in_span, **CLOSE)
+    largest = torch.stack(torch.unravel_index(example["effects"].flatten().topk(3).indices, (12, 12, 4)), 1)
+    assert sorted(largest.tolist()) == [[9, 6, 1], [9, 9, 1], [10, 0, 1]]  # the name movers, from "Mary"
+
+
+def test_map_sentences(run):
+    example = run("map_sentences")
+    with torch.no_grad(), edited_gpt2(example) as seen:
+        example["model"](example["ids"])
+    in_sentence = torch.nn.functional.one_hot(example["labels"][0]).float()[:, 1:]
+    weights = torch.cat([p for p, _ in seen.values()]).mean((0, 1))
+    assert len(example["sentences"]) > 3
+    assert_close(example["pooled"], in_sentence.T @ weights @ in_sentence, **CLOSE)
+
+
+def test_align_words(run):
+    example = run("align_words")
+    modules = [block.layer[1].EncDecAttention for block in example["model"].decoder.block]
+    with torch.no_grad(), eager.edited(example["model"], modules) as seen:
+        example["model"](**example["batch"])
+        norms = {
+            n: (seen.outputs[n][1][0] @ modules[n].o.weight.T.view(8, 64, -1)).norm(dim=2) for n in example["LAYERS"]
+        }
+    weights = sum((seen[n][0][0] * x[:, None]).sum(0) for n, x in norms.items())
+    source, target = (torch.nn.functional.one_hot(example[name][0]).float() for name in ("source", "target"))
+    assert_close(example["scores"], (target.T @ weights @ source)[1:, 5:], rtol=1e-3, atol=1e-2)
+    assert {"Hund": "dog", "Brot": "bread", "gefressen": "eaten"}.items() <= example["alignment"].items()
+
+
+def test_find_retrieval_heads(run):
+    example = run("find_retrieval_heads")
+    assert example["tokenizer"].decode(example["answer"]).strip() == example["needle"]
+    with torch.no_grad(), edited_gpt2(example) as seen:
+        example["model"](example["ids"][None, :-1])
+    copied = example["in_needle"].nonzero()[:, 0]
+    expected = torch.cat([p[:, :, -len(copied) :].argmax(3) for p, _ in seen.values()]) == copied
+    assert_close(example["scores"], expected.float().mean(2))
+    assert example["scores"].max() > 0.7
+
+
+def test_gate_heads(run):
+    example = run("gate_heads")
+    gates, sharpness = (torch.ones(12, 12, 1, 1, requires_grad=True) for _ in range(2))
+    with edited_gpt2(example, scores=lambda n, x: x * sharpness[n], outputs=lambda n, x: x * gates[n]):
+        loss = example["model"](example["ids"], labels=example["ids"]).loss
+    expected = [x[..., 0, 0] for x in torch.autograd.grad(loss, [gates, sharpness])]
+    assert_close([example["by_gate"], example["by_sharpness"]], expected, **CLOSE)
