@@ -40,6 +40,8 @@ def _is_dense(record: Any) -> bool:
 def head_view(site: ViewedSite, version: Version, layer: int, head: int) -> HeadView:
     record, queries, keys_side = site.versions[version][layer], site.queries, site.keys
     real = record.query_mask[site.row].cpu()
+    if not real.any():
+        raise InputError(f"only padding of row {site.row} was recorded. Record other `rows`.")
     rows = record.positions.cpu()[real] - queries.text.start
 
     def of_head(x: Tensor) -> Tensor:

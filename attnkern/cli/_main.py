@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except Exception as error:
-        if (message := _explain(error)) is None:
+        if (message := _explain(error, command)) is None:
             raise
         return _fail(_with_flags(message, commands.choices[command]))
 
@@ -56,10 +56,12 @@ def _with_flags(message: str, command: argparse.ArgumentParser) -> str:
     return re.sub(r"`(\w+)`", lambda found: flags.get(found[1], found[0]), message)
 
 
-def _explain(error: Exception) -> str | None:
+def _explain(error: Exception, command: str) -> str | None:
     """`None` for a fault of attnkern's own, which keeps its traceback."""
     if isinstance(error, InputError):
         return str(error)
+    if is_out_of_memory(error) and command == "view":
+        return "out of memory. Give fewer --layers, a smaller --top-k, or a shorter text."
     if is_out_of_memory(error):
         return (
             "out of memory. Free some, or give a smaller --batch-size. Finished work is kept, "

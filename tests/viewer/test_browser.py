@@ -64,6 +64,8 @@ def test_a_token_shows_where_it_looks_and_who_looks_at_it_in_each_run(page, shor
 
     page.keyboard.press("ArrowRight")
     expect(picked(page)).to_have_text("was")
+    page.get_by_role("button", name="Copy a link").click()
+    expect(page.locator("#link")).not_to_contain_text("Copy a link")
     page.reload()
     expect_listed(page, held.head(1, 2, version="edited-norm")[0][:, 2])
     page.evaluate("history.back()")

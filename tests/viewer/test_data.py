@@ -120,6 +120,9 @@ def test_a_map_of_the_users_own_groups_counts_only_the_recorded_tokens(rows):
         expected = torch.zeros(4).index_add(0, labels[row, : len(weights)], weights[rows or slice(4, None)].mean(0))
         _, found = Held(log.to_html(tokenizer=tokenizer, ids=batch.input_ids, row=row)).head(0, 1)
         assert found[1] == pytest.approx(expected[1 : 1 + found.shape[1]].numpy(), **STORED)
+    if rows:
+        with pytest.raises(ValueError, match="only padding of row 1"):
+            log.to_html(tokenizer=tokenizer, ids=batch.input_ids, row=1)
 
 
 def test_a_full_page_keeps_the_chosen_heads_and_then_the_most_telling():

@@ -69,6 +69,7 @@ function drawMenus() {
     (menu.closest("label") ?? menu).hidden = options.length < 2;
   }
   part("whole").checked = view.whole;
+  part("link").textContent = "Copy a link to this view";
   part("about-weights").textContent = ABOUT_WEIGHTS[view.weights] ?? "";
 }
 
