@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from attnkern._core import group_edits
-from attnkern._core.errors import InputError, check_choices, check_counts
+from attnkern._core.errors import InputError, check_choices, check_counts, first_line
 from attnkern._core.selection import Selection, select_indices
 from attnkern._core.stats import MOST_TOP_KEYS
 from attnkern._decoding.loading import evaluating
@@ -79,7 +79,7 @@ def view(
     sites = {site: _layers(model, site, layers) for site in _sites(model)}
     _check_heads(model, heads or {}, sites)
 
-    with torch.no_grad(), evaluating(model):
+    with torch.no_grad(), evaluating(model), _explaining_refusals(name):
         given = sequences(model, tokenizer, whole, output, generate, chat, truncate)
         edits = [] if edit is None else [edit]
         if knockout is not None:
@@ -87,11 +87,21 @@ def view(
         groups = [None if x is None else map_groups(tokenizer, x[0], by)[None] for x in given[:2]]
         first, *others = _recorded(model, given, sites, groups, top_k, [])
         edited = _recorded(model, given, sites, groups, top_k, edits) if edits else []
+    kind = "attention" if len(others) >= len(sites) else "raw attention"
     subject = "" if isinstance(text, str) or Path(text) == Path("-") else f" on {Path(text).name}"
     return first.to_html(
         out, tokenizer=tokenizer, ids=given.ids, source_ids=given.source_ids, also=others, edited=edited, heads=heads,
-        title=f"The attention of {name}{subject}", max_megabytes=max_megabytes,
+        title=f"The {kind} of {name}{subject}", max_megabytes=max_megabytes,
     )  # fmt: skip
+
+
+@contextlib.contextmanager
+def _explaining_refusals(name: str) -> Iterator[None]:
+    """A block raises this for a kind of attention that it cannot serve."""
+    try:
+        yield
+    except NotImplementedError as error:
+        raise InputError(f"cannot view {name}: {first_line(error)}") from error
 
 
 def _sites(model: Any) -> list[str | None]:
@@ -155,15 +165,15 @@ def _recorded(
         for site, layers in sites.items():
             of_queries = groups[1] if site == "encoder" else groups[0]
             of_keys: Any = groups[1] if site in ("encoder", "cross") else of_queries
-            stats, options = (
-                ["top_keys", "top_weights", "pooled"],
-                {"top_k": top_k, "groups": of_keys, "query_groups": of_queries},
-            )
-            logs += [
-                blocks.enter_context(record(network, [*stats, "entropy"], site, layers, **options)),
-                blocks.enter_context(record(network, stats, site, layers, key_weights="norm", **options)),
-                blocks.enter_context(record(network, "mass", site, layers, groups=of_keys * 0, key_weights="norm")),
-            ]
+            top = ["top_keys", "top_weights", "pooled"]
+            options = {"top_k": top_k, "groups": of_keys, "query_groups": of_queries}
+            logs.append(blocks.enter_context(record(network, [*top, "entropy"], site, layers, **options)))
+            # A model that gates or normalises its heads' outputs has no norm-weighted attention.
+            with contextlib.suppress(NotImplementedError):
+                for stats, given_too in ((top, options), (["mass"], {"groups": of_keys * 0})):
+                    logs.append(
+                        blocks.enter_context(record(network, stats, site, layers, key_weights="norm", **given_too))
+                    )
         if given.source_ids is None:
             network(input_ids=ids, use_cache=False)
         else:

@@ -5,8 +5,10 @@ import gzip
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import attnkern
+from attnkern._core.errors import InputError
 from attnkern.cli import main
 from attnkern.viewing import view
 from tests.viewer.texts import TARGET, TEXT, Held, model_for, words
@@ -69,6 +71,16 @@ def test_norm_weighted_attention_is_a_share_of_its_whole_row():
     top, sentences = held.head(0, 3, version="plain-norm")
     assert top == pytest.approx(top_of(weights / weights.sum(1, keepdim=True), 3), **STORED)
     assert sentences == pytest.approx(pooled(weights, held.data["sites"][0]), **STORED)
+
+
+def test_a_model_with_no_plain_output_projection_shows_its_raw_attention_and_one_with_no_attention_is_refused():
+    tokenizer = words()
+    shape = {"vocab_size": len(tokenizer), "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "bos_token_id": 2, "eos_token_id": 1}
+    page = view(transformers.BitNetForCausalLM(transformers.BitNetConfig(**shape, **heads)), TEXT, tokenizer=tokenizer)
+    assert (Held(page).data["sites"][0]["versionNames"], "<h1>The raw attention" in page.html) == (["plain-raw"], True)
+    with pytest.raises(InputError, match="cannot view MambaForCausalLM"):
+        view(transformers.MambaForCausalLM(transformers.MambaConfig(**shape)), TEXT, tokenizer=tokenizer)
 
 
 @pytest.mark.parametrize("family", ["t5", "m2m_100"])
