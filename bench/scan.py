@@ -43,7 +43,9 @@ def main() -> None:
 
     def each_head(run: Callable[[int, int], Tensor]) -> Tensor:
         with torch.no_grad():
-            return torch.stack([run(*cell) for cell in itertools.product(range(layers), range(heads))]).view(layers, heads)
+            return torch.stack([run(*cell) for cell in itertools.product(range(layers), range(heads))]).view(
+                layers, heads
+            )
 
     def with_a_hook(layer: int, head: int) -> Tensor:
         def zero(module: Any, inputs: tuple[Tensor]) -> None:

@@ -197,7 +197,11 @@ def _check_unpatched(eager: Any, patched: Any) -> None:
             continue
         assert found.output is not None
         given = found.output.transpose(1, 2).flatten()
-        readers = [x.weight for x, *args in seen if args and torch.equal(args[0].flatten().to(given.dtype), given)]
+        readers = [
+            x.weight
+            for x, *args in seen
+            if args and torch.is_tensor(args[0]) and torch.equal(args[0].flatten().to(given.dtype), given)
+        ]
         assert any(torch.equal(weight, x) or torch.equal(weight, x.T) for x in readers), (
             f"{site} has another projection"
         )

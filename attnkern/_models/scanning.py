@@ -68,7 +68,7 @@ def scan(
 
     Args:
         model: as for `intervene`, and so are `site` and `layers`. Put it in eval mode.
-        metric: runs the model, and returns one number.
+        metric: runs the model, and returns one number. It must not change the model, or put hooks on it.
         edit: what `intervene` takes, a dict from layer to edit included. If it names heads, only those are scanned.
         over: `"heads"`, or `"layers"` to edit each layer whole.
         method: `"exact"` runs the metric once for each cell, without gradients. `"gradient"` runs it once, and
@@ -115,11 +115,12 @@ def scan(
             values[cell] = baseline + sum(effects[layer][cell[1:]].sum() for layer in chosen)
     else:
         with torch.no_grad():
-            baseline = float(_number(metric()))
+            replay = target.replay()
+            baseline = float(_number(replay.first(metric) if replay else metric()))
             for cell, chosen in tqdm(cells.items(), desc=f"scanning {over}", disable=None if progress else True):
                 resolved = {modules[layer]: [Resolved(x, None) for x in found] for layer, found in chosen.items()}
                 with blocks.opened(target, "scan", resolved, {}):  # type: ignore[arg-type]
-                    values[cell] = float(_number(metric()))
+                    values[cell] = float(_number(replay.again(metric, resolved) if replay else metric()))
     return Scan(values.float(), baseline, firsts, size)
 
 

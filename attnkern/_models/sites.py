@@ -131,6 +131,10 @@ class SiteOfModel:
         """Make the module's calls reach its blocks. Returns what undoes that."""
         return self._kind(module).intercept(module)
 
+    def replay(self) -> Any:
+        """What can skip the layers that an edit leaves as they were, or `None`."""
+        return self._hf and self._hf.Replay(self.model, self._hf_places)
+
     def following(self, recording: bool) -> contextlib.AbstractContextManager[None]:
         """Keeps track of the tokens that calls cover. Only Hugging Face models have a cache."""
         return (

@@ -1,6 +1,8 @@
 """Reading and editing heads' outputs, and scans. Each is held to plain hooks on the output projection."""
 
 import contextlib
+import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from torch.testing import assert_close
 
 import attnkern
 from attnkern import Counterfactual, Output
+from attnkern._models.sites import SiteOfModel
 from tests.blocks import eager
 from tests.blocks.runs import flags, generate, modules_of
 from tests.models import CLOSE, HEADS, batch, build, sentences
@@ -234,3 +237,29 @@ def test_the_gradient_method_is_exact_for_a_small_edit(task, over, outer):
 def test_a_bad_scan_raises(task, arguments, message):
     with pytest.raises(ValueError, match=message):
         attnkern.scan(**{"model": task[0], "metric": task[1], "edit": "zero_out", **arguments})
+
+
+def cached_steps(model):
+    first = model(IDS[:, :5])
+    return model(IDS[:, 5:], past_key_values=first.past_key_values).logits.sum()
+
+
+@pytest.mark.parametrize(
+    ("family", "metric", "skips"),
+    [
+        ("gemma2", lambda model: model(IDS).logits.sum() - model(IDS[:1, :4]).logits.sum(), True),
+        ("t5", lambda model: model(**batch("t5")).logits.sum(), True),
+        ("llama", cached_steps, False),
+        ("llama", lambda model: model(IDS - next(model.draws)).logits.sum(), True),
+    ],
+)
+def test_an_exact_scan_skips_only_the_layers_that_would_do_the_same_again(family, metric, skips, monkeypatch):
+    model, results = build(family), []
+    for replay in (SiteOfModel.replay, lambda self: None):
+        monkeypatch.setattr(SiteOfModel, "replay", replay)
+        model.draws = itertools.cycle([0, 1])  # for a metric whose inputs change from call to call
+        with mock.patch.object(F, "linear", wraps=F.linear) as linear:
+            results.append((attnkern.scan(model, lambda: metric(model), "uniform").values, linear.call_count))
+    assert torch.equal(results[0][0], results[1][0])
+    assert (results[0][1] < results[1][1]) == skips
+    assert not any("forward" in vars(module) for module in model.modules())
