@@ -130,6 +130,8 @@ def _check_positions(model: Any) -> None:
             if not any(sign in str(refusal) for sign in POSITION_REFUSALS):
                 raise
             continue
+        if not log:  # text alone does not reach this site
+            continue
         # The last row of a call is its step's token. A module may attend several times in a step.
         last_rows: dict[nn.Module, list[bool]] = {}
         for module, weights in calls:

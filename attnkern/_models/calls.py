@@ -183,7 +183,7 @@ def output_projection(model: nn.Module, layer: int, site: str | None = None) -> 
     It raises for a model that gates or normalises the heads' outputs first.
     """
     target = SiteOfModel(model, site)
-    (module,) = target.numbered([as_index("layers", layer)])[0].values()
+    (module,) = target.numbered([as_index("layers", layer)], may_share=True)[0].values()
     return target.projection(module)
 
 

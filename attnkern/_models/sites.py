@@ -103,11 +103,14 @@ class SiteOfModel:
                 self._hf.count_served(self.model.get_submodule(stack)[number], f"{stack}.{number}.", True)  # type: ignore[index]
         return chosen
 
-    def numbered(self, layers: Layers) -> tuple[dict[int, nn.Module], int]:
+    def numbered(self, layers: Layers, may_share: bool = False) -> tuple[dict[int, nn.Module], int]:
         """The one module of each chosen layer, by the layer's number, and how many layers there are."""
         at_site = _at_site(self.places, self.site, self.name)
         _check_one_stack(at_site, self.site, self.name, "")
-        chosen, by_layer = self.modules(layers), _by_layer(at_site)
+        by_layer = _by_layer(at_site)
+        if may_share and at_site[0].reused:  # any layer stands for them all
+            return {0: by_layer[resolve_indices("layers", layers, len(by_layer))[0]][0]}, len(by_layer)
+        chosen = self.modules(layers)
         found = {}
         for number, modules in enumerate(by_layer):
             if modules := [module for module in dict.fromkeys(modules) if module in chosen]:

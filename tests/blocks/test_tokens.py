@@ -294,3 +294,34 @@ def test_edits_that_are_written_to_inside_their_block_are_read_again():
     with attnkern.intervene(model, Compose(copy.deepcopy(map_))):
         assert torch.equal(model(ids).logits, found)
     assert not torch.allclose(found, plain)
+
+
+def test_a_generation_that_failed_is_over_although_its_traceback_lives():
+    model, ids = build("llama"), sentences((5, 5))[0]
+
+    def fail(input_ids, scores):
+        raise KeyboardInterrupt
+
+    with attnkern.record(model, "entropy") as log:
+        with pytest.raises(KeyboardInterrupt) as kept:
+            model.generate(ids, do_sample=True, num_return_sequences=2, logits_processor=[fail], max_new_tokens=2)
+        model(ids.repeat(2, 1)[:, :3])
+        model.generate(ids, max_new_tokens=2, min_new_tokens=2)
+    assert kept.tb is not None
+    assert [tuple(x[0].query_mask.shape) for x in log.sequences] == [(4, 5), (4, 3), (2, 6)]
+
+
+def test_generation_from_embeddings_and_a_second_turn_on_its_cache():
+    model, ids = build("llama", eos_token_id=None), sentences((5,))[0]
+    edit = Counterfactual("zero_out", queries=slice(-1, None))
+    with attnkern.intervene(model, edit), attnkern.record(model, "weights") as log:
+        model.generate(inputs_embeds=model.model.embed_tokens(ids), max_new_tokens=3)
+    assert emptied(log[0]) == [4, 5, 6]
+    with attnkern.record(model, ["entropy", "received"]) as log:
+        first = model.generate(ids, max_new_tokens=3, return_dict_in_generate=True)
+        second = model.generate(
+            torch.cat([first.sequences, ids], 1), past_key_values=first.past_key_values, max_new_tokens=2
+        )
+    with attnkern.record(model, ["entropy", "received"]) as whole:
+        model(second[:, :-1])
+    assert_close((log[1].entropy, log[1].received), (whole[1].entropy, whole[1].received), **CLOSE)

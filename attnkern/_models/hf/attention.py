@@ -216,7 +216,7 @@ def _operands(call: AttentionCall, query: Tensor, is_causal: bool | None, rest: 
     config = getattr(module, "config", None)
     families.check_config(config)
     keywords.check(module, rest, families.served_keyword(config))
-    is_causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
+    is_causal = bool(getattr(module, "is_causal", name == "sdpa") if is_causal is None else is_causal)
     mask = masks.read(call.mask, is_causal, query, key, name, rest.get("sliding_window"))
     if name != IMPLEMENTATION:
         keywords.check_unpatched(module, rest, name)

@@ -19,7 +19,8 @@ from attnkern._models.positions import ForwardPass
 class Generation:
     """One `generate` call."""
 
-    def __init__(self, config: Any, prompt: int, outer: "Generation | None") -> None:
+    def __init__(self, config: Any, prompt: int, outer: "Generation | None", frame: Any) -> None:
+        self._frame = id(frame), frame.f_code  # of `generate`
         self.has_beams, self.returned = (config.num_beams or 1) > 1, config.num_return_sequences or 1
         self.repeats = max(config.num_beams or 1, self.returned)
         self.outer = outer  # set where the model drafts for itself
@@ -29,6 +30,13 @@ class Generation:
         self.done: Tensor | None = None  # bool [B]
         self.recorded: dict[Any, None] = {}  # the logs' sequences that its steps go into
         self._latest: tuple[Any, Any] | None = None  # the latest step's cache, if it ran several tokens
+
+    def is_running(self) -> bool:
+        """After an error, a traceback can keep `generate`'s variables alive, and so this object."""
+        frame = inspect.currentframe()
+        while frame is not None and (id(frame), frame.f_code) != self._frame:
+            frame = frame.f_back
+        return frame is not None
 
     def adopt(self, begun: ForwardPass) -> None:
         if self.is_guiding or self.outer is not None:
@@ -86,11 +94,19 @@ def _get_logits_processor(follower: Any, found: Any, given: dict[str, Any]) -> A
     prompts = () if "encoder_outputs" in inputs else (inputs.get("inputs_embeds"), inputs.get("attention_mask"))
     prompt = max([length, getattr(config, "_mask_length", 0), *(x.shape[1] for x in prompts if x is not None)])
     thread, processors = threading.get_ident(), _Processors(found)
-    started = Generation(config, prompt, follower.generations.get(thread))
+    outer = follower.generations.get(thread)
+    started = Generation(config, prompt, outer if outer is not None and outer.is_running() else None, _generate_frame())
     follower.generation = follower.generations[thread] = processors.generation = started
     processors.first_length = length
     weakref.finalize(processors, _end, follower, thread, started)
     return processors
+
+
+def _generate_frame() -> Any:
+    frame: Any = inspect.currentframe()
+    while frame.f_back is not None and frame.f_code.co_name != "generate":
+        frame = frame.f_back
+    return frame
 
 
 def _end(follower: Any, thread: int, ended: Generation) -> None:

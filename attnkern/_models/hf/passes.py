@@ -75,6 +75,7 @@ class Follower:
             return
         cache = _cache_among(given.values())
         running = next((x.generations[thread] for x in self.callers if thread in x.generations), None)
+        running = running if running is not None and running.is_running() else None
         begun = self.latest = self.passes[thread] = _counted_by_the_cache(cache, running)
         outer = [(x, x.given[thread]) for x in self.callers if thread in x.given]
         self._read_inputs(model, begun, outer)

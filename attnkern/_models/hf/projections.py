@@ -20,6 +20,7 @@ def projection(line: dict[str, nn.Module]) -> Tensor:
     layer = _reader(module)
     if layer is None and above:  # BERT and its kin project in the next module
         layer = getattr(getattr(above[-1], "output", None), "dense", None)
+    layer = getattr(layer, "linear", layer) if type(layer).__name__ == "MoshiLinear" else layer
     weight, heads = None if layer is None else _weight(layer), head_count(module)
     if weight is None or heads is None or len(weight) % heads:
         reader = "" if layer is None else f", which go to a {type(layer).__name__}"
@@ -33,31 +34,29 @@ def _reader(module: nn.Module) -> nn.Module | None:
     """The child that is handed the attention function's output, in the module's source."""
     names: set[str] = set()  # the variables that hold that output
     for statement in source.assignments(module, INTERFACE):
-        calls = [node for node in ast.walk(statement.value) if isinstance(node, ast.Call)]
-        target = statement.targets[0] if isinstance(statement, ast.Assign) else statement.target
+        value = statement.value
+        if isinstance(statement, ast.Return):
+            value = value.elts[0] if isinstance(value, ast.Tuple) else value or ast.Constant(None)
+        calls = [node for node in ast.walk(value) if isinstance(node, ast.Call)]
         attends = any(
             isinstance(x.func, ast.Name) and "attention" in x.func.id and "self" in source.arguments(x) for x in calls
         )
-        if (
-            not attends
-            and not _mentions(statement.value, names)
-            and not (isinstance(statement, ast.AugAssign) and _mentions(target, names))
-        ):
+        in_place = isinstance(statement, ast.AugAssign) and _mentions(statement.target, names)
+        if not attends and (in_place or _mentions(value, names)):
+            for call in reversed(calls):  # from the inside out
+                child = getattr(module, ast.unparse(call.func).removeprefix("self."), None)
+                reads = isinstance(child, nn.Module) and not isinstance(child, nn.Dropout | nn.Identity)
+                if reads and call.args and _only_reshapes(call.args[0], names, module):
+                    return child
+            if in_place or not _only_reshapes(value, names, module):
+                raise NotImplementedError(
+                    f"a {type(module).__name__} has no plain output projection: it changes its heads' outputs first, "
+                    f"in `{ast.unparse(statement)}`"
+                )
+        elif not attends:
             continue
-        for call in [] if attends else reversed(calls):  # from the inside out
-            child = getattr(module, ast.unparse(call.func).removeprefix("self."), None)
-            if (
-                isinstance(child, nn.Module)
-                and not isinstance(child, nn.Dropout | nn.Identity)
-                and _only_reshapes(call.args[0], names, module)
-            ):
-                return child
-        if not attends and (isinstance(statement, ast.AugAssign) or not _only_reshapes(statement.value, names, module)):
-            raise NotImplementedError(
-                f"a {type(module).__name__} has no plain output projection: it changes its heads' outputs first, "
-                f"in `{ast.unparse(statement)}`"
-            )
-        names.add(ast.unparse(target.elts[0] if isinstance(target, ast.Tuple) else target))
+        for target in getattr(statement, "targets", ()):
+            names.add(ast.unparse(target.elts[0] if isinstance(target, ast.Tuple) else target))
     return None
 
 

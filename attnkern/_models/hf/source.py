@@ -126,9 +126,9 @@ def concatenates(module: nn.Module, mentioning: str, first: str, second: str) ->
     return False
 
 
-def assignments(module: nn.Module, mentioning: str) -> list[ast.Assign | ast.AugAssign]:
-    """In the order of their lines."""
-    found = [node for node in _nodes(module, mentioning) if isinstance(node, ast.Assign | ast.AugAssign)]
+def assignments(module: nn.Module, mentioning: str) -> list[Any]:
+    """With the `return`s, in the order of their lines."""
+    found = [node for node in _nodes(module, mentioning) if isinstance(node, ast.Assign | ast.AugAssign | ast.Return)]
     return sorted(found, key=lambda node: node.lineno)
 
 
@@ -157,4 +157,8 @@ def _class_nodes(kind: type, mentioning: str) -> list[ast.AST]:
             found += ast.walk(ast.parse(textwrap.dedent(inspect.getsource(method))))
         except (OSError, SyntaxError):
             continue
-    return [node for node in found if isinstance(node, ast.Call | ast.Assign | ast.AugAssign | ast.For | ast.Subscript)]
+    return [
+        node
+        for node in found
+        if isinstance(node, ast.Call | ast.Assign | ast.AugAssign | ast.Return | ast.For | ast.Subscript)
+    ]
