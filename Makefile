@@ -27,13 +27,16 @@ lint: .venv/dev
 	$(BIN)/lint-imports --no-cache --no-logo
 
 bench: OUT = bench/results
-bench: .venv/dev
+bench: .venv/oldest/installed
 	$(BIN)/python -m bench --out $(OUT) --name headline --all-heads --work 32 128 1024 --modes multiply zero_out_max seven
 	$(BIN)/python -m bench --out $(OUT) --compile $(ARGS)
 	$(BIN)/pip install --quiet --editable '.[bench]'
 	$(BIN)/python -m bench.peers --out $(OUT)
 	$(BIN)/python -m bench.edits --out $(OUT) --memory
 	$(BIN)/python -m bench.models --out $(OUT) --rounds 3
+	$(BIN)/python -m bench.blocks --out $(OUT)
+	$(INSTALL) --upgrade --no-deps --target .venv/lens --requirement bench/lens-requirements.txt
+	PYTHONPATH=.venv/lens:.venv/oldest $(BIN)/python -m bench.scan --out $(OUT)
 	$(BIN)/python -m bench.model_memory --out $(OUT)
 	$(BIN)/python -m bench.training --out $(OUT)
 	$(BIN)/python -m bench.probe --out $(OUT)

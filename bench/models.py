@@ -32,7 +32,10 @@ Jobs = dict[tuple[str, str], Callable[[], Results]]  # by job and contender
 
 
 def jobs(model: Any, ids: Tensor) -> Jobs:
-    """The knockout keeps the last quarter of the tokens from attending to the second quarter, in every layer."""
+    """The knockout keeps the last quarter of the tokens from attending to the second quarter, in every layer.
+
+    "one head" is that knockout in head 15.3 alone. "unpatched" is the model on its own SDPA.
+    """
     quarter = torch.arange(ids.shape[1])[None] * 4 // ids.shape[1]
     queries, keys = quarter == 3, quarter == 1
 
@@ -40,14 +43,14 @@ def jobs(model: Any, ids: Tensor) -> Jobs:
         model.set_attn_implementation(implementation)
         return {"logits": model(ids, use_cache=False, logits_to_keep=1, **inputs).logits}
 
-    def record() -> Results:
+    def record(implementation: str) -> Results:
         with attnkern.record(model, "entropy") as log:
-            results = forward("attnkern")
+            results = forward(implementation)
         return {**results, **{f"entropy of layer {layer}": found.entropy for layer, found in log.items()}}
 
-    def knockout() -> Results:
-        with attnkern.intervene(model, attnkern.knockout(queries, keys)):
-            return forward("attnkern")
+    def knockout(implementation: str, heads: list[int] | None = None, layers: list[int] | None = None) -> Results:
+        with attnkern.intervene(model, attnkern.knockout(queries, keys, heads), layers=layers):
+            return forward(implementation)
 
     def eager_record() -> Results:
         """Hooks reduce each layer's weights at once, which is leaner than `output_attentions`."""
@@ -69,9 +72,12 @@ def jobs(model: Any, ids: Tensor) -> Jobs:
 
     return {
         BASELINE: lambda: forward("sdpa"),
-        ("entropy", "attnkern"): record,
+        ("entropy", "patched"): lambda: record("attnkern"),
+        ("entropy", "unpatched"): lambda: record("sdpa"),
         ("entropy", "eager"): eager_record,
-        ("knockout", "attnkern"): knockout,
+        ("knockout", "patched"): lambda: knockout("attnkern"),
+        ("knockout", "unpatched"): lambda: knockout("sdpa"),
+        ("one head", "unpatched"): lambda: knockout("sdpa", [3], [15]),
         ("knockout", "eager"): eager_knockout,
     }
 
@@ -80,12 +86,14 @@ def check(results: dict[tuple[str, str], Results]) -> None:
     """attnkern agrees with eager attention, recording leaves the logits as they were, and the knockout does not."""
     close = {"atol": 2e-3, "rtol": 0}  # float32 rounding through 30 layers
     for job in ("entropy", "knockout"):
-        if (job, "eager") in results:
-            torch.testing.assert_close(results[job, "attnkern"], results[job, "eager"], **close)
+        for other in {(job, "unpatched"), (job, "eager")} & results.keys():
+            torch.testing.assert_close(results[job, "patched"], results[other], **close)
     plain = results[BASELINE]["logits"]
-    torch.testing.assert_close(results["entropy", "attnkern"]["logits"], plain, **close)
-    if torch.allclose(results["knockout", "attnkern"]["logits"], plain, **close):
+    torch.testing.assert_close(results["entropy", "unpatched"]["logits"], plain, atol=0, rtol=0)
+    if torch.allclose(results["knockout", "patched"]["logits"], plain, **close):
         raise SystemExit("the knockout changed nothing")
+    if torch.equal(results["one head", "unpatched"]["logits"], plain):
+        raise SystemExit("the knockout of one head changed nothing")
 
 
 def measure(
@@ -140,7 +148,7 @@ def main() -> None:
     rows = []
     for (job, contender), (seconds, mib) in medians.items():
         slower, larger = seconds / medians[BASELINE][0], mib / medians[BASELINE][1]
-        print(f"{job:<9} {contender:<9} {seconds:7.2f} s {slower:5.2f}x {mib:7.0f} MiB {larger:6.2f}x")
+        print(f"{job:<9} {contender:<10} {seconds:7.2f} s {slower:5.2f}x {mib:7.0f} MiB {larger:6.2f}x")
         rows.append({
             "job": job, "contender": contender, "seconds": f"{seconds:.4g}", "time_over_sdpa": f"{slower:.2f}",
             "added_mib": f"{mib:.1f}", "memory_over_sdpa": f"{larger:.2f}", "rounds": len(samples[job, contender]),

@@ -1,6 +1,6 @@
 """Zero each of GPT-2's 144 heads on the indirect-object task, beside plain hooks and TransformerLens. Writes scan.csv.
 
-TransformerLens needs an older transformers than the newest, so `make bench` installs both in a folder of their own.
+TransformerLens needs an older transformers than the newest, so `make bench` puts both on `PYTHONPATH` for this alone.
 """
 
 import argparse

@@ -133,6 +133,8 @@ def draw(seed):
         inputs["input_ids"] = inputs["input_ids"][:, [0, 1, 2, 0, 1, 3, 0]]
     site = rng.choice(["decoder", "cross"]) if model.config.is_encoder_decoder else "decoder"
     ends = [1, *rng.sample(range(3, VOCAB), rng.choice([0, 4]))]
+    if way == "drafts":  # transformers 5.17 stops at once if its first draft holds an end token
+        ends = [end for end in ends if end == 1 or end not in inputs["input_ids"]]
     options = {"max_new_tokens": 6, "eos_token_id": ends, **WAYS[way], **CACHES[cache]}
     return rng, model, site, inputs, options, Drawn(rng, len(lengths))
 

@@ -9,6 +9,7 @@ import torch
 import transformers as tf
 from torch.testing import assert_close
 
+import attnkern
 from tests.blocks import eager
 from tests.models import CLOSE
 
@@ -225,3 +226,27 @@ def test_gate_heads(run):
         loss = example["model"](example["ids"], labels=example["ids"]).loss
     expected = [x[..., 0, 0] for x in torch.autograd.grad(loss, [gates, sharpness])]
     assert_close([example["by_gate"], example["by_sharpness"]], expected, **CLOSE)
+
+
+@torch.no_grad()
+def test_smollm2_writes_the_same_texts_before_inside_and_after_a_record_block():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model, tokenizer = tf.AutoModelForCausalLM.from_pretrained(name), tf.AutoTokenizer.from_pretrained(name)
+    batch = tokenizer(
+        ["The capital of France is", "Once upon a time, a small"],
+        return_tensors="pt",
+        padding=True,
+        padding_side="left",
+    )
+    assert model.dtype == torch.bfloat16
+
+    def write():
+        found = model.generate(
+            **batch, max_new_tokens=8, do_sample=False, return_dict_in_generate=True, output_logits=True
+        )
+        return found.sequences, found.logits
+
+    before = write()
+    with attnkern.record(model, "entropy"):
+        inside = write()
+    assert_close([inside, write()], [before, before], rtol=0, atol=0)

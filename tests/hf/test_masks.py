@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 import transformers as tf
-from packaging.version import Version
 from torch.testing import assert_close
 from transformers import masking_utils
 
@@ -71,8 +70,6 @@ def test_packed_sentences_stay_apart(family, by_positions):
     collate = tf.DataCollatorWithFlattening(return_flash_attn_kwargs=not by_positions)
     inputs = {**collate([{"input_ids": part[0]} for part in parts]), "use_cache": not by_positions}
     expected = torch.cat([eager(part).logits for part in parts], 1)
-    if by_positions and family == "gpt_oss" and Version(tf.__version__) < Version("5.27"):
-        expected = eager(**inputs).logits  # which does not keep them apart in 5.17, and does by 5.27
     with kernel_calls() as calls:
         found = model(**inputs).logits
     assert_close(found, expected, **CLOSE)
