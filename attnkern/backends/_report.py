@@ -14,7 +14,7 @@ def report(
     """An `eager` pass has no sinks, gradients or tracing. Each operation counts there, as the host bounds decoding."""
     rows = readings.rows
     # One split has one gradient of the size of `rows`, where each slice would have its own.
-    parts = () if eager else rows.split([1] * len(COLUMNS) + [wanted.num_groups], -1)
+    parts: Sequence[Tensor] = () if eager else rows.split([1] * len(COLUMNS) + [wanted.num_groups], -1)
 
     def part(name: str) -> Tensor:
         return rows.narrow(3, COLUMNS.index(name), 1) if eager else parts[COLUMNS.index(name)]

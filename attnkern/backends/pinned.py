@@ -33,7 +33,7 @@ class Pin:
         if len(self._seen) != 1:
             return None
         ((eager, call, wanted, made),) = self._seen
-        layout, rest = recognise((query, key, value), None), call[3:]
+        layout, rest = recognise((query, key, value), ()), call[3:]
         if (
             layout is None
             or made is not output
@@ -42,7 +42,7 @@ class Pin:
             return None
 
         def repeat(*tensors: Tensor) -> Any:
-            if recognise(tensors, None) != layout:
+            if recognise(tensors, ()) != layout:
                 return None
             again = tuple.__new__(Call, tensors + rest)
             return eager.plan.forward(again, False)[0][0] if wanted is None else eager(again, wanted)
