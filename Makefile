@@ -12,7 +12,7 @@ TORCH ?= torch>=2.11
 endif
 NATIVE := setup.py attnkern/_core/kinds.py $(wildcard csrc/*.* csrc/*/*.*)
 
-.PHONY: demo test lint bench gpu-compile gpu-static gpu-check check-installs clean
+.PHONY: demo test lint docs bench gpu-compile gpu-static gpu-check check-installs clean
 
 demo: .venv/installed
 	$(BIN)/attnkern probe
@@ -25,6 +25,10 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
+
+# Writes build/site. A broken link or anchor is an error.
+docs: .venv/dev
+	PATH=$(BIN):$$PATH NO_MKDOCS_2_WARNING=1 mkdocs build
 
 bench: OUT = bench/results
 bench: .venv/oldest/installed

@@ -1,12 +1,10 @@
-import re
-from pathlib import Path
-
 import pytest
+
+from tests.test_docs import run_examples
 
 
 @pytest.mark.pretrained
 def test_the_example_runs(tmp_path, monkeypatch, capsys):
-    page = (Path(__file__).parents[2] / "docs" / "attribution.md").read_text(encoding="utf-8")
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+    run_examples("docs/attribution.md")
     assert "Stored attention for 1 of 1 lines" in capsys.readouterr().out
