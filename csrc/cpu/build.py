@@ -1,7 +1,6 @@
-"""Compile the CPU extension with GCC or Clang. setup.py and the sanitizer test both call this."""
+"""Compile the CPU extension with GCC or Clang. setup.py, the tests and the Arm check all call this."""
 
 import os
-import platform
 import runpy
 import shlex
 import subprocess
@@ -16,15 +15,18 @@ SOURCES = Path(__file__).parent
 
 # No -ffast-math: the kernels rely on infinities, on NaN and on the order of sums.
 _FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-Wall", "-Wextra", "-Wno-psabi"]
-# The number of floats in a vector, and the flags. The module picks among these when it is imported.
-_INSTRUCTION_SETS: dict[str, tuple[int, list[str]]] = {"portable": (4, [])}
-if platform.machine().lower() in ("x86_64", "amd64"):
-    _INSTRUCTION_SETS["avx2"] = (8, ["-mavx2", "-mfma"])
-    _INSTRUCTION_SETS["avx512"] = (16, ["-mavx512f", "-mavx512dq", "-mfma"])
 
 
 def find_compiler() -> list[str]:
     return shlex.split(os.environ.get("CXX") or sysconfig.get_config_var("CXX") or "c++")
+
+
+def _instruction_sets(compiler: list[str]) -> dict[str, tuple[int, list[str]]]:
+    """The number of floats in a vector, and the flags. The module picks among these when it is imported."""
+    sets: dict[str, tuple[int, list[str]]] = {"portable": (4, [])}
+    if subprocess.check_output([*compiler, "-dumpmachine"], text=True).startswith(("x86_64", "amd64")):
+        sets |= {"avx2": (8, ["-mavx2", "-mfma"]), "avx512": (16, ["-mavx512f", "-mavx512dq", "-mfma"])}
+    return sets
 
 
 def _openmp(compiler: list[str], folder: Path) -> list[str]:
@@ -48,7 +50,7 @@ def build(target: Path, include_dirs: Sequence[str], flags: Sequence[str] = (), 
         # Without NDEBUG, pybind11 checks for the GIL whenever it counts a reference.
         module = ["-DNDEBUG", *openmp, *(f"-isystem{path}" for path in include_dirs), SOURCES / "module.cpp"]
         units = {"module": ["-DATTNKERN_EMULATE_AVX512", *module] if emulate_avx512 else module}
-        for isa, (lanes, machine) in _INSTRUCTION_SETS.items():
+        for isa, (lanes, machine) in _instruction_sets(compiler).items():
             machine = [] if emulate_avx512 and isa == "avx512" else machine
             units[isa] = [f"-DATTNKERN_ISA={isa}", f"-DATTNKERN_LANES={lanes}", *machine, SOURCES / "kernels.cpp"]
 
