@@ -12,7 +12,7 @@ TORCH ?= torch>=2.11
 endif
 NATIVE := setup.py attnkern/_core/kinds.py $(wildcard csrc/*.* csrc/*/*.*)
 
-.PHONY: demo test lint docs bench gpu-compile gpu-static gpu-check check-installs clean
+.PHONY: demo test lint docs bench gpu-compile gpu-static gpu-check check-installs check-arm clean
 
 demo: .venv/installed
 	$(BIN)/attnkern probe
@@ -58,9 +58,13 @@ gpu-static: .venv/oldest/installed
 gpu-check:
 	$(PYTHON) -m tools.gpu_check --out $(OUT) $(ARGS)
 
-# The last commit, from a wheel, an sdist and a git URL, and with no compiler. It makes its own environments.
+# The last commit, from a repaired wheel, an sdist and a git URL, and with no compiler. It makes its own environments.
 check-installs:
 	$(PYTHON) -m tools.check_installs --torch '$(TORCH)' $(ARGS)
+
+# The CPU kernel's tests on Arm, emulated. It needs Debian's g++-aarch64-linux-gnu and qemu-user.
+check-arm: .venv/dev
+	$(BIN)/python -m tools.arm $(ARGS)
 
 clean:
 	rm -rf .venv build *.egg-info attnkern/backends/*.so

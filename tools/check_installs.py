@@ -1,16 +1,19 @@
 """Install the last commit as a stranger would, each way into a clean environment, and run the demo there.
 
 pip builds and installs attnkern. uv adds the dependencies that the installed package declares, because it links them
-from its cache where pip would unpack torch four times. This script needs only the standard library and git.
+from its cache where pip would unpack torch four times. On Linux the wheel is repaired as a released one is. It is
+installed and run with no compiler on the PATH. This script needs only the standard library and git.
 """
 
 import argparse
 import contextlib
 import os
+import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
+import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -69,7 +72,7 @@ class Scratch:
         self.tools = folder / "tools/bin"
         run(["git", "clone", "--quiet", ROOT, self.clone], folder)
         run([sys.executable, "-m", "venv", self.tools.parent], folder)
-        self.pip("install", "uv", "build")
+        self.pip("install", "uv", "build", "auditwheel>=6.8.2; sys_platform == 'linux'")
         self.pip("download", "--no-deps", "--dest", "torch", torch)  # the build that pip is set up to find
         [self.torch] = folder.glob("torch/*.whl")
 
@@ -79,20 +82,32 @@ class Scratch:
     def package(self, route: str) -> str:
         if route == "git":
             return f"git+{self.clone.as_uri()}"
-        pattern = "dist/*.whl" if route == "wheel" else "dist/*.tar.gz"
-        if not any(self.folder.glob(pattern)):
-            kind = "--wheel" if route == "wheel" else "--sdist"
-            run([self.tools / "python", "-m", "build", kind, "--outdir", "dist", self.clone], self.folder)
-        return str(next(self.folder.glob(pattern)))
+        kind = "wheel" if route == "wheel" else "sdist"
+        if not (self.folder / kind).exists():
+            run([self.tools / "python", "-m", "build", f"--{kind}", "--outdir", kind, self.clone], self.folder)
+        [built] = (self.folder / kind).iterdir()
+        return str(self.repair(built) if kind == "wheel" and sys.platform == "linux" else built)
 
-    def install(self, route: str) -> str:
+    def repair(self, wheel: Path) -> Path:
+        """With the release's own command. No library should need copying in, so auditwheel may patch none."""
+        settings = tomllib.loads((self.clone / "pyproject.toml").read_text())["tool"]["cibuildwheel"]
+        words = shlex.split(settings["linux"]["repair-wheel-command"])
+        program, *arguments = (word.format(wheel=wheel, dest_dir="repaired") for word in words)
+        run([self.tools / program, *arguments], self.folder, AUDITWHEEL_PATCHER="none")
+        [repaired] = self.folder.glob("repaired/*manylinux*.whl")
+        return repaired
+
+    def variables(self, route: str) -> dict[str, str]:
+        """For installing and running. Two routes get no compiler."""
+        return {"PATH": str(self.env / "bin"), "CXX": ""} if route in ("wheel", "no-compiler") else {}
+
+    def install(self, package: str, **variables: str) -> str:
         """Returns what pip showed."""
         shutil.rmtree(self.env, ignore_errors=True)
         run([sys.executable, "-m", "venv", "--without-pip", self.env], self.folder)
         python = self.env / "bin/python"
-        bare = {"PATH": str(python.parent), "CXX": ""} if route == "no-compiler" else {}
-        pip = [self.tools / "pip", "--python", python, "install", "--no-deps", "--no-cache-dir", self.package(route)]
-        shown = run_on_terminal(pip, self.folder, **bare)
+        pip = [self.tools / "pip", "--python", python, "install", "--no-deps", "--no-cache-dir", package]
+        shown = run_on_terminal(pip, self.folder, **variables)
 
         listing = "from importlib.metadata import requires; print(*requires('attnkern'), sep='\\n')"
         declared = [line for line in run([python, "-c", listing], self.env).splitlines() if "extra ==" not in line]
@@ -101,7 +116,8 @@ class Scratch:
         return shown
 
     def check(self, route: str) -> str:
-        shown = self.install(route)
+        package, variables = self.package(route), self.variables(route)
+        shown = self.install(package, **variables)
         home = Path(tempfile.mkdtemp(dir=self.folder))
         attnkern = self.env / "bin/attnkern"
 
@@ -111,14 +127,18 @@ class Scratch:
 
         fused = route != "no-compiler"
         backend = "cpu" if fused else "reference"
-        doctor = run([attnkern, "doctor"], home, status=0 if fused else 1)
-        demo = run([attnkern, "probe", "--device", "cpu"], home)
+        doctor = run([attnkern, "doctor"], home, status=0 if fused else 1, **variables)
+        demo = run([attnkern, "probe", "--device", "cpu"], home, **variables)
         expect(f"Backend: {backend}" in demo, f"the demo did not run on the {backend} backend", demo)
         expect(any(home.glob("runs/*/report.html")), "the demo wrote no report", demo)
         for name, output in {"pip": shown, "doctor": doctor, "the demo": demo}.items():
             fault = "complained of the compiler" if fused else "did not say what is lost"
             expect((LOST in output) != fused, f"{name} {fault}", output)
-        return f"the demo ran on the {backend} backend" + ("" if fused else "; pip, doctor and the demo each said why")
+        found = f"the demo ran on the {backend} backend"
+        if route == "wheel":
+            threads = run([self.env / "bin/python", self.clone / "tools/check_wheel.py"], home, **variables)
+            return f"{Path(package).name}, with no compiler: {found}, and {threads.splitlines()[-1]}"
+        return found + ("" if fused else "; pip, doctor and the demo each said why")
 
 
 def main() -> int:

@@ -1,3 +1,3 @@
-"""The version, on the lowest floor so that every other may read it. pyproject.toml states it too."""
+"""The version, on the lowest floor so that every other may read it. The build takes it from here."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
