@@ -41,7 +41,7 @@ def plan(out: Path, jobs: int, scratch: Path | None = None) -> list[Step]:
         *("-m", "pytest", "-v", "-rfEs", "--tb=short", "--show-capture=no", "--continue-on-collection-errors"),
         *("-p", "tests.gpu.restart", f"--numprocesses={jobs}", "--max-worker-restart=200", "--dist=worksteal"),
     ]
-    marked = choose(["tests", "-m", "gpu and not pretrained"], ["tests/gpu"])
+    marked = choose(["tests", "-m", "gpu and not pretrained"], ["tests/gpu", "-m", "not gpu"])
     # Left out because they spend their time in compilers, and a card adds nothing to them.
     builds = [f"--ignore=tests/backends/{name}" for name in ("cuda_kernel", "test_cpu_sanitized.py")]
     unmarked = ["tests/backends", *builds, "-m", "not gpu", *choose([], ["-k", "worked_example"])]

@@ -1,7 +1,7 @@
 """The card that these tests need, or a stand-in for it.
 
 With ATTNKERN_REHEARSE=1 they run on the CPU at toy size, triton in its interpreter and cuda on the host shim. That
-checks the tests themselves, and says nothing about a card.
+checks the tests themselves, and says nothing about a card. It leaves out those that could not fail without one.
 """
 
 import os
@@ -15,6 +15,7 @@ DEVICE = "cpu" if REHEARSAL else "cuda"
 BFLOAT16 = torch.bfloat16
 
 needs_card = [] if REHEARSAL else [pytest.mark.gpu]
+never_rehearsed = pytest.mark.gpu
 
 
 def size(real, toy):
@@ -38,8 +39,6 @@ def synchronize():
 
 def captured(function):
     """A function that replays a CUDA graph of `function` and returns a copy of its result."""
-    if REHEARSAL:
-        return function
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):

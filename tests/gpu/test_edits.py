@@ -21,7 +21,7 @@ from tests.cases import (
     random_reading,
     tensors_of,
 )
-from tests.gpu.card import BFLOAT16, DEVICE, REHEARSAL, captured, needs_card, randn, size, sized
+from tests.gpu.card import BFLOAT16, DEVICE, REHEARSAL, captured, needs_card, never_rehearsed, randn, size, sized
 from tests.same_bits import check_same_bits, partial_edit
 
 pytestmark = needs_card
@@ -123,8 +123,9 @@ def test_the_widest_heads(backend):
     check(sized(case), backend, DEVICE, backward=backend == "triton")
 
 
+@never_rehearsed
 def test_a_cuda_graph_follows_a_table_and_its_labels(backend):
-    length = size(200, 5)
+    length = 200
     x, table = randn(1, 2, length, 64), randn(4, 4, dtype=torch.float32)
     labels = torch.randint(4, (1, length), device=DEVICE)
 

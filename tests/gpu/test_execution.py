@@ -1,6 +1,5 @@
 """Repeats for races, CUDA graphs, streams, threads, a second card and torch.compile."""
 
-import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,7 +8,7 @@ import torch
 import attnkern
 from attnkern import Compose, Counterfactual
 from tests.cases import COUNTERFACTUALS, MODES, Case, evaluate, tensors_of
-from tests.gpu.card import BFLOAT16, DEVICE, REHEARSAL, captured, needs_card, randn, size, sized, synchronize
+from tests.gpu.card import BFLOAT16, DEVICE, captured, needs_card, never_rehearsed, randn, size, sized, synchronize
 
 pytestmark = needs_card
 
@@ -53,6 +52,7 @@ def test_all_counterfactuals_at_once_equal_each_alone(backend):
         torch.testing.assert_close(output, alone, rtol=0, atol=torch.finfo(BFLOAT16).eps * value.abs().max().item())
 
 
+@never_rehearsed
 def test_a_cuda_graph_follows_its_inputs(backend):
     inputs = decoding_inputs()
     replay = captured(lambda: step(backend, *inputs))
@@ -62,6 +62,7 @@ def test_a_cuda_graph_follows_its_inputs(backend):
         assert torch.equal(replay(), step(backend, *inputs))
 
 
+@never_rehearsed
 def test_a_cuda_graph_draws_dropout_anew(backend):
     inputs = decoding_inputs()
     replay = captured(lambda: step(backend, *inputs, dropout_p=0.5))
@@ -70,6 +71,7 @@ def test_a_cuda_graph_draws_dropout_anew(backend):
     assert not torch.equal(first, second)
 
 
+@never_rehearsed
 def test_a_cuda_graph_of_the_backward_pass(backend):
     query, *others = decoding_inputs()
 
@@ -82,28 +84,28 @@ def test_a_cuda_graph_of_the_backward_pass(backend):
     assert torch.equal(replay(), gradient())
 
 
+@never_rehearsed
 def test_it_runs_on_the_current_stream(backend):
     query, *others = decoding_inputs()
     expected, late = step(backend, query, *others), torch.zeros_like(query)
     synchronize()
-    with contextlib.nullcontext() if REHEARSAL else torch.cuda.stream(torch.cuda.Stream()):
+    with torch.cuda.stream(torch.cuda.Stream()):
         step(backend, late, *others)  # fills this stream's memory pool, since cudaMalloc may wait
-        if not REHEARSAL:
-            torch.cuda._sleep(10**9)  # cycles; a kernel on any other stream would read `late` before the copy
+        torch.cuda._sleep(10**9)  # cycles; a kernel on any other stream would read `late` before the copy
         got = step(backend, late.copy_(query), *others)
     synchronize()
     assert torch.equal(got, expected)
 
 
+@never_rehearsed
 def test_a_call_never_waits_for_the_card(backend):
     inputs = decoding_inputs()
     expected = step(backend, *inputs)
-    set_mode = (lambda mode: None) if REHEARSAL else torch.cuda.set_sync_debug_mode
-    set_mode("error")
+    torch.cuda.set_sync_debug_mode("error")
     try:
         got = step(backend, *inputs)
     finally:
-        set_mode("default")
+        torch.cuda.set_sync_debug_mode("default")
     assert torch.equal(got, expected)
 
 
@@ -114,10 +116,11 @@ def test_a_new_thread(backend):
         assert torch.equal(pool.submit(step, backend, *inputs).result(), expected)
 
 
-@pytest.mark.skipif(not REHEARSAL and torch.cuda.device_count() < 2, reason="needs two cards")
+@never_rehearsed
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two cards")
 def test_a_card_that_is_not_the_current_one(backend):
     inputs = decoding_inputs()
-    got = step(backend, *(x.to(size("cuda:1", "cpu")) for x in inputs))
+    got = step(backend, *(x.to("cuda:1") for x in inputs))
     torch.testing.assert_close(got.to(DEVICE), step(backend, *inputs))
 
 

@@ -12,7 +12,7 @@ from attnkern.probing import probe
 from attnkern.student import train
 from tests.absent import hide_libraries, python_without_libraries
 from tests.attribution.teachers import corpus, marian_tokenizer
-from tests.gpu.card import DEVICE, REHEARSAL, needs_card, size
+from tests.gpu.card import DEVICE, needs_card, never_rehearsed, size
 from tests.probing.translators import translator
 from tests.same_results import assert_same_losses, assert_same_maps, assert_same_records
 
@@ -80,18 +80,18 @@ def test_a_student_trains_and_translates(teacher, tmp_path, site):
     assert mixed["test"]["pairs"] == 12
 
 
+@never_rehearsed
 def test_a_decoding_step_waits_once_by_torchs_own_count(teacher, tmp_path):
-    """A rehearsal has no waits to count. tests/stand_in counts those of every study."""
-    set_mode = (lambda mode: None) if REHEARSAL else torch.cuda.set_sync_debug_mode
+    """Without a card, tests/stand_in counts the waits of every study."""
 
     def waits(words, out):
         with warnings.catch_warnings(record=True, action="always") as caught:
-            set_mode("warn")
+            torch.cuda.set_sync_debug_mode("warn")
             try:
                 probe(teacher, ["dog"], reference=["Hund " * words], target_lang="de", out=tmp_path / out, **CARD)
             finally:
-                set_mode("default")
+                torch.cuda.set_sync_debug_mode("default")
         return sum("called a synchronizing CUDA operation" in str(warning.message) for warning in caught)
 
     waits(8, "warm-up")
-    assert waits(8, "long") - waits(3, "short") == size(5, 0)
+    assert waits(8, "long") - waits(3, "short") == 5

@@ -78,7 +78,7 @@ def test_the_card_only_tests_of_the_cuda_backend_run_in_rehearsal():
     chosen = (
         "cuda and not (triton or compile or sanitizer or gradients or backward or every_mode or repeats or studies)"
     )
-    command = [sys.executable, "-m", "pytest", "-q", "tests/gpu", "-k", chosen]
+    command = [sys.executable, "-m", "pytest", "-q", "tests/gpu", "-m", "not gpu", "-k", chosen]
     done = subprocess.run(command, cwd=gpu_check.ROOT, env=gpu_check.environment(True), capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
     assert "skipped" not in done.stdout

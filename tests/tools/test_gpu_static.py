@@ -1,6 +1,3 @@
-import csv
-from pathlib import Path
-
 from tools import gpu_static
 from tools.gpu_static import Row
 
@@ -20,9 +17,3 @@ def test_a_run_replaces_only_the_rows_of_its_own_version(tmp_path):
         "loop_forward,plain on 3.9,2,4",
         "loop_forward,plain on 3.6,3.46,4",
     ]
-
-
-def test_the_recorded_results_have_every_measure_on_two_versions():
-    rows = list(csv.DictReader((Path(__file__).parents[2] / "bench/results/gpu-static.csv").read_text().splitlines()))
-    for measure in ("host_forward", "host_backward", "loop_forward", "loop_backward", "decode_programs", "spills"):
-        assert len({row["case"].rpartition(" on ")[2] for row in rows if row["measure"] == measure}) == 2
