@@ -59,7 +59,7 @@ _HOMES = {
     "token_flags": "_tokens",
     "token_labels": "_tokens",
 }
-_SUBMODULES = ("attribution", "backends", "corpus", "functional", "hf", "nn", "probing", "report", "student", "viewing")
+_SUBMODULES = ("attribution", "functional", "hf", "nn", "probing", "report", "student", "viewing")
 
 if TYPE_CHECKING:
     from attnkern import hf as hf

@@ -6,7 +6,7 @@ import json
 import operator
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import InitVar, dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, overload
 
@@ -36,20 +36,17 @@ class AttributionMap:
     target_ids: list[int]
     map: Tensor
     flags: tuple[str, ...]  # those of noise, constant, unconverged, saturated, cut and truncated that apply to any row
-    _vocabulary: InitVar[StoredVocabulary | None] = None  # no field, so `dataclasses.astuple` gives the five above
-
-    def __post_init__(self, vocabulary: StoredVocabulary | None) -> None:
-        object.__setattr__(self, "_vocabulary", vocabulary)
+    _vocabulary: StoredVocabulary = field(repr=False)
 
     @property
     def source_tokens(self) -> list[str]:
         """`source_ids` as the teacher's tokenizer spells them."""
-        return self._tokens("source", self.source_ids)
+        return self._vocabulary.tokens("source", self.source_ids)
 
     @property
     def target_tokens(self) -> list[str]:
         """`target_ids` as the teacher's tokenizer spells them."""
-        return self._tokens("target", self.target_ids)
+        return self._vocabulary.tokens("target", self.target_ids)
 
     def plot(self, ax: Any = None, *, scale_rows: bool = True) -> Any:
         """Draw the map with its tokens, and return the matplotlib `Axes`.
@@ -64,11 +61,6 @@ class AttributionMap:
         mesh = heat_maps.draw(ax, values, source, target, np.abs(values).max() or 1)
         heat_maps.add_scale(mesh, ax, "score ÷ the row's largest" if scale_rows else "score")
         return ax
-
-    def _tokens(self, side: str, ids: Sequence[int]) -> list[str]:
-        if (vocabulary := getattr(self, "_vocabulary", None)) is None:
-            raise InputError("this map was not read from a store, so it has ids and no tokens.")
-        return vocabulary.tokens(side, ids)
 
 
 class Maps(Sequence[AttributionMap]):

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 from attnkern._runs import vocabulary
-from attnkern.attribution import AttributionMap, attribute, open_maps
+from attnkern.attribution import attribute, open_maps
 from attnkern.cli import main
 from attnkern.report import for_store, report
 from tests.attribution.teachers import corpus
@@ -46,8 +46,6 @@ def test_a_map_has_its_tokens_without_the_tokenizer(make, marian_folder, monkeyp
     for same in (entry, pickle.loads(pickle.dumps(entry)), dataclasses.replace(entry, map=-entry.map)):
         assert same.source_tokens == tokenizer.convert_ids_to_tokens(entry.source_ids)
         assert same.target_tokens == tokenizer.convert_ids_to_tokens(entry.target_ids)
-    with pytest.raises(ValueError, match="has ids and no tokens"):
-        AttributionMap(*dataclasses.astuple(entry)).plot()
 
 
 def test_a_target_with_a_vocabulary_of_its_own_is_spelled_by_that(tmp_path):

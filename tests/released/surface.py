@@ -1,4 +1,7 @@
-"""The names, arguments and flags that a program can rely on. Run it at a release to write surface.json."""
+"""The names, arguments and flags that the manual shows, which a program can rely on.
+
+Run it at a release to write surface.json.
+"""
 
 import argparse
 import dataclasses
@@ -11,7 +14,11 @@ from unittest import mock
 from attnkern.cli import main
 
 RECORD = Path(__file__).with_name("surface.json")
-MODULES = ("", ".attribution", ".cli", ".hf", ".nn", ".probing", ".report", ".student", ".viewing")
+MODULES = ("", ".attribution", ".hf", ".nn", ".probing", ".report", ".student", ".viewing")
+# The classes that users make. They get every other from a function, so its constructor is private.
+MADE_BY_USERS = ("Compose", "Counterfactual", "GroupMap", "Output", "LuongAttention", "MultiheadAttention")
+# Methods that only torch or attnkern calls.
+INTERNAL = ("block_fast_path", "extra_repr", "reset_parameters")
 
 
 def describe():
@@ -41,11 +48,13 @@ def _names():
     for module in (importlib.import_module(f"attnkern{suffix}") for suffix in MODULES):
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
-            found[path] = _arguments(value)
+            is_result = inspect.isclass(value) and name not in MADE_BY_USERS
+            found[path] = {} if is_result and not issubclass(value, tuple) else _arguments(value)  # a tuple is unpacked
             if inspect.isclass(value):
                 fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
                 members = {**dict.fromkeys(fields), **vars(value)}
-                found |= {f"{path}.{key}": _arguments(x) for key, x in members.items() if not key.startswith("_")}
+                public = (key for key in members if not key.startswith("_") and key not in INTERNAL)
+                found |= {f"{path}.{key}": _arguments(members[key]) for key in public}
     return found
 
 
