@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+import attnkern
 from tools.check_installs import LOST, CheckError, run, run_on_terminal
 
 ROOT = Path(__file__).parents[1]
@@ -31,7 +32,7 @@ def files(root, folder):
 def test_the_sdist_and_its_wheel_hold_every_file_and_need_no_compiler(tmp_path):
     for folder in ("attnkern", "csrc"):
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=BUILT)
-    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md"):
+    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "CITATION.cff"):
         shutil.copy(ROOT / name, tmp_path)
     package, native = files(tmp_path, "attnkern"), files(tmp_path, "csrc")
     assert "attnkern/corpus/sample.en.txt" in package
@@ -40,6 +41,8 @@ def test_the_sdist_and_its_wheel_hold_every_file_and_need_no_compiler(tmp_path):
     with tarfile.open(next(tmp_path.glob("dist/*.tar.gz"))) as sdist:
         sdist.extractall(tmp_path / "unpacked", filter="data")
     [source] = (tmp_path / "unpacked").iterdir()
+    assert source.name == f"attnkern-{attnkern.__version__}"
+    assert f"\nversion: {attnkern.__version__}\n" in (source / "CITATION.cff").read_text()
     assert (files(source, "attnkern"), files(source, "csrc")) == (package, native)
 
     build = [sys.executable, "-c", BUILD.format("wheel")]

@@ -1,4 +1,4 @@
-"""Wrote the files beside it, in an empty folder with attnkern 0.1.0 on the path. Do not run it with a later version."""
+"""Writes a release's map store and injected model. Run it once, in an empty folder, with that release on the path."""
 
 import json
 from pathlib import Path
@@ -28,8 +28,10 @@ Path("text.en").write_text("\n".join(SOURCES) + "\n", encoding="utf-8")
 Path("text.de").write_text("\n".join(TARGETS) + "\n", encoding="utf-8")
 methods = ["attention", "saliency"]
 attribute("teacher", "text.en", "text.de", method=methods, target_lang="de", shard_size=2, out="maps")
+fields = ("line", "source_ids", "target_ids", "flags")
 expected = {
-    method: [{**vars(entry), "map": entry.map.tolist()} for entry in open_maps("maps", method)] for method in methods
+    method: [{name: getattr(x, name) for name in fields} | {"map": x.map.tolist()} for x in open_maps("maps", method)]
+    for method in methods
 }
 
 attnkern.inject(model, op="multiply", site="encoder", heads=[1], layers=[1], rows="target")

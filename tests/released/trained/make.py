@@ -1,4 +1,4 @@
-"""Wrote the folders beside it, with attnkern 0.1.0 on the path. Do not run it with a later version."""
+"""Writes a release's trained models. Run it after ../make.py, in a subfolder `trained` with a copy of study.toml."""
 
 import contextlib
 import dataclasses
@@ -59,6 +59,6 @@ expected["lstm"] = [{name: record[name] for name in ("translation", "logprob")} 
 shutil.rmtree("whole")
 
 Path("expected.json").write_text(json.dumps(expected) + "\n")
-for pattern in ("*.lock", "report.html", "*.tex", "*.csv"):  # none of these is ever read back
+for pattern in ("*.lock", "report.html", "*.tex", "*.csv", "*.pdf", "*.svg"):  # none of these is ever read back
     for path in list(Path().rglob(pattern)):
         path.unlink()
