@@ -64,6 +64,6 @@ def test_an_unfinished_probe_is_resumed(tmp_path):
     options = {"target_lang": "de", "max_new_tokens": 3, "batch_size": 1, "device": "cpu", "progress": False}
     result = probe(release / "teacher", lines, out=folder, **options)
     assert (folder / "tokens.jsonl").read_bytes().startswith(before)
-    assert [used["attnkern"] for used in result.summary["environments"]] == ["0.1.0", attnkern.__version__]
+    assert [x["versions"]["attnkern"] for x in result.summary["environments"]] == ["0.1.0", attnkern.__version__]
     found = [{name: record[name] for name in ("line", "token_ids", "preserved")} for record in result.sentences()]
     assert found == json.loads((release / "expected_probe.json").read_text())

@@ -25,7 +25,6 @@ TESTS = [f"tests/backends/test_{name}.py" for name in ("cpu", "cpu_edits", "cpu_
 NOT_EMULATED = (
     "test_offsets_beyond_32_bits",  # its 4 GiB would go through a pipe
     "test_the_reference",
-    "triton",
     # These are about the process that runs the kernel, so they would try the native extension.
     "test_python_runs_while_a_kernel_does",
     "test_training_at_length_8192_stores_no_scores",
