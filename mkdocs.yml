@@ -48,6 +48,7 @@ nav:
       - architecture.md
       - blocks.md
       - triton.md
+      - releasing.md
 
 theme:
   name: material
