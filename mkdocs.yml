@@ -29,6 +29,7 @@ nav:
   - Studies:
       - probe.md
       - own-models.md
+      - faithful.md
       - attribution.md
       - student.md
       - inputs.md

@@ -41,8 +41,7 @@ def run_examples(page):
 def commands(page):
     """What follows `attnkern` in each command of a page's shell blocks, also after `torchrun -m` or a pipe."""
     script = re.sub(r" *\\\n *", " ", "".join(blocks(page, "sh")))
-    found = re.findall(r"(?:^|\| |&& |-m |-m -- )attnkern (.*?)(?= +[#|>&]|$)", script, re.MULTILINE)
-    return [arguments for arguments in found if not arguments.endswith("...")]
+    return re.findall(r"(?:^|\| |&& |-m |-m -- )attnkern (.*?)(?= +[#|>&]|$)", script, re.MULTILINE)
 
 
 @pytest.fixture
@@ -68,7 +67,7 @@ def test_no_code_escapes_the_tests():
         assert f'run_examples("{page}")' in (ROOT / test).read_text(encoding="utf-8")
     for page in PAGES:
         fences = re.findall(r"^ *```.*", (ROOT / page).read_text(encoding="utf-8"), re.MULTILINE)
-        assert set(fences[::2]) <= {"```", "```python", "```sh", "```text", "```toml", "```json"}, page
+        assert set(fences[::2]) <= {"```python", "```sh", "```text", "```toml", "```json"}, page
 
 
 @pytest.mark.parametrize("arguments", [x for page in PAGES for x in commands(page)])
