@@ -30,6 +30,7 @@ class Launch(NamedTuple):
     on_scores: Compose | None = None
     on_weights: Any = None  # a Counterfactual, or a Compose
     named: Tensor | None = None  # bool [B or 1, heads or 1, rows or 1]: where its result is taken; None for everywhere
+    is_frozen: bool = False  # whether no gradient passes through its weights
 
 
 class Edits:
@@ -85,7 +86,10 @@ class LinedUp:
             if softmax:
                 found.append(Launch(group, rows, self._merged(maps, rows)))
                 continue
-            lasts: list[Any] = [None] if maps and not others else [*others]
+            # Freezing changes no weight, so it gives way to any edit that does, and then freezes that one's.
+            frozen = [x for x in others if _freezes(x.edit)]
+            changes = [x for x in others if not _freezes(x.edit)]
+            lasts: list[Any] = [None] if maps and not others else [*frozen, *changes]
             for index, last in enumerate(lasts):
                 parts = [x for x in (*(() if index else maps), last) if x is not None]
                 if (span := _span(parts, rows)) is not None and len(span) == 0:
@@ -93,7 +97,10 @@ class LinedUp:
                 flags = [_rows(x.named, 2, span) for x in parts]
                 named = None if any(x is None for x in flags) else functools.reduce(torch.logical_or, flags)
                 on_weights = None if last is None else _on_rows(last.edit, span)
-                found.append(Launch(group, span, self._merged(maps, span), on_weights, named))
+                found.append(launch := Launch(group, span, self._merged(maps, span), on_weights, named))
+                for cold in (_rows(x.named, 2, span) for x in (frozen if index >= len(frozen) else ())):
+                    both = cold if named is None else named if cold is None else named & cold
+                    found.append(Launch(*launch[:4], both, True))
         if key is not None:
             self._launches[key] = found
         return found
@@ -112,6 +119,10 @@ class LinedUp:
 
 def is_on_scores(edit: Edit) -> bool:
     return isinstance(edit, Compose) and edit.on == "scores"
+
+
+def _freezes(edit: Edit) -> bool:
+    return isinstance(edit, Counterfactual) and edit.kind == "frozen"
 
 
 def chosen_heads(edit: Output, count: int) -> list[int]:
@@ -136,8 +147,15 @@ def check_together(blocks: Sequence[Sequence[Edit]], count: int) -> None:
             chosen_heads(edit, count)
     for heads in _groups(edits, count, range(count)):
         on_head = [[x for x in block if head_flags(x.heads, count)[heads[0]]] for block in blocks]
+        changes = [
+            x for block in on_head for x in block if not (is_on_scores(x) or isinstance(x, Output) or _freezes(x))
+        ]
+        if changes and any(_freezes(x) and positions_of(x)[1] is not None for block in on_head for x in block):
+            raise ValueError(
+                f"'frozen' with keys= cannot go with {_name(changes[0])} on heads {heads}; freeze all the keys"
+            )
         for block in on_head:
-            on_weights = [x for x in block if not (is_on_scores(x) or isinstance(x, Output))]
+            on_weights = [x for x in block if any(x is change for change in changes)]
             for one, other in itertools.combinations(on_weights, 2):
                 if not _agree(one, other):
                     raise ValueError(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attnkern._core import labels
 from attnkern._core.interventions import Compose, Counterfactual, GroupMap, Output, Positions
-from attnkern._models.positions import Tokens, take
+from attnkern._models.positions import Tokens, each, take
 
 Edit = Counterfactual | Compose | Output
 
@@ -94,6 +94,17 @@ class Resolved:
     def _versions(self) -> list[int]:
         return [0 if x.is_inference() else x._version for x in self.tensors]
 
+    def _was_written_to(self) -> bool:
+        """A tensor does not count writes in inference mode or through `.data`, so flags and tables are compared."""
+        if self.versions != self._versions():
+            return True
+        for x, copy in self.copies:
+            if not x.is_cpu:
+                check(x == copy, "an edit's tensor on a card was written to in inference mode; open a new block for it")
+            elif not torch.equal(x, copy):
+                return True
+        return False
+
     def _resolve(self) -> None:
         given, numbers, found = self.given, numbers_of(self.given), list(positions_of(self.given))
         if isinstance(given, Compose) and isinstance(given.map, GroupMap):
@@ -102,15 +113,18 @@ class Resolved:
                     checked = x if isinstance(x, Tensor) else torch.ones(1, 1, dtype=torch.bool)
                     checked = labels.within(f"the GroupMap's {axis}", checked, 0, count)
                     found[place] = checked if isinstance(x, Tensor) else x
-        numbers, queries, keys = (
-            x.to(self.device) if isinstance(x, Tensor) and not x.requires_grad else x for x in (numbers, *found)
-        )
+        is_table = isinstance(given, Compose) and isinstance(given.map, GroupMap)
+        small = [x for x in self.tensors if (is_table or x is not numbers) and not x.requires_grad]
+        self.copies = [(x, x.clone()) for x in small if x.is_cpu or x.is_inference()]
+        if isinstance(numbers, Tensor) and not numbers.requires_grad and (is_table or not numbers.is_inference()):
+            numbers = numbers.to(self.device)
+        queries, keys = (x.to(self.device) if isinstance(x, Tensor) else x for x in found)
         self.edit, self.versions = rebuilt(given, numbers, queries, keys, given.heads), self._versions()
         self.active = _active_rows(self.edit)
         self.names_all = self.active is None or bool(self.active.all())
         self.extent = range(labels.OPEN_END)
-        if self.names_all or self.active is None:
-            return
+        if self.names_all or self.active is None or (isinstance(given, Compose) and not is_table):
+            return  # a dense map's rows are read in each pass
         if not self.active.any():
             self.extent = range(0)
         elif queries is not None and not self.active[..., 0].any():
@@ -124,7 +138,7 @@ class Resolved:
         """`None` if it names none of the call's rows."""
         compiling, rows = torch.compiler.is_compiling(), None
         if not compiling:
-            if self.versions != self._versions():
+            if self._was_written_to():
                 self._resolve()
             self._note(tokens)
             if isinstance(first := tokens.queries, int) and len(self.extent) < labels.OPEN_END:
@@ -155,6 +169,15 @@ class Resolved:
         if named is not None and not is_dense:
             named = tokens.for_rows("keys", named.to(device))
             named = named[..., :1] if queries is None else named.take_along_dim(queries[:, None].long(), 2)
+        if (
+            isinstance(edit, Output)
+            and isinstance(numbers, Tensor)
+            and numbers_of(self.edit).shape[-2:-1] not in ((), (1,))
+        ):
+            where = tokens.where("queries")
+            if isinstance(where, Tensor) or where < 0:  # a value for each position has none for virtual tokens
+                has_value = each(where, tokens.seqlen_q, device)[:, None] >= 0
+                named = has_value if named is None else named & has_value
         return Placed(edit, named, rows)
 
     def _part_of_value(self, value: Tensor, tokens: Tokens, rows: range | None) -> Tensor:

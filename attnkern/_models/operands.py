@@ -11,6 +11,7 @@ from torch import Tensor
 from attnkern._core.call import MASK_THRESHOLD, Packed
 from attnkern._core.interventions import Compose
 from attnkern._models.combining import Launch, LinedUp, chosen_heads, combined, dense, pick, runs
+from attnkern._models.edits import numbers_of, positions_of, rebuilt
 from attnkern.functional import attention, attention_weights
 
 
@@ -100,6 +101,8 @@ class Operands(NamedTuple):
         with same_draws(self.query) if draws and launches else contextlib.nullcontext():
             for launch in launches:
                 part = self.part(launch.heads, launch.rows)
+                if launch.is_frozen:
+                    part, launch = _frozen(part, launch)
                 parts.append(run(part, part.keywords(launch)))
         whole = {head for x in launches if x.named is None and x.rows == rows for head in x.heads}
         if parts and len(whole) == len(heads) and not draws:
@@ -130,6 +133,19 @@ def output_of(x: Operands, keywords: dict[str, Any], dropout_p: float = 0.0) -> 
 
 def weights_of(x: Operands, keywords: dict[str, Any]) -> Tensor:
     return attention_weights(x.query, x.key, **x.options, **keywords)
+
+
+def _frozen(call: Operands, launch: Launch) -> tuple[Operands, Launch]:
+    """With all that the weights are made of as constants."""
+
+    def constant(x: Any) -> Any:
+        if isinstance(x, Compose):
+            return rebuilt(x, numbers_of(x).detach(), *positions_of(x), x.heads)
+        return x.detach() if isinstance(x, Tensor) else x
+
+    options = {name: constant(x) for name, x in call.options.items()}
+    launch = Launch(launch.heads, launch.rows, constant(launch.on_scores), constant(launch.on_weights))
+    return Operands(call.query.detach(), call.key.detach(), call.value, options), launch
 
 
 def same_draws(x: Tensor) -> contextlib.AbstractContextManager[Any]:

@@ -149,10 +149,12 @@ def _first_order(
         gates = {layer: _Gate(edits[layer], counts[layer]) for layer in modules}
         with blocks.opened(target, "scan", {}, {modules[layer]: gate for layer, gate in gates.items()}):  # type: ignore[misc]
             found = _number(metric())
-            if not (isinstance(found, Tensor) and found.requires_grad):
+            if not (isinstance(found, Tensor) and found.requires_grad) or any(
+                x.modes == {False} for x in gates.values()
+            ):
                 raise ValueError(
                     "method='gradient' needs a metric with a gradient: it must return a tensor, and run the model "
-                    "outside no_grad, inference_mode and generate"
+                    "outside no_grad, inference_mode, generate and reentrant checkpoints"
                 )
             leaves = [gate.opening for gate in gates.values()]
             gradients = torch.autograd.grad(found, leaves, allow_unused=True, materialize_grads=True)
@@ -176,6 +178,7 @@ class _Gate:
     def __init__(self, edits: Sequence[Edit], count: int) -> None:
         self.edits = Edits([[Resolved(edit, None) for edit in edits]])
         self.opening = torch.zeros(count, requires_grad=True)
+        self.modes: set[bool] = set()  # whether gradients were on in its calls
         self.is_shared_out, self.device = False, torch.device("cpu")
 
     def take_statistics(self, *_: Any) -> None:
@@ -186,6 +189,7 @@ class _Gate:
 
     def take_output(self, call: Operands, edits: LinedUp, tokens: Tokens, output: Tensor) -> Tensor:
         heads, self.device = edits.heads, output.device
+        self.modes.add(torch.is_grad_enabled())
         self.is_shared_out = len(heads) != edits.count
         with torch.no_grad():
             ours = self.edits.lined_up(tokens, call.query, heads, edits.count, ())

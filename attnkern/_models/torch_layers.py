@@ -85,6 +85,12 @@ class _Borrowed(MultiheadAttention):
         if asked is None:
             own = nn.MultiheadAttention.forward(self, query, key, value, *args, **kwargs)
             return (own[0] + zero, own[1]) if torch.compiler.is_compiling() else own
+        on_the_path = any(tap.goes_on for tap in asked.taps)
+        if on_the_path and self.training and self.dropout > 0:
+            raise NotImplementedError(
+                "torch's attention does not show which weights it drops, so its heads' outputs and weights cannot be "
+                "read in training; call attnkern.patch(model) or model.eval()"
+            )
         with same_draws(query):
             ours: Any = super().forward(query, key, value, *args, **kwargs)
         own = nn.MultiheadAttention.forward(self, query, key, value, *args, **kwargs)
@@ -107,9 +113,10 @@ class _Borrowed(MultiheadAttention):
         else:
             flags = named[0] if query.dim() == 2 else named if self.batch_first else named.transpose(0, 1)
             kept = own[0]
-            if any(tap.goes_on for tap in asked.taps) and kept.requires_grad:
+            if on_the_path and ours[0].requires_grad:
                 kept = kept.detach() + (ours[0] - ours[0].detach())  # torch's bits, with the gradient of ours
-            output = ours[0].where(flags, kept)
+            # In torch's own layout, since the next dropout draws in the order of memory.
+            output = torch.empty_like(own[0]).copy_(ours[0].where(flags, kept))
         if own[1] is None:
             return output, None
         return output, ours[1].where(

@@ -1,7 +1,6 @@
 """Reading and editing heads' outputs, and scans. Each is held to plain hooks on the output projection."""
 
 import contextlib
-import itertools
 from unittest import mock
 
 import pytest
@@ -239,6 +238,16 @@ def test_a_bad_scan_raises(task, arguments, message):
         attnkern.scan(**{"model": task[0], "metric": task[1], "edit": "zero_out", **arguments})
 
 
+def mean_entropy(model):
+    with attnkern.record(model, "entropy") as log:
+        model(IDS)
+    return log.mean("entropy").mean()
+
+
+def with_other_inputs_under_an_edit(model):
+    return model(IDS - int(hasattr(model.model.layers[0].self_attn, "_attnkern_blocks"))).logits.sum()
+
+
 def cached_steps(model):
     first = model(IDS[:, :5])
     return model(IDS[:, 5:], past_key_values=first.past_key_values).logits.sum()
@@ -250,16 +259,67 @@ def cached_steps(model):
         ("gemma2", lambda model: model(IDS).logits.sum() - model(IDS[:1, :4]).logits.sum(), True),
         ("t5", lambda model: model(**batch("t5")).logits.sum(), True),
         ("llama", cached_steps, False),
-        ("llama", lambda model: model(IDS - next(model.draws)).logits.sum(), True),
+        ("llama", with_other_inputs_under_an_edit, False),
+        ("llama", mean_entropy, False),
+        ("llama", lambda model: model(IDS, output_attentions=True).attentions[0].square().sum(), False),
+        ("llama", lambda model: sum(x.values.sum() for x in model(IDS).past_key_values.layers), False),
     ],
 )
 def test_an_exact_scan_skips_only_the_layers_that_would_do_the_same_again(family, metric, skips, monkeypatch):
     model, results = build(family), []
     for replay in (SiteOfModel.replay, lambda self: None):
         monkeypatch.setattr(SiteOfModel, "replay", replay)
-        model.draws = itertools.cycle([0, 1])  # for a metric whose inputs change from call to call
         with mock.patch.object(F, "linear", wraps=F.linear) as linear:
             results.append((attnkern.scan(model, lambda: metric(model), "uniform").values, linear.call_count))
     assert torch.equal(results[0][0], results[1][0])
     assert (results[0][1] < results[1][1]) == skips
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize("frozen_is_inner", [False, True])
+def test_freezing_keeps_another_blocks_weights(frozen_is_inner):
+    model = build("llama", attn_implementation="sdpa")
+    edits = [
+        Counterfactual("zero_out_max", [1, 2], queries=slice(2, 5)),
+        Counterfactual("frozen", [0, 1], queries=slice(4, None)),
+    ]
+    outer, inner = edits if frozen_is_inner else edits[::-1]
+    with attnkern.intervene(model, outer), attnkern.intervene(model, inner):
+        found = model(IDS).logits
+
+    def scores(layer, x):
+        visible = x.detach().masked_fill(torch.ones(7, 7).triu(1).bool(), -torch.inf)
+        top = (
+            F.one_hot(visible.argmax(3), 7).bool()
+            & flags([1, 2], length=4)[..., None, None]
+            & flags([2, 3, 4], length=7)[..., None]
+        )
+        return x.masked_fill(top, -torch.inf)
+
+    def weights(layer, p):
+        return torch.where(flags([0, 1], length=4)[..., None, None] & flags([4, 5, 6])[..., None], p.detach(), p)
+
+    with eager.edited(model, modules_of(model, "decoder"), scores, weights):
+        expected = model(IDS).logits
+    assert_close(found, expected, **CLOSE)
+    assert_close(*(torch.autograd.grad(x.sin().mean(), next(model.parameters())) for x in (found, expected)), **CLOSE)
+
+
+def test_a_gradient_scan_raises_where_no_gradient_can_reach_the_heads(task):
+    model, probe = task[0], nn.Linear(32, 1)
+
+    def metric():
+        return probe(torch.no_grad()(model.model)(IDS).last_hidden_state).sum()
+
+    with pytest.raises(ValueError, match="needs a metric with a gradient"):
+        attnkern.scan(model, metric, "zero_out", method="gradient")
+
+
+def test_a_gradient_scan_of_torchs_frozen_layers():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 4, 8, 0.0, batch_first=True), 2).requires_grad_(False)
+    x, edit = torch.randn(2, 5, 16), Output(1.01, "multiply")
+    exact, estimate = (
+        attnkern.scan(model, lambda: model(x)[..., 0].sum(), edit, method=method) for method in ("exact", "gradient")
+    )
+    assert (exact.values - exact.baseline).abs().amax(1).min() > 1e-3
+    assert_close(estimate.values, exact.values, atol=1e-4, rtol=0)

@@ -1,6 +1,5 @@
 """A block knows which token each query and key is, or raises."""
 
-import copy
 import gc
 
 import pytest
@@ -284,16 +283,58 @@ def test_image_tokens_are_columns_of_input_ids():
     assert log[0].mass[0, 0, :, 1].bool().tolist() == [False, *[True] * 5, False, False, False]
 
 
-def test_edits_that_are_written_to_inside_their_block_are_read_again():
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("kind", ["map", "table", "flags"])
+def test_edits_that_are_written_to_inside_their_block_are_read_again(mode, kind):
     model, ids = build("llama"), sentences((6, 6))[0]
-    map_, plain = torch.zeros(1, 6, 6), model(ids).logits
-    with attnkern.intervene(model, Compose(map_)):
-        assert torch.equal(model(ids).logits, plain)
-        map_[0, 4, 1] = 3
-        found = model(ids).logits
-    with attnkern.intervene(model, Compose(copy.deepcopy(map_))):
-        assert torch.equal(model(ids).logits, found)
+    with mode():
+        x = {
+            "map": torch.zeros(1, 6, 6),
+            "table": torch.zeros(1, 4, 1, 2),
+            "flags": torch.zeros(1, 6, dtype=torch.bool),
+        }[kind]
+        make = {
+            "map": Compose,
+            "table": lambda x: Compose(attnkern.GroupMap(x, None, slice(2))),
+            "flags": lambda x: Counterfactual("uniform", queries=x),
+        }[kind]
+        plain = model(ids).logits
+        with attnkern.intervene(model, make(x)):
+            assert torch.equal(model(ids).logits, plain)
+            x.data.view(-1)[-5] = 1
+            found = model(ids).logits
+        with attnkern.intervene(model, make(x.clone())):
+            assert torch.equal(model(ids).logits, found)
     assert not torch.allclose(found, plain)
+
+
+@pytest.mark.parametrize("rows", [[0, 1], [1, 0], [0, 0, 1]])
+@pytest.mark.parametrize("queries", [flags([5]), slice(-1, None)])
+@torch.no_grad()
+def test_a_cropped_cache_goes_on_from_the_crop(rows, queries):
+    model, ids = build("llama"), sentences((9, 9))[0]
+    with (
+        attnkern.intervene(model, Counterfactual("zero_out", queries=queries)),
+        attnkern.record(model, "weights") as log,
+    ):
+        cache = model(ids).past_key_values
+        cache.crop(-5)
+        cache.batch_select_indices(torch.tensor(rows))
+        model(ids[rows, 4:6], past_key_values=cache)
+    assert (log.sequences[1][0].positions.tolist(), emptied(log.sequences[1][0])) == ([4, 5], [5])
+
+
+@torch.no_grad()
+def test_a_value_for_each_position_leaves_virtual_tokens_alone():
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(
+        build("llama"), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    ).eval()
+    inputs = batch("llama", (6, 6))
+    with attnkern.record(model, "output") as log:
+        plain = model(**inputs).logits
+    with attnkern.intervene(model, {layer: attnkern.Output(found.output) for layer, found in log.items()}):
+        assert torch.equal(model(**inputs).logits, plain)
 
 
 def test_a_generation_that_failed_is_over_although_its_traceback_lives():
@@ -325,3 +366,15 @@ def test_generation_from_embeddings_and_a_second_turn_on_its_cache():
     with attnkern.record(model, ["entropy", "received"]) as whole:
         model(second[:, :-1])
     assert_close((log[1].entropy, log[1].received), (whole[1].entropy, whole[1].received), **CLOSE)
+
+
+@pytest.mark.parametrize("options", [{"use_cache": False}, {"num_beams": 2}, {"eos_token_id": [*range(10, 20)]}])
+def test_a_block_on_the_inner_stack_follows_generate_too(options):
+    model, results = build("llama"), []
+    edit = Counterfactual("zero_out", queries=slice(-1, None), keys=flags([4], [5]))
+    for part in (model, model.model):
+        with attnkern.intervene(part, edit), attnkern.record(part, ["entropy", "received"]) as log:
+            returned = model.generate(**prompts("llama", (7, 5)), max_new_tokens=6, **options)
+        results.append((returned, log[1].entropy, log[1].received, log[1].query_mask))
+    assert_close(*results, rtol=0, atol=0)
+    assert not any(name.startswith(("_get", "_update")) for name in vars(model))

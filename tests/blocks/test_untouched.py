@@ -180,6 +180,31 @@ def test_torchs_layers_keep_their_bits_and_their_class(padded, training):
     assert state(model) == before
 
 
+def test_recording_torchs_layers_leaves_their_dropout_as_it_was():
+    model, x = (
+        nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 4, 8, 0.2, batch_first=True), 2),
+        torch.randn(2, 7, 16),
+    )
+    torch.manual_seed(1)
+    plain = model(x)
+    torch.manual_seed(1)
+    with attnkern.record(model, "entropy"):
+        assert torch.equal(model(x), plain)
+    with pytest.raises(NotImplementedError, match="which weights it drops"), attnkern.record(model, "output"):
+        model(x)
+
+
+@pytest.mark.parametrize("implementation", ["sdpa", "attnkern"])
+def test_blocks_under_autocast(implementation):
+    model = build("llama", attn_implementation=implementation, num_hidden_layers=3)
+    with torch.autocast("cpu"):
+        plain = generate(model, "llama")[0]
+        with attnkern.record(model, "entropy"), attnkern.intervene(model, attnkern.emphasize(slice(9, None), 3)):
+            found = generate(model, "llama")[0]
+    assert not torch.equal(found[:, -1], plain[:, -1])
+    assert_close(found[:, 0], plain[:, 0], atol=0.2, rtol=0)
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt2", "bert", "gpt_oss"])
 def test_sequences_that_are_packed_by_position_alone(family):
     model, ids = build(family), sentences((4, 4))[0]

@@ -19,7 +19,7 @@ class FollowedCache:
         self.keys: Tensor | None = None  # the first layer's, as the latest pass left them
         self.held: dict[nn.Module, tuple[Tensor, Where]] = {}  # each layer's latest keys, and their positions
         self.is_coming = False  # whether the stack is about to make the cache, which is then not seen until it returns
-        self.doubt = None
+        self.doubt: str | None = None
         mask, numbers = given.get("attention_mask"), given.get("position_ids")
         if length and width and "decoder_input_ids" not in given and "encoder_hidden_states" not in given:
             longer = isinstance(mask, Tensor) and mask.dim() == 2 and mask.shape[1] > length + width
@@ -42,13 +42,19 @@ class FollowedCache:
         before, keys, length = self.keys, _first_keys(cache), int(cache.get_seq_length())
         if keys is before and length == self.length:
             return
-        comparable = keys is not None and before is not None
-        is_start = not comparable or torch.equal(keys, before[:, :, : keys.shape[2]].to(keys.device))  # type: ignore[arg-type, index, union-attr]
+        is_start = keys is None or before is None or torch.equal(keys, before[:, :, : keys.shape[2]].to(keys.device))
         # A sliding or static layer counts the tokens that it has seen, and not the keys that it holds.
-        evicted = length < self.length and not is_start and keys.shape[2] == length  # type: ignore[union-attr]
-        if not evicted:
+        if (
+            keys is None
+            or before is None
+            or is_start
+            or not keys.shape[2] == length < self.length
+            or _are_starts(keys, before)
+        ):
             self.seen += length - self.length
             self.sequence = self.sequence if is_start and length == self.length else object()
+        elif len(keys) != len(before):
+            self.doubt = "its cache has lost keys and changed its rows, both between the same two passes"
         self.length, self.keys = length, keys
 
     def hold(self, cache: Any, module: nn.Module, key: Tensor, positions: Where | None) -> None:
@@ -97,6 +103,12 @@ def _first_keys(cache: Any) -> Tensor | None:
         if isinstance(keys := getattr(layer, "keys", None), Tensor) and keys.dim() == 4:
             return keys
     return None
+
+
+def _are_starts(keys: Tensor, before: Tensor) -> bool:
+    """Whether each row of `keys` is the start of some row of `before`, as after a crop and a choice of rows."""
+    new, old = _fingerprints(keys), _fingerprints(before[:, :, : keys.shape[2]]).to(keys.device)
+    return old.shape[1] == new.shape[1] and all((old == row).all(1).any() for row in new)
 
 
 def _fingerprints(keys: Tensor) -> Tensor:

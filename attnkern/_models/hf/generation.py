@@ -6,14 +6,18 @@ is open, the model has wrappers of its own for those, which only look.
 
 import functools
 import inspect
+import sys
 import threading
 import weakref
+from types import FrameType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 
 from attnkern._models.positions import ForwardPass
+
+_GENERATE = inspect.unwrap(GenerationMixin.generate).__code__
 
 
 class Generation:
@@ -88,23 +92,49 @@ class _Criteria(StoppingCriteriaList):
         return done
 
 
+def running(callers: list[Any], stack: nn.Module) -> Generation | None:
+    """The generation that a pass of `stack` is part of. `callers` follow it, and the models around it that they can."""
+    thread = threading.get_ident()
+    found = next((x.generations[thread] for x in callers if thread in x.generations), None)
+    if found is not None and found.is_running():
+        return found
+    # The block may have been given only a part of the model that generates, which then has no wrappers.
+    frame = _generate_frame()
+    given = {} if frame is None else frame.f_locals
+    if "prepared_stopping_criteria" not in given or not any(x is stack for x in given["self"].modules()):
+        return None
+    model, processors, criteria = given["self"], given["prepared_logits_processor"], given["prepared_stopping_criteria"]
+    if not isinstance(processors, _Processors):
+        processors.__class__, criteria.__class__ = _Processors, _Criteria
+        arguments = {**given, "input_ids_seq_length": given["input_ids_length"]}
+        criteria.generation = _start(callers[0], processors, arguments)
+        watch(model, callers[0])
+        weakref.finalize(processors, unwatch, model)
+    return processors.generation
+
+
 def _get_logits_processor(follower: Any, found: Any, given: dict[str, Any]) -> Any:
-    """This is where a generation starts. It lasts as long as `generate` holds on to its processors."""
-    config, length, inputs = given["generation_config"], given["input_ids_seq_length"], given["model_kwargs"]
-    prompts = () if "encoder_outputs" in inputs else (inputs.get("inputs_embeds"), inputs.get("attention_mask"))
-    prompt = max([length, getattr(config, "_mask_length", 0), *(x.shape[1] for x in prompts if x is not None)])
-    thread, processors = threading.get_ident(), _Processors(found)
-    outer = follower.generations.get(thread)
-    started = Generation(config, prompt, outer if outer is not None and outer.is_running() else None, _generate_frame())
-    follower.generation = follower.generations[thread] = processors.generation = started
-    processors.first_length = length
-    weakref.finalize(processors, _end, follower, thread, started)
+    _start(follower, processors := _Processors(found), given)
     return processors
 
 
-def _generate_frame() -> Any:
-    frame: Any = inspect.currentframe()
-    while frame.f_back is not None and frame.f_code.co_name != "generate":
+def _start(follower: Any, processors: _Processors, given: dict[str, Any]) -> Generation:
+    """A generation lasts as long as `generate` holds on to its processors."""
+    config, length, inputs = given["generation_config"], given["input_ids_seq_length"], given["model_kwargs"]
+    prompts = () if "encoder_outputs" in inputs else (inputs.get("inputs_embeds"), inputs.get("attention_mask"))
+    prompt = max([length, getattr(config, "_mask_length", 0), *(x.shape[1] for x in prompts if x is not None)])
+    outer = follower.generations.get(thread := threading.get_ident())
+    outer = outer if outer is not None and outer.is_running() else None
+    started = Generation(config, prompt, outer, _generate_frame() or sys._getframe(3))  # or a model's own loop
+    follower.generation = follower.generations[thread] = processors.generation = started
+    processors.first_length = length
+    weakref.finalize(processors, _end, follower, thread, started)
+    return started
+
+
+def _generate_frame() -> FrameType | None:
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not _GENERATE:
         frame = frame.f_back
     return frame
 
@@ -117,10 +147,10 @@ def _end(follower: Any, thread: int, ended: Generation) -> None:
 
 
 def _get_stopping_criteria(follower: Any, found: Any, given: dict[str, Any]) -> Any:
-    if (running := follower.generations.get(threading.get_ident())) is None:
+    if (started := follower.generations.get(threading.get_ident())) is None:
         return found
     criteria = _Criteria(found)
-    criteria.generation = running
+    criteria.generation = started
     return criteria
 
 

@@ -74,8 +74,7 @@ class Follower:
         if self.callers is None:
             return
         cache = _cache_among(given.values())
-        running = next((x.generations[thread] for x in self.callers if thread in x.generations), None)
-        running = running if running is not None and running.is_running() else None
+        running = generation.running(self.callers, model)
         begun = self.latest = self.passes[thread] = _counted_by_the_cache(cache, running)
         outer = [(x, x.given[thread]) for x in self.callers if thread in x.given]
         self._read_inputs(model, begun, outer)
@@ -96,6 +95,8 @@ class Follower:
             )
         else:
             cached.catch_up(cache)
+            if cached.seen < (cached.prompt or 0) and begun.width:  # cropped into its prompt, which now goes on anew
+                cached.prompt = cached.seen + begun.width
         begun.cached, begun.first, begun.sequence = cached, cached.seen, cached.sequence
         begun.prompt = cached.prompt if running is None else running.prompt
         if running is not None and self.decodes:

@@ -26,14 +26,23 @@ class Replay:
     def __init__(self, model: nn.Module, places: Sequence[Placement]) -> None:
         known = [x for x in places if x.stack and families.is_tested(getattr(x.module, "config", None))]
         numbers = {model.get_submodule(f"{x.stack}.{x.number}"): x.number for x in known}
-        self.layers = {layer: number for layer, number in numbers.items() if _is_pure(layer)}
+        self.layers = {layer: number for layer, number in numbers.items() if "forward" not in vars(layer)}
         self.kept: dict[tuple[nn.Module, int], tuple[Any, Any]] = {}  # by layer and call: its inputs and its output
         self.bytes = 0
 
     def first(self, run: Callable[[], Any]) -> Any:
         """Run without an edit, and keep what the layers do."""
         with self._wrapped((), keeps=True):
-            return run()
+            found = run()
+        # A metric may read what a layer leaves beside its output, in any way. It then misses that with all skipped.
+        try:
+            with self._wrapped((), keeps=False):
+                is_same = not self.kept or bool(run() == found)
+        except (Exception, _CacheWasSkipped):
+            is_same = False
+        if not is_same:
+            self.layers, self.kept = {}, {}
+        return found
 
     def again(self, run: Callable[[], Any], edited: Collection[nn.Module]) -> Any:
         with contextlib.suppress(_CacheWasSkipped), self._wrapped(edited, keeps=False):
@@ -65,6 +74,8 @@ class Replay:
             self.layers, self.kept = {}, {}
             if not keeps:
                 raise _CacheWasSkipped
+        elif not _is_pure(layer):  # which the metric may change, by opening a block or asking for the weights
+            return run()
         elif keeps and self.bytes < _MOST_BYTES:
             inputs, output = _copy(inputs), run()
             self.kept[key] = inputs, _copy(output)
@@ -76,10 +87,12 @@ class Replay:
 
 
 def _is_pure(layer: nn.Module) -> bool:
-    """No dropout, no open block, and no hook or wrapper that might look inside it or change it."""
+    """No dropout, no block that names it, and no hook or wrapper that might look inside it or change it."""
     for module in layer.modules():
-        is_hooked = module is not layer and (module._forward_hooks or module._forward_pre_hooks)
-        if module.training or is_hooked or vars(module).keys() & {"forward", "_attnkern_blocks"}:
+        is_hooked = module is not layer and (
+            module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+        )
+        if module.training or is_hooked or getattr(vars(module).get("_attnkern_blocks"), "asked", None) is not None:
             return False
     return True
 
