@@ -79,7 +79,8 @@ plugins:
           options:
             docstring_options: { warn_missing_types: false }
             docstring_section_style: list
-            filters: ["!^_"]
+            extensions: [tools/site_fields.py]
+            filters: ["!^_", "!^block_fast_path$"]
             heading_level: 3
             line_length: 88
             members_order: source

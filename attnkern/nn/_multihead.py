@@ -16,8 +16,9 @@ from attnkern.nn._masks import additive, allowed_keys, check_mask
 class MultiheadAttention(nn.MultiheadAttention):
     """`torch.nn.MultiheadAttention`, with its constructor, state dict and masks, plus the keywords that edit it.
 
-    Three things differ: a query with no allowed key attends to nothing instead of giving NaN, the returned weights are
-    those before dropout, and `is_causal=True` needs no `attn_mask`. Torch's encoder layer never bypasses it.
+    Unlike in torch's, a query with no allowed key attends to nothing instead of giving NaN, a float mask entry at or
+    below -9,000 forbids its key, the returned weights are those before dropout, `is_causal=True` needs no `attn_mask`,
+    and `torch.jit.script` is not supported. Torch's encoder layer never bypasses it.
     """
 
     def __init__(
