@@ -119,7 +119,7 @@ class ModuleBlocks:
     ) -> tuple[Tensor, Tensor | None] | None:
         """For attnkern.nn's modules, whose `own` are their `compose` and `counterfactual`. `None` if nothing is asked.
 
-        `kind` is `"self"`, `"cross"`, or `"step"` for one step of a recurrent decoder.
+        `kind` is `"self"` or `"cross"`, with `" nested"` for such inputs; or `"step"`, of a recurrent decoder.
         """
         asked, query = self.of_call(call[0], module.training)
         if asked is None and query is call[0]:
@@ -137,7 +137,9 @@ class ModuleBlocks:
 
 def whole_sequence(batch: int, seqlen_q: int, seqlen_k: int, kind: str) -> Tokens:
     """The tokens of a module that has no cache."""
-    found = Tokens(batch, seqlen_q, seqlen_k, 0, 0, seqlen_k, kind == "self", (seqlen_q, seqlen_k))
+    found = Tokens(batch, seqlen_q, seqlen_k, 0, 0, seqlen_k, kind.startswith("self"), (seqlen_q, seqlen_k))
+    if kind.endswith("nested"):  # torch's encoder nests a padded batch, and so drops the padding that all rows have
+        found.prompts = None, None
     if kind == "step":
         found.queries = None
         found.unknown = ValueError(

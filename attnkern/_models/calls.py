@@ -133,8 +133,9 @@ def record(
         key_weights: as in `attention_stats`, and 1 past its end. `"norm"` is the length of each key's value after the
             output projection (Kobayashi et al. 2020).
 
-    The results have gradients where the model's activations do, so not inside a reentrant checkpoint. A checkpoint's
-    rerun is not recorded. Under `torch.compile`, recording breaks the graph.
+    `groups`, `query_groups` and `at` are copied when the block opens. The results have gradients where the model's
+    activations do, so not inside a reentrant checkpoint. A checkpoint's rerun is not recorded. Under `torch.compile`,
+    recording breaks the graph.
     """
     given = {"groups": groups, "at": at, "top_k": top_k, "query_groups": query_groups, "key_weights": key_weights}
     names, rows = _checked_names(stats, given), slice(None) if rows is None else rows

@@ -91,8 +91,8 @@ class Resolved:
         self.covered: dict[str, range] = {}  # the positions of the "queries" and "keys" that have run
         self._resolve()
 
-    def _versions(self) -> list[int]:
-        return [0 if x.is_inference() else x._version for x in self.tensors]
+    def _versions(self) -> list[tuple[int, bool]]:
+        return [(0 if x.is_inference() else x._version, x.requires_grad) for x in self.tensors]
 
     def _was_written_to(self) -> bool:
         """A tensor does not count writes in inference mode or through `.data`, so flags and tables are compared."""
@@ -184,9 +184,12 @@ class Resolved:
         value = tokens.for_rows("the value of Output", value)
         if value.shape[2] == 1:
             return value
+        queries, end = positions_of(self.edit)[0], self.extent.stop
+        if isinstance(queries, slice) and tokens.prompts[0] is not None:
+            end = labels.bounds(queries, tokens.prompts[0])[1]
         where, needed = tokens.where("queries"), tokens.seqlen_q if rows is None else rows.stop
-        if rows is None or len(rows) > 0:
-            _check_reach("the value of Output", "queries", value.shape[2], where, needed, self.extent.stop)
+        if (rows is None or len(rows) > 0) and not (isinstance(where, int) and where >= end):
+            _check_reach("the value of Output", "queries", value.shape[2], where, needed, end)
         return take(value, 2, where, tokens.seqlen_q)
 
     def _note(self, tokens: Tokens) -> None:

@@ -4,6 +4,7 @@ A position is a column of the whole sequence, as the user's `input_ids` have it.
 as a virtual token of prompt tuning, has a negative one.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +31,7 @@ class ForwardPass:
     sequence: object = None  # shared by the passes that carry on one another
     generation: Any = None  # the `generate` call that it is a step of
     is_returned: bool = True  # false for guidance and for drafting, whose tokens the user never gets
+    beside: Collection[object] = ()  # if a `generate` makes it between its steps: the logs' sequences of those
     guided: tuple[int, int] | None = None  # under guidance: where the main sequence's new tokens start and end
     seam: tuple[int, int] | None = None  # in a packed batch, the row and column at which some second sequence starts
     asks_for_weights: bool = False

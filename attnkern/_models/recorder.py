@@ -231,7 +231,8 @@ class Tap:
             if recorder.own_pass.calls.get(self) == len(self.layers):
                 recorder.own_pass = ForwardPass()
             forward_pass = recorder.own_pass
-        if not forward_pass.is_returned:
+        beside = forward_pass.beside
+        if not forward_pass.is_returned or (beside and any(x in beside for x in recorder.sequences.values())):
             return None
         turn = forward_pass.calls.get(self, 0)
         if turn == len(self.layers):

@@ -112,16 +112,18 @@ def scan(
     if method == "gradient":
         baseline, effects = _first_order(target, metric, {x: edits[modules[x]] for x in modules}, modules, counts)
         for cell, chosen in cells.items():
-            values[cell] = baseline + sum(effects[layer][cell[1:]].sum() for layer in chosen)
+            values[cell] = float(baseline) + sum(effects[layer][cell[1:]].sum() for layer in chosen)
     else:
         with torch.no_grad():
             replay = target.replay()
-            baseline = float(_number(replay.first(metric) if replay else metric()))
+            baseline = _number(replay.first(metric) if replay else metric())
             for cell, chosen in tqdm(cells.items(), desc=f"scanning {over}", disable=None if progress else True):
                 resolved = {modules[layer]: [Resolved(x, None) for x in found] for layer, found in chosen.items()}
                 with blocks.opened(target, "scan", resolved, {}):  # type: ignore[arg-type]
                     values[cell] = float(_number(replay.again(metric, resolved) if replay else metric()))
-    return Scan(values.float(), baseline, firsts, size)
+    return Scan(
+        values if getattr(baseline, "dtype", None) == torch.float64 else values.float(), float(baseline), firsts, size
+    )
 
 
 def _on_head(edit: Edit, head: int, count: int) -> Edit | None:
@@ -143,7 +145,7 @@ def _number(found: Any) -> Any:
 
 def _first_order(
     target: SiteOfModel, metric: Metric, edits: dict[int, Any], modules: dict[int, nn.Module], counts: dict[int, int]
-) -> tuple[float, dict[int, Tensor]]:
+) -> tuple[Any, dict[int, Tensor]]:
     """The metric, and for each layer `[H]`: its derivative in the direction of each head's edited output."""
     with torch.enable_grad():
         gates = {layer: _Gate(edits[layer], counts[layer]) for layer in modules}
@@ -167,7 +169,7 @@ def _first_order(
                 gradient,
                 group=next(x.device_mesh for x in module.parameters() if hasattr(x, "device_mesh")).get_group(),
             )
-    return found.item(), {layer: x.double().cpu() for layer, x in zip(gates, gradients, strict=True)}
+    return found.detach(), {layer: x.double().cpu() for layer, x in zip(gates, gradients, strict=True)}
 
 
 class _Gate:

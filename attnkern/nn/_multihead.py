@@ -87,7 +87,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         dropout_p = self.dropout if self.training else 0.0
         blocks, found = getattr(self, "_attnkern_blocks", None), None  # set by attnkern.intervene and attnkern.record
         if blocks is not None:
-            kind = "self" if query is key else "cross"
+            kind = ("self" if query is key else "cross") + (" nested" if lengths is not None else "")
             found = blocks.attend_in_module(
                 self, (q, k, v, options), (compose, counterfactual), dropout_p, need_weights, kind
             )

@@ -51,11 +51,12 @@ def test_an_output_edit_and_its_gradient(op, shape):
     assert_close(*(torch.autograd.grad(x.sin().sum(), value) for x in (found, expected)), **CLOSE)
 
 
-def test_a_patched_prompt_needs_no_value_for_the_generated_tokens():
+@pytest.mark.parametrize("queries", [flags([4, 5]), slice(-3, -1)])
+def test_a_patched_prompt_needs_no_value_for_the_generated_tokens(queries):
     model, value = build("llama"), torch.randn(2, 4, 7, 8)
-    with attnkern.intervene(model, Output(value, queries=flags([5, 6]))), attnkern.record(model, "output") as log:
+    with attnkern.intervene(model, Output(value, queries=queries)), attnkern.record(model, "output") as log:
         generate(model, "llama")
-    assert torch.equal(log[1].output[:, :, 5:7], value[:, :, 5:])
+    assert torch.equal(log[1].output[:, :, 4:6], value[:, :, 4:6])
     with (
         pytest.raises(ValueError, match="covers 7 queries and does not reach position 7"),
         attnkern.intervene(model, Output(value)),

@@ -378,3 +378,52 @@ def test_a_block_on_the_inner_stack_follows_generate_too(options):
         results.append((returned, log[1].entropy, log[1].received, log[1].query_mask))
     assert_close(*results, rtol=0, atol=0)
     assert not any(name.startswith(("_get", "_update")) for name in vars(model))
+
+
+def test_passes_that_a_processor_or_a_criterion_makes_are_not_steps():
+    model, ids, effects = build("llama", eos_token_id=None), sentences((6,))[0], []
+
+    def contrast(tokens, scores):
+        with (
+            attnkern.intervene(model, attnkern.knockout(slice(5, None), slice(5))),
+            attnkern.record(model, "entropy") as own,
+        ):
+            effects.append(model(tokens).logits[:, -1] - scores)
+        assert own[0].positions.tolist() == [*range(tokens.shape[1])]
+        return scores
+
+    def probe(tokens, scores, **_):
+        return model(torch.cat([tokens, ids], 1)).logits[:, 0, 0] > 1e9
+
+    options = {"max_new_tokens": 3, "logits_processor": [contrast], "stopping_criteria": [probe]}
+    model.generate(ids, **options)
+    with attnkern.record(model, "entropy") as log:
+        model.generate(ids, **options)
+    assert log[0].positions.tolist() == [*range(8)]
+    assert effects[0].abs().max() > 0.1
+    assert_close(effects[3:], effects[:3], rtol=0, atol=0)
+
+
+@torch.no_grad()
+def test_a_cache_from_before_the_block_is_not_taken_for_an_evicted_one():
+    model, ids = build("t5"), sentences((9,))[0]
+    inputs = {"encoder_outputs": model.encoder(ids), "attention_mask": torch.ones_like(ids)}
+    cache = model(decoder_inputs_embeds=model.shared(ids[:, :2]), **inputs).past_key_values
+    with attnkern.record(model, "entropy", "decoder") as log:
+        model(decoder_inputs_embeds=model.shared(ids[:, 2:3]), past_key_values=cache, **inputs)
+    assert log[0].positions.tolist() == [2]
+    cache = (model := build("llama"))(ids[:, :5]).past_key_values
+    with attnkern.record(model, "entropy") as log:  # positions with a gap, and a mask that shows that none is lost
+        model(ids[:, 5:], torch.ones_like(ids), torch.arange(20, 24)[None], cache)
+    assert log[0].positions.tolist() == [5, 6, 7, 8]
+
+
+def test_a_negative_slice_is_refused_where_torch_has_dropped_the_padding():
+    model = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(16, 4, 8, 0.0, batch_first=True), 1).eval()
+    x, padding = torch.randn(2, 6, 16), torch.arange(6) >= torch.tensor([[4], [3]])
+    with (
+        pytest.raises(NotImplementedError, match="count from 0"),
+        torch.no_grad(),
+        attnkern.intervene(model, Counterfactual("zero_out", queries=slice(-3, None))),
+    ):
+        model(x, src_key_padding_mask=padding)

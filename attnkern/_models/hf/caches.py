@@ -21,9 +21,12 @@ class FollowedCache:
         self.is_coming = False  # whether the stack is about to make the cache, which is then not seen until it returns
         self.doubt: str | None = None
         mask, numbers = given.get("attention_mask"), given.get("position_ids")
-        if length and width and "decoder_input_ids" not in given and "encoder_hidden_states" not in given:
-            longer = isinstance(mask, Tensor) and mask.dim() == 2 and mask.shape[1] > length + width
-            if longer or (isinstance(numbers, Tensor) and numbers.dim() == 2 and bool(numbers[:, 0].max() > length)):
+        if length and width and given.get("encoder_hidden_states") is None:
+            if isinstance(mask, Tensor) and mask.dim() == 2:
+                has_lost = mask.shape[1] > length + width
+            else:
+                has_lost = isinstance(numbers, Tensor) and numbers.dim() == 2 and bool(numbers[:, 0].max() > length)
+            if has_lost:
                 self.doubt = "its cache holds fewer tokens than its inputs count, as after eviction before the block"
 
     def close(self, cache: Any, width: int | None) -> None:

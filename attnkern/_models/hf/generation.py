@@ -13,11 +13,17 @@ from types import FrameType
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList
+from transformers import (
+    GenerationMixin,
+    LogitsProcessorList,
+    StoppingCriteriaList,
+    UnbatchedClassifierFreeGuidanceLogitsProcessor,
+)
 
 from attnkern._models.positions import ForwardPass
 
 _GENERATE = inspect.unwrap(GenerationMixin.generate).__code__
+_GUIDANCE = UnbatchedClassifierFreeGuidanceLogitsProcessor.get_unconditional_logits.__code__
 
 
 class Generation:
@@ -29,7 +35,7 @@ class Generation:
         self.repeats = max(config.num_beams or 1, self.returned)
         self.outer = outer  # set where the model drafts for itself
         self.prompt = self.end = prompt  # the lengths of the sequence at first, and now
-        self.is_guiding = False  # whether a logits processor is running, which may call the model
+        self.is_aside = False  # whether a logits processor or a stopping criterion is running, which may call the model
         self.sequence: object = None
         self.done: Tensor | None = None  # bool [B]
         self.recorded: dict[Any, None] = {}  # the logs' sequences that its steps go into
@@ -43,8 +49,10 @@ class Generation:
         return frame is not None
 
     def adopt(self, begun: ForwardPass) -> None:
-        if self.is_guiding or self.outer is not None:
-            begun.is_returned = False
+        if self.is_aside and _frame_of(_GUIDANCE) is not None:
+            begun.guided = self.prompt, self.end
+        if self.is_aside or self.outer is not None:
+            begun.is_returned, begun.beside = self.outer is None and begun.guided is None, self.recorded
             return
         self.sequence = self.sequence or (object() if self.has_beams else begun.sequence)
         begun.generation, begun.sequence = self, self.sequence
@@ -76,18 +84,22 @@ class _Processors(LogitsProcessorList):
 
     def __call__(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
         found = self.generation
-        found.is_guiding, found.end = True, found.prompt + input_ids.shape[1] - self.first_length
+        found.is_aside, found.end = True, found.prompt + input_ids.shape[1] - self.first_length
         try:
             return super().__call__(input_ids, *args, **kwargs)
         finally:
-            found.is_guiding = False
+            found.is_aside = False
 
 
 class _Criteria(StoppingCriteriaList):
     generation: Generation
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        done = super().__call__(*args, **kwargs)
+        self.generation.is_aside = True
+        try:
+            done = super().__call__(*args, **kwargs)
+        finally:
+            self.generation.is_aside = False
         self.generation.judge(done, any(hasattr(criterion, "eos_token_id") for criterion in self))
         return done
 
@@ -99,7 +111,7 @@ def running(callers: list[Any], stack: nn.Module) -> Generation | None:
     if found is not None and found.is_running():
         return found
     # The block may have been given only a part of the model that generates, which then has no wrappers.
-    frame = _generate_frame()
+    frame = _frame_of(_GENERATE)
     given = {} if frame is None else frame.f_locals
     if "prepared_stopping_criteria" not in given or not any(x is stack for x in given["self"].modules()):
         return None
@@ -125,16 +137,16 @@ def _start(follower: Any, processors: _Processors, given: dict[str, Any]) -> Gen
     prompt = max([length, getattr(config, "_mask_length", 0), *(x.shape[1] for x in prompts if x is not None)])
     outer = follower.generations.get(thread := threading.get_ident())
     outer = outer if outer is not None and outer.is_running() else None
-    started = Generation(config, prompt, outer, _generate_frame() or sys._getframe(3))  # or a model's own loop
+    started = Generation(config, prompt, outer, _frame_of(_GENERATE) or sys._getframe(3))  # or a model's own loop
     follower.generation = follower.generations[thread] = processors.generation = started
     processors.first_length = length
     weakref.finalize(processors, _end, follower, thread, started)
     return started
 
 
-def _generate_frame() -> FrameType | None:
+def _frame_of(code: object) -> FrameType | None:
     frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not _GENERATE:
+    while frame is not None and frame.f_code is not code:
         frame = frame.f_back
     return frame
 

@@ -78,9 +78,9 @@ class Follower:
         begun = self.latest = self.passes[thread] = _counted_by_the_cache(cache, running)
         outer = [(x, x.given[thread]) for x in self.callers if thread in x.given]
         self._read_inputs(model, begun, outer)
-        if running is not None and running.is_guiding:
-            begun.guided = running.prompt, running.end
         if isinstance(begun.first, Tensor) and not (begun.first.is_cpu or self.recorders):
+            if running is not None and running.is_aside:
+                running.adopt(begun)
             return  # an edit needs no more, and to read the count would be to wait for the card
 
         length = int(begun.first)
@@ -88,7 +88,8 @@ class Follower:
             raise ValueError("gradient checkpointing keeps a filled cache from the layers, so positions would be wrong")
         cached = self.caches.get(cache) if length else None
         if cached is None:
-            cached = FollowedCache(length, [given for x, given in outer if not x.is_adapter][-1], begun.width)
+            outermost, arguments = [(x, y) for x, y in outer if not x.is_adapter][-1]
+            cached = FollowedCache(length, {} if "decoder_input_ids" in outermost.names else arguments, begun.width)
             wanted = given.get("use_cache")
             cached.is_coming = cache is None and (
                 getattr(model.config, "use_cache", False) if wanted is None else wanted
