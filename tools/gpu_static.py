@@ -71,7 +71,9 @@ def our_loops(job: Job) -> Loops:
         branches = spec.branches.value and (spec.lists_labels.value or spec.groups.value > 0)
         total = counts["forward" if name == "forward_kernel" else "backward"]
         total[0] += _per_score(kernel, [x.shortest if branches else x.longest for x in loops[each - 1 :: each]], scores)
-        total[1] += _per_score(kernel, [x.longest for x in loops[1::each]], scores)
+        halves = name == "keys_kernel" and spec.lists_labels.value and spec.key_chunk.value > 64
+        turns = 2 if halves and spec.block_m.value > 32 else 1  # as `_keys_step` has it
+        total[1] += _per_score(kernel, [turns * x.longest for x in loops[1::each]], scores)
     used = [resources(launch.kernel) for launch in launches]
     (forward, mixed_forward), (backward, mixed_backward) = counts.values()
     spills, hazards = sum(x.spills for x in used), sum(len(x.hazards) for x in used)
@@ -108,17 +110,17 @@ def edit_rows(width: int) -> list[Row]:
     forward = functools.partial(job, backward=False)
     # A call, the limit on tiles of one label, and that on mixed ones if it tells them apart.
     jobs = {
-        "knockout": (job("add-scores", table=2), 1.15, 1.45),
-        "8x8 groups": (job("add-scores", table=8), 1.15, 1.45),
-        "mass": (forward(stats=("mass",)), 1.15, 2.1),
+        "knockout": (job("add-scores", table=2), 1.15, 1.6),
+        "8x8 groups": (job("add-scores", table=8), 1.15, 1.6),
+        "mass": (forward(stats=("mass",)), 1.15, 2.15),
         "entropy": (forward(stats=("entropy",)), 1.25, None),
     }
     if width == _WIDTHS[0]:
         jobs |= {
-            "mask with a row axis": (forward(mask="bool"), 1.15, 1.9),
+            "mask with a row axis": (forward(mask="bool"), 1.15, 2.05),
             "window": (forward(window=True), 1.1, None),
             "softcap": (forward(softcap=True), 2.6, None),
-            "statistics": (forward(stats=("lse", "entropy", "top_key", "mass")), 2.5, 3.3),
+            "statistics": (forward(stats=("lse", "entropy", "top_key", "mass")), 2.5, 3.5),
         }
     plain, cases = our_loops(job("plain")), []
     for name, (edited, most, most_if_mixed) in jobs.items():

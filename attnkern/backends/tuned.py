@@ -19,6 +19,7 @@ from attnkern._core.call import Call
 from attnkern._core.version import VERSION
 
 FORMAT = 1
+_SAME_CLASSES = ("0.1.0",)  # earlier versions of attnkern, whose files serve until this one has its own
 _SIDES, _WARPS, _STAGES = (16, 32, 64, 128, 256), (1, 2, 4, 8, 16), range(1, 9)
 _TILE_CHOICES = (_SIDES, _SIDES, _SIDES, _WARPS, _STAGES, (False, True), (1, 2))  # for each field of `Tiles`
 
@@ -66,15 +67,16 @@ def path(about: dict[str, str]) -> Path:
 @functools.cache
 def load(device: torch.device) -> Tuned:
     """Empty without a usable file. `attnkern tune` changes the result in place."""
-    about = machine(device)
-    try:
-        if about is not None:
+    own = machine(device)
+    for about in [] if own is None else [own, *(own | {"attnkern": version} for version in _SAME_CLASSES)]:
+        try:
             return _parse(json.loads(path(about).read_bytes()), about)
-    except (FileNotFoundError, NotADirectoryError, RuntimeError):  # the last: a user with no home
-        pass
-    except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
-        reason = f"{type(error).__name__}: {error}"
-        warnings.warn(f"attnkern ignores {about and path(about)} ({reason}); run `attnkern tune` again", stacklevel=2)
+        except (FileNotFoundError, NotADirectoryError, RuntimeError):  # the last: a user with no home
+            pass
+        except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+            reason = f"{type(error).__name__}: {error}"
+            warnings.warn(f"attnkern ignores {path(about)} ({reason}); run `attnkern tune` again", stacklevel=2)
+            break
     return Tuned({}, {})
 
 

@@ -115,6 +115,19 @@ def test_auto_takes_cuda_where_it_won(used, monkeypatch):
     host.forget_backends()
 
 
+def test_a_file_of_version_0_1_0_still_serves(used):
+    key = (
+        "forward: Work(arithmetic='half', width=16, aligned=True, fixed_rows=True, length='short', terms=(), "
+        "causal=False, padded=True, dropout=False, compose='', kinds=('plain',), top=False, moves='', grouped=False, "
+        "packed=False, extras=())"
+    )
+    about, cuda = CARD | {"attnkern": "0.1.0"}, {"float16, width 16, group 1, compose": [[8, 1, 32]]}
+    tuned.path(about).parent.mkdir()
+    stored = {"format": 1, "machine": about, "tiles": {key: [64, 16, 64, 4, 2, True, 1]}, "cuda": cuda}
+    tuned.path(about).write_text(json.dumps(stored))
+    assert forward_tiles(used) == 16
+
+
 def test_a_size_is_a_win_only_if_every_smaller_one_is():
     sizes = [Size(8, rows, keys) for rows in (1, 4) for keys in (32, 128)]
     assert tuning.winning_boxes(dict(zip(sizes, [True, True, True, False], strict=True))) == sizes[1:3]

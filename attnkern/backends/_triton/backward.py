@@ -31,13 +31,13 @@ from attnkern.backends._triton.block_info import (
     TileLists,
     assign,
     extent,
+    find_tile,
     key_block,
     keys_in_groups,
     keys_of,
     only_if,
     open_rows,
     query_range,
-    row_block,
     step,
     with_list,
 )
@@ -277,7 +277,8 @@ def keys_kernel(
     """The gradients of the keys and the values, on tiles of keys by queries. Under a derangement, only one of them."""
     key_chunks: tl.constexpr = 0 if d_key is None else (spec.head_dim + spec.key_chunk - 1) // spec.key_chunk
     value_chunks: tl.constexpr = 0 if d_value is None else (spec.value_dim + spec.value_chunk - 1) // spec.value_chunk
-    program, chunk = peel(tl.program_id(0), max(key_chunks, value_chunks))
+    chunks: tl.constexpr = max(key_chunks, value_chunks)
+    program, chunk = peel(tl.program_id(0), chunks)
     program, key_head = peel(program, x.heads // x.group)
     batch, key_tile = peel(program, tl.cdiv(x.seqlen_k, spec.block_n))
     first_key = key_tile * spec.block_n
@@ -289,6 +290,7 @@ def keys_kernel(
     scattered: tl.constexpr = spec.moves != "" and d_value is not None  # the keys whose weights land on `own`
     first_row = x.first_row if spec.moves == "strided" else 0  # only those have bands; a constant keeps tiles aligned
     side: tl.constexpr = spec.block_m
+    halves: tl.constexpr = spec.lists_labels and spec.key_chunk > 64
     # Weights that come straight from a load are not pipelined, for the reason given in `_map_pass`.
     stages: tl.constexpr = None if d_key is not None or spec.softmax else 1
 
@@ -303,14 +305,17 @@ def keys_kernel(
         value = hold(at.value, targets, spec.value_dim, spec.value_chunk)
         for interior in tl.static_range(spec.loops):
             for offset in tl.range(
-                0, extent(tiles, interior, spec), step(side, interior, spec.loops), num_stages=stages
+                0, extent(tiles, interior, spec), _keys_step(side, interior, spec.loops, halves), num_stages=stages
             ):
-                listed = row_block(keys, first_key, tiles, offset, interior, spec)
-                rows, tile_keys, tile_targets = listed.rows, keys, targets
+                start, label, _ = find_tile(tiles, offset, side, interior, spec)
+                if interior and _keys_step(side, interior, spec.loops, halves) < side:
+                    start += (side - 1) & offset
+                rows = start + tl.arange(0, _keys_step(side, interior, spec.loops, halves))[None, :]
+                tile_keys, tile_targets = keys, targets
                 if spec.moves == "strided":
                     tile_keys, tile_targets = _pair_up(at, flow, rows, own, scattered, spec)
                 stats = load_stats(flow.stats, rows, interior)
-                block = Block(rows, tile_keys, None if scattered else first_key, listed.label, 0)
+                block = Block(rows, tile_keys, None if scattered else first_key, label, 0)
                 tile = recompute(at, key, stats, flow.chosen, block, interior, spec)
                 if d_value is not None:
                     kept = dropout(at, tile.weights, rows, tile_targets, spec)
@@ -328,12 +333,22 @@ def keys_kernel(
                         interior, spec.precision, spec.merges,
                     )  # fmt: skip
 
+    if halves:  # the same place, worked out anew so that it holds no registers through the loops
+        program, key_head = peel((tl.program_id(0) + tl.minimum(x.seqlen_k, 0)) // chunks, x.heads // x.group)
+        batch, key_tile = peel(program, tl.cdiv(x.seqlen_k, spec.block_n))
+        own = key_tile * spec.block_n + tl.arange(0, spec.block_n)[:, None]
     if d_key is not None:
         into = locate(d_key, batch, key_head, tl.where(chunk < key_chunks, x.seqlen_k, 0))
         store(into, own, key_columns[None, :], spec.head_dim, key_total * x.scale)
     if d_value is not None:
         into = locate(d_value, batch, key_head, tl.where(chunk < value_chunks, x.seqlen_k, 0))
         store(into, own, value_columns[None, :], spec.value_dim, value_total * x.dropout_gain)
+
+
+@triton.constexpr_function
+def _keys_step(side: int, interior: int, loops: int, halves: bool) -> int:
+    """Wide heads leave no registers for a whole tile of a table, so with `halves` mixed tiles take an edge's step."""
+    return side // 2 if loops > 1 and side > 32 and (not interior or (halves and interior == 1)) else side
 
 
 @triton.jit

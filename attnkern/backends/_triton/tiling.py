@@ -186,6 +186,8 @@ def _registers(kernel: str, capability: int, work: Work, shape: _Shape) -> float
         per_score += work.kinds != ("plain",) and not work.moves
         per_score += 1.5 * (len(work.terms) > 1) + 3 * (sum(reach == "unaligned" for reach, _ in work.terms) > 1)
     extras = _PER_SCORE_OF_EXTRA | (_PER_SCORE_FORWARD if kernel == "forward" else {})
+    if kernel == "keys" and long and not in_registers and work.compose == "add-scores":
+        extras["table"] = 0  # `keys_kernel` halves the step of the tiles that load it
     per_score += sum(extras.get(name, 0) for name in work.extras) * (1.5 if kernel == "keys" else 1)
     registers += (24 if in_registers else 16) * ("mass" in work.extras)
     per_score += work.top and kernel == "queries" and not long

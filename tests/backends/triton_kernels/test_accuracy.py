@@ -39,6 +39,13 @@ def test_the_tiles_of_long_sentences(mode, causal, rows, keys, dtype, device):
     check(Case(mode, batch=1, heads=1, rows=rows, keys=keys, causal=causal, dtype=dtype), "triton", device)
 
 
+def test_mixed_tiles_of_a_wide_table_take_two_steps_backward(device):
+    case = Case(
+        "add-scores", 1, 1, rows=130, keys=128, width=128, table=(3, 3), dtype=HALVES[0], needs=("key", "value")
+    )
+    check(case, "triton", device)
+
+
 @pytest.mark.parametrize(
     ("mode", "width", "value_width", "dtype"),
     [
