@@ -15,6 +15,12 @@ _DEPTH = 1e4  # of the shallowest mask
 _CHUNK = 2**22  # entries that are worked on at once
 
 
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """Asked outside the trace, in which torch 2.11 answers yes under torch.compile too."""
+    return torch.compiler.is_exporting()
+
+
 def with_default_threshold(
     mask: Tensor | None, bias: Tensor | None, seqlen_q: int, seqlen_k: int
 ) -> tuple[Tensor | None, Tensor | None, float]:
@@ -22,7 +28,9 @@ def with_default_threshold(
     term = mask if bias is None else bias
     if term is None or not term.is_floating_point():
         return mask, bias, MASK_THRESHOLD
-    if torch.compiler.is_exporting():  # one program serves every length, so it compares them when it runs
+    if (
+        torch.compiler.is_compiling() and is_exporting()
+    ):  # one program serves every length, so it compares them when it runs
         is_short = torch.scalar_tensor(torch.sym_max(seqlen_q, seqlen_k), device=term.device) <= LONGEST_SHORT
         mask, bias = (
             x.masked_fill(is_short & (x <= MASK_THRESHOLD), -torch.inf)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from attnkern._core.interventions import Compose, Counterfactual
+from attnkern._core.masks import is_exporting
 from attnkern._models import checkpoints
 from attnkern._models.combining import Edits, LinedUp, check_together
 from attnkern._models.edits import Resolved
@@ -92,7 +93,7 @@ class ModuleBlocks:
         """What is asked of this call, if anything is, and the query to go on with."""
         if torch.compiler.is_compiling():
             _note_compiling()
-            if (torch.is_grad_enabled() or training or _is_in_checkpoint()) and not _is_exporting():
+            if (torch.is_grad_enabled() or training or _is_in_checkpoint()) and not is_exporting():
                 query = query + _zero_unless_misplayed()  # a training graph drops what no output depends on
             return self.asked, query
         self.count_call()
@@ -316,12 +317,6 @@ def _note_compiling() -> bool:
 @torch.compiler.assume_constant_result
 def _is_in_checkpoint() -> bool:
     return checkpoints.is_in_function()
-
-
-@torch.compiler.assume_constant_result
-def _is_exporting() -> bool:
-    """Asked outside the trace, in which torch 2.11 answers yes under torch.compile too."""
-    return torch.compiler.is_exporting()
 
 
 @torch.library.custom_op("attnkern::zero_unless_misplayed", mutates_args=())
