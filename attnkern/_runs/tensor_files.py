@@ -21,7 +21,7 @@ def with_checksum(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) ->
 
 
 def matches_checksum(file: Any) -> bool | None:
-    """For an open safetensors file. None if it has no checksum, as in attnkern 0.1.0."""
+    """For an open safetensors file. None if it has no checksum, as in the first release."""
     metadata = dict(file.metadata() or {})
     stored = metadata.pop(_KEY, None)
     return None if stored is None else stored == _tensors_checksum(file.get_tensor, file.keys(), metadata)

@@ -57,7 +57,7 @@ def _read(stored: StoredVocabulary) -> dict[str, dict[int, str]]:
         if path.exists():
             content = json.loads(path.read_bytes())
             found = content["source"], content["target"]
-        else:  # a store of attnkern 0.1.0
+        else:  # a store of the first release
             from transformers import AutoTokenizer
 
             found = vocabularies(AutoTokenizer.from_pretrained(stored.tokenizer, local_files_only=True))

@@ -1,6 +1,6 @@
 """What a reader of a sweep's scores must know of the maps and the students behind them.
 
-The summaries of attnkern 0.1.0 lack these fields.
+The summaries of the first release lack these fields.
 """
 
 from attnkern._runs.runs import Json

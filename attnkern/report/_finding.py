@@ -51,7 +51,7 @@ def _verdict(words: Json, kind: str, labels: list[str]) -> str:
     """It says "most" only where the 95% interval lies on one side of half."""
     verdicts: dict[str, str] = {}
     for label in labels:
-        low, high = words.get("intervals", {}).get(kind, {}).get(label) or (0, 100)  # 0.1.0 stored no intervals
+        low, high = words.get("intervals", {}).get(kind, {}).get(label) or (0, 100)  # an older run has none
         if low > 50:
             form = "{} does not explain most {}"
         elif high < 50:

@@ -43,7 +43,7 @@ class Student:
         targets = record["target_ids"] or range(model.config.decoder_vocab_size)
         self._speller = target_tokenizer(tokenizer)
         if targets[model.config.pad_token_id] != self._speller.pad_token_id:
-            self._speller = tokenizer  # attnkern 0.1.0 gave the target the source's special tokens
+            self._speller = tokenizer  # the first release gave the target the source's special tokens
         self._source, self._target = StudentVocabulary(sources, tokenizer), StudentVocabulary(targets, self._speller)
 
     def translate(self, sentences: Sequence[str], maps: Sequence[Tensor] | None = None, *, beams: int = 1) -> list[str]:

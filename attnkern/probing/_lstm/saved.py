@@ -17,7 +17,7 @@ from attnkern.probing._lstm.moses import SPECIAL, Vocabulary
 
 CONFIG = "lstm.json"
 WEIGHTS = "model.safetensors"
-CURLY = "curly_apostrophes"  # whether those are tokenised as straight ones are. In attnkern 0.1.0 they were not.
+CURLY = "curly_apostrophes"  # whether those are tokenised as straight ones are. In the first release they were not.
 COMMAND = "train --arch lstm"
 _FORMAT = 1
 _AGAIN = "Copy it afresh, or train it again with `overwrite`."

@@ -63,7 +63,7 @@ function show(wanted) {
     (radios.find((radio) => radio.value === wanted.kind) ?? radios.find((radio) => radio.defaultChecked)).checked = true;
   }
   found = {
-    source: covered(asPieces(sentence.source_tokens ?? []), query()), // attnkern 0.1.0 stored none
+    source: covered(asPieces(sentence.source_tokens ?? []), query()), // the first release stored none
     target: narrowed ? occurrences(sentence, narrowed.fields)[0].item : covered(sentence.pieces, query()),
   };
   showSentence();
