@@ -10,7 +10,7 @@ from pathlib import Path
 # What each row compares: our mode, the peer's mode, the peer, and the passes.
 COMPARISONS = {
     "`multiply` against plain SDPA": ("multiply", "plain", "sdpa", "forward"),
-    "the same, with backward": ("multiply", "plain", "sdpa", "forward+backward"),
+    "`multiply` against plain SDPA, with backward": ("multiply", "plain", "sdpa", "forward+backward"),
     "`add` against SDPA with a bias": ("add", "add", "sdpa_bias", "forward"),
     "`multiply` against eager": ("multiply", "multiply", "eager", "forward"),
     "`multiply` against eager, with backward": ("multiply", "multiply", "eager", "forward+backward"),
@@ -89,7 +89,10 @@ def rewrite(page: Path, folder: Path) -> None:
     """Replace the table that follows each `<!-- table: NAME -->` with the one from the CPU results in `folder`."""
     headline, every = Results(folder / "headline-cpu.csv"), Results(folder / "attention-cpu.csv")
     tables = {
-        "headline": comparisons(headline, headline.work, headline.threads),
+        # The plain forward pass at these lengths stands in the table of the strongest peers.
+        "headline": re.sub(
+            r"(?m)^\| `multiply` against plain SDPA \|.*\n", "", comparisons(headline, headline.work, headline.threads)
+        ),
         "others": comparisons(every, [work for work in every.work if work not in headline.work], every.threads[-1:]),
         "extremes": extremes(every, every.threads[-1]),
     }
