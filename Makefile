@@ -11,14 +11,35 @@ else
 TORCH ?= torch>=2.11
 endif
 NATIVE := setup.py attnkern/_core/kinds.py $(wildcard csrc/*.* csrc/*/*.*)
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+CORE_TESTS := tests/test_functional.py tests/nn tests/blocks tests/backends/triton_kernels/test_launches.py \
+	$(patsubst %,tests/backends/test_%.py,meaning eager plans operators edits_in_torch) \
+	$(patsubst %,tests/hf/test_%.py,patch intervene masks drop_in) tests/probing/test_engine.py tests/probing/test_causal.py \
+	tests/attribution/test_attribute.py tests/student/test_marian.py
 
-.PHONY: demo test lint docs bench gpu-compile gpu-static gpu-check check-installs check-arm clean
+.PHONY: demo test test-heavy test-oldest test-all lint docs bench gpu-compile gpu-static gpu-check check-installs check-arm clean
 
 demo: .venv/installed
 	$(BIN)/attnkern probe
 
 test: .venv/dev
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(PYTEST) -m 'not heavy' $(ARGS)
+
+# Those that need a compiler, a browser, LaTeX, a pretrained model or other processes. tests/conftest.py picks them.
+test-heavy: .venv/dev
+	$(PYTEST) -m heavy $(ARGS)
+
+# The Triton kernels' compilation and the core of the tests, on the oldest libraries that are supported.
+# The newer huggingface_hub underneath declares a pytest plugin that the older one lacks.
+test-oldest: OLDEST = PYTHONPATH="$(CURDIR)/.venv/oldest:$(CURDIR)/.venv/oldest-torch"
+test-oldest: .venv/oldest/installed .venv/oldest-torch/installed
+	$(OLDEST) $(BIN)/python -c 'import torch, transformers, triton; assert [x.__version__.split("+")[0] for x in (torch, triton, transformers)] == ["2.11.0", "3.6.0", "5.17.0"]'
+	$(OLDEST) $(BIN)/python -m tools.gpu_compile --match sm_90
+	$(OLDEST) $(BIN)/python -m tools.gpu_static --untimed --out build/gpu-static
+	$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist.plugin -m 'not slow' $(CORE_TESTS) $(ARGS)
+
+test-all: test test-oldest test-heavy
+	$(BIN)/python -m tools.gpu_compile --sample
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -87,4 +108,8 @@ clean:
 # To put in front of the others, with PYTHONPATH.
 .venv/oldest/installed: .venv/dev
 	$(INSTALL) --upgrade --no-warn-conflicts --target $(@D) triton==3.6.0 transformers==5.17.0
+	touch $@
+
+.venv/oldest-torch/installed: .venv/dev
+	$(INSTALL) --upgrade --no-warn-conflicts --target $(@D) torch==2.11.0
 	touch $@

@@ -1,5 +1,6 @@
 import importlib
 import os
+import re
 
 import pytest
 import torch
@@ -14,7 +15,15 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+# Beside the tests that are slow or download a model, these need a compiler, a browser or LaTeX, or trace with Dynamo.
+HEAVY = re.compile(r"cuda_kernel/|stand_in/|tests/tools/|browser|latex|clang|sanitize|compil|hazards|packaging|_ranks_")
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
 def pytest_collection_modifyitems(items):
+    for item in items:
+        if HEAVY.search(item.nodeid) or item.get_closest_marker("slow") or item.get_closest_marker("pretrained"):
+            item.add_marker(pytest.mark.heavy)
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -17,15 +17,20 @@ env:
   PIP_FIND_LINKS: ${{ vars.TORCH_WHEELS }}
 
 jobs:
-  tests:
+  # The parts of .ci/run, side by side.
+  checks:
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 40
+    strategy:
+      fail-fast: false
+      matrix:
+        part: [lint demo docs, test, test-heavy, test-oldest, gpu-compile ARGS=--sample]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: .ci/run
+      - run: .ci/run ${{ matrix.part }}
 
   installs:
     runs-on: ubuntu-latest
