@@ -92,25 +92,35 @@ class ReadGradients(NamedTuple):
     key_weights: Tensor | None  # [B, H, 1, S], zero at first
 
 
-def check_names(stats: object) -> tuple[str, ...]:
+def check_names(stats: object, known: Sequence[str] = NAMES) -> tuple[str, ...]:
     if not isinstance(stats, Sequence | set | frozenset):
         raise TypeError(f"stats must be a list of names, such as ['entropy'], not {stats!r}")
     names = (stats,) if isinstance(stats, str) else tuple(stats)
     if not names:
-        raise ValueError(f"stats is empty; choose from {', '.join(NAMES)}")
+        raise ValueError(f"stats is empty; choose from {', '.join(known)}")
     for name in names:
-        check_name("statistic", name, NAMES)
+        check_name("statistic", name, known)
     return names
 
 
 # The statistics that read each keyword. All but the last are needed by them.
-_READERS = {
+READERS = {
     "groups": ("mass", "pooled"),
     "at": ("weight_at",),
     "top_k": ("top_keys", "top_weights"),
     "query_groups": ("pooled",),
     "key_weights": ("top_keys", "top_weights", "mass", "pooled"),
 }
+
+
+def check_keywords(names: Sequence[str], values: Sequence[object], readers: dict[str, Any] = READERS) -> None:
+    """`values` are those of the keywords, in the order of `readers`."""
+    for (keyword, stats), given in zip(readers.items(), values, strict=True):
+        asked = [name for name in stats if name in names]
+        if asked and given is None and keyword != "key_weights":
+            raise ValueError(f"{asked[0]!r} needs {keyword}=")
+        if given is not None and not asked:
+            raise ValueError(f"{keyword}= needs {' or '.join(repr(name) for name in stats)} in stats")
 
 
 def check_read(
@@ -124,12 +134,7 @@ def check_read(
     num_query_groups: int | None = None,
     key_weights: Tensor | None = None,
 ) -> Read:
-    for (keyword, readers), given in zip(_READERS.items(), (groups, at, top_k, query_groups, key_weights), strict=True):
-        asked = [name for name in readers if name in names]
-        if asked and given is None and keyword != "key_weights":
-            raise ValueError(f"{asked[0]!r} needs {keyword}=")
-        if given is not None and not asked:
-            raise ValueError(f"{keyword}= needs {' or '.join(repr(name) for name in readers)} in stats")
+    check_keywords(names, (groups, at, top_k, query_groups, key_weights))
     batch, _, seqlen_q, _ = call.query.shape
     seqlen_k, device = call.key.shape[2], call.query.device
     groups, columns = _check_groups("groups", groups, num_groups, "S", seqlen_k, call.query)

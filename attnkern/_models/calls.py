@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from attnkern._core import labels
 from attnkern._core.interventions import Heads, Positions, check_name, freeze_heads, head_flags
 from attnkern._core.selection import as_index
-from attnkern._core.stats import MOST_TOP_KEYS, NAMES
+from attnkern._core.stats import MOST_TOP_KEYS, NAMES, READERS, check_keywords, check_names
 from attnkern._models import blocks
 from attnkern._models.edits import Edit, Resolved, as_edits
 from attnkern._models.log import AttentionLog
@@ -20,14 +19,7 @@ from attnkern._models.sites import Layers, Model, SiteOfModel
 Interventions = str | Edit | Sequence[str | Edit]
 
 RECORDED = (*NAMES, "weights", "output", "value", "contribution")
-# What reads each keyword of `record`. All but the last are needed by what reads them.
-_READERS = {
-    "groups": ("mass", "pooled", "contribution"),
-    "at": ("weight_at",),
-    "top_k": ("top_keys", "top_weights"),
-    "query_groups": ("pooled",),
-    "key_weights": ("top_keys", "top_weights", "mass", "pooled"),
-}
+_READERS = {**READERS, "groups": (*READERS["groups"], "contribution")}
 
 
 class _LeftOut(str):
@@ -137,8 +129,8 @@ def record(
     activations do, so not inside a reentrant checkpoint. A checkpoint's rerun is not recorded. Under `torch.compile`,
     recording breaks the graph.
     """
-    given = {"groups": groups, "at": at, "top_k": top_k, "query_groups": query_groups, "key_weights": key_weights}
-    names, rows = _checked_names(stats, given), slice(None) if rows is None else rows
+    names, rows = tuple(dict.fromkeys(check_names(stats, RECORDED))), slice(None) if rows is None else rows
+    check_keywords(names, (groups, at, top_k, query_groups, key_weights), _READERS)
     if not isinstance(rows, slice):
         raise TypeError(f"rows must be a slice, such as slice(-1, None) for the last query, not {rows!r}")
     labels.check_flags("rows", rows, "T")
@@ -192,23 +184,6 @@ def _narrow_projection(target: SiteOfModel, module: nn.Module) -> Tensor:
     """`[H, Dv, Dv]`, which gives each value the length that the output projection does: the R of its QR factors."""
     weight = target.projection(module).detach()
     return torch.linalg.qr(weight.mT.to(torch.promote_types(weight.dtype, torch.float32)), mode="r").R.mT
-
-
-def _checked_names(stats: object, given: dict[str, Any]) -> tuple[str, ...]:
-    if not isinstance(stats, Sequence | set | frozenset):
-        raise TypeError(f"stats must be a list of names, such as ['entropy'], not {stats!r}")
-    names = (stats,) if isinstance(stats, str) else tuple(stats)
-    if not names:
-        raise ValueError(f"stats is empty; choose from {', '.join(RECORDED)}")
-    for name in names:
-        check_name("statistic", name, RECORDED)
-    for keyword, readers in _READERS.items():
-        asked = [name for name in readers if name in names]
-        if asked and given[keyword] is None and keyword != "key_weights":
-            raise ValueError(f"{asked[0]!r} needs {keyword}=")
-        if given[keyword] is not None and not asked:
-            raise ValueError(f"{keyword}= needs {' or '.join(map(repr, readers))} in stats")
-    return tuple(dict.fromkeys(names))
 
 
 def _checked_groups(name: str, groups: Positions, axis: str) -> tuple[Positions, int | None]:
