@@ -8,17 +8,12 @@ import torch
 from torch import Tensor
 
 from attnkern._core.call import MASK_THRESHOLD
+from attnkern._core.tracing import is_exporting
 
 LONGEST_SHORT = 8192  # a power of two, so that all calls with one signature lie on one side of it
 LONG_THRESHOLD = -1e8
 _DEPTH = 1e4  # of the shallowest mask
 _CHUNK = 2**22  # entries that are worked on at once
-
-
-@torch.compiler.assume_constant_result
-def is_exporting() -> bool:
-    """Asked outside the trace, in which torch 2.11 answers yes under torch.compile too."""
-    return torch.compiler.is_exporting()
 
 
 def with_default_threshold(

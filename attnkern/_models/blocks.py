@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from attnkern._core.interventions import Compose, Counterfactual
-from attnkern._core.masks import is_exporting
+from attnkern._core.tracing import is_exporting
 from attnkern._models import checkpoints
 from attnkern._models.combining import Edits, LinedUp, check_together
 from attnkern._models.edits import Resolved

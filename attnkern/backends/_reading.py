@@ -11,9 +11,10 @@ from torch import Tensor
 
 from attnkern._core.call import DIFFERENTIABLE, TENSORS, Call, Gradients
 from attnkern._core.stats import Read, ReadGradients, Readings
+from attnkern._core.tracing import runs_while_tracing
 from attnkern.backends import _buffers, _operators, _vmap
 from attnkern.backends.plan import plan_for
-from attnkern.backends.select import load, runs_while_tracing
+from attnkern.backends.select import load
 
 _READ = _operators.schema(Read).replace("int ", "SymInt ")  # the number of groups may depend on the data
 _ARGUMENTS = f"{_operators.schema(Call)}, {_READ}, str backend"

@@ -9,10 +9,11 @@ from torch._functorch.utils import unwrap_dead_wrappers
 
 from attnkern._core.call import Call, Partial
 from attnkern._core.stats import AttentionStats, Read
+from attnkern._core.tracing import runs_while_tracing
 from attnkern._core.tuples import replaced
 from attnkern.backends import _operators, _partial, reference
 from attnkern.backends._eager import Eager, EagerRead, are_plain, is_traced
-from attnkern.backends.select import runs_while_tracing, select
+from attnkern.backends.select import select
 
 
 def run(call: Call, backend: str) -> tuple[Sequence[Tensor], Eager | None]:

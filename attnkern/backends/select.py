@@ -3,33 +3,26 @@
 import functools
 import importlib
 import warnings
-from collections.abc import Callable
-from typing import TypeVar, cast
+from typing import cast
 
 import torch
 
 from attnkern._core.call import Call
+from attnkern._core.tracing import runs_while_tracing
 from attnkern.backends import tuned
 from attnkern.backends._protocol import Fused
 
 _GPU_WIDTH = 1024
 _NOT_BUILT = (
     "its kernels were not built when attnkern was installed, which takes a C++ compiler. The reference gives the same "
-    "results, but slower and in more memory. Install GCC or Clang, then reinstall attnkern with pip's --no-cache-dir"
+    "results, but slower and in more memory. Install GCC or Clang, then reinstall attnkern with pip's --no-cache-dir. "
+    "If Python was started in attnkern's source folder, it has imported that unbuilt source instead: start it elsewhere"
 )
 _warned: set[str] = set()
-
-Function = TypeVar("Function", bound=Callable[..., object])
 
 
 class Miscompiled(RuntimeError):
     """A kernel is wrong on this card, however it is compiled."""
-
-
-def runs_while_tracing(function: Function) -> Function:
-    """`torch.compiler.assume_constant_result`, which itself would import torch._dynamo, and with that triton."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 @functools.cache
