@@ -24,7 +24,7 @@ _PER_SCORE_OF_EXTRA = {
     "key_mask": 0.5, "softcap": 0.5, "table": 0.5, "entropy": 0.5, "top_weight": 0.25, "weight_at": 0.25, "mass": 1.0,
     "many_groups": 4.0,
 }  # fmt: skip
-_PER_SCORE_FORWARD = {"entropy": 0.3, "top_weight": 0.3, "weight_at": 0.3, "mass": 0.4}
+_PER_SCORE_HOPPER_FORWARD = {"entropy": 0.3, "top_weight": 0.3, "weight_at": 0.3, "mass": 0.4}
 
 
 class Work(NamedTuple):
@@ -177,6 +177,10 @@ def _registers(kernel: str, capability: int, work: Work, shape: _Shape) -> float
     registers += 0 if work.fixed_rows else shape.chunk / 8
 
     strided = sum(reach == "strided" for reach, _ in work.terms)
+    unaligned = sum(reach == "unaligned" for reach, _ in work.terms)
+    if capability != 90:  # tiles that the compiler finds too large there
+        registers += 16 * (shape.own == 128 and unaligned > 1)
+        registers += 24 * (not shape.apart and bool(work.terms or work.top))
     per_score = _PER_SCORE[kernel] + sum(max(size, 2) / 4 for _, size in work.terms) + 4 * strided
     long = work.length == "long"  # then the edges, whose tests take registers, have smaller steps
     if kernel == "keys" and long and not in_registers and not work.compose.endswith("weights"):
@@ -184,8 +188,8 @@ def _registers(kernel: str, capability: int, work: Work, shape: _Shape) -> float
     per_score += work.dropout + (work.moves != "")
     if kernel == "keys":  # which loads a kind's statistics for each of its columns
         per_score += work.kinds != ("plain",) and not work.moves
-        per_score += 1.5 * (len(work.terms) > 1) + 3 * (sum(reach == "unaligned" for reach, _ in work.terms) > 1)
-    extras = _PER_SCORE_OF_EXTRA | (_PER_SCORE_FORWARD if kernel == "forward" else {})
+        per_score += 1.5 * (len(work.terms) > 1) + 3 * (unaligned > 1)
+    extras = _PER_SCORE_OF_EXTRA | (_PER_SCORE_HOPPER_FORWARD if kernel == "forward" and capability == 90 else {})
     if kernel == "keys" and long and not in_registers and work.compose == "add-scores":
         extras["table"] = 0  # `keys_kernel` halves the step of the tiles that load it
     per_score += sum(extras.get(name, 0) for name in work.extras) * (1.5 if kernel == "keys" else 1)
