@@ -180,6 +180,28 @@ class Counts(NamedTuple):
 
 
 @triton.jit
+def _differentiate_block(
+    at: Head,
+    flow: Flow,
+    query: tl.tensor,
+    grad: tl.tensor,
+    stats: Stats,
+    rows: tl.tensor,
+    block: Block,
+    delta: tl.tensor,
+    pooled: tl.tensor,
+    interior: tl.constexpr,
+    spec: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """What `differentiate` gives for one block of keys, in a kernel that holds its rows of queries."""
+    tile = recompute(at, query, stats, flow.chosen, block, interior, spec)
+    targets = move(at, flow.table, flow.chosen, rows, block.keys, spec)
+    d_weights = weights_gradient(at, flow, tile, stats, grad, block, targets, interior, spec)
+    others = flow.chosen & (block.keys != stats.key)
+    return differentiate(at, tile, d_weights, delta, pooled, others, spec)
+
+
+@triton.jit
 def _sums_by_tile(
     at: Head,
     flow: Flow,
@@ -259,11 +281,9 @@ def queries_kernel(
         for interior in tl.static_range(spec.loops):
             for offset in range(0, extent(tiles, interior, spec), step(spec.block_n, interior, spec.loops)):
                 block = key_block(rows, tiles, offset, step(spec.block_n, interior, spec.loops), interior, spec)
-                tile = recompute(at, query, stats, flow.chosen, block, interior, spec)
-                targets = move(at, flow.table, flow.chosen, rows, block.keys, spec)
-                d_weights = weights_gradient(at, flow, tile, stats, grad, block, targets, interior, spec)
-                others = flow.chosen & (block.keys != stats.key)
-                d_products, _, _ = differentiate(at, tile, d_weights, delta, pooled, others, spec)
+                d_products, _, _ = _differentiate_block(
+                    at, flow, query, grad, stats, rows, block, delta, pooled, interior, spec
+                )
                 total = mix(
                     total, d_products, at.key, block.keys, columns, spec.head_dim, interior, spec.precision, spec.merges
                 )
@@ -453,11 +473,7 @@ def table_kernel(
     for interior in tl.static_range(spec.loops):
         for offset in range(0, extent(tiles, interior, spec), step(spec.block_n, interior, spec.loops)):
             block = key_block(rows, tiles, offset, step(spec.block_n, interior, spec.loops), interior, spec)
-            tile = recompute(at, query, stats, flow.chosen, block, interior, spec)
-            targets = move(at, flow.table, flow.chosen, rows, block.keys, spec)
-            d_weights = weights_gradient(at, flow, tile, stats, grad, block, targets, interior, spec)
-            others = flow.chosen & (block.keys != stats.key)
-            _, _, d_map = differentiate(at, tile, d_weights, delta, pooled, others, spec)
+            _, _, d_map = _differentiate_block(at, flow, query, grad, stats, rows, block, delta, pooled, interior, spec)
             labels = table_labels(at, tl.trans(block.keys), False, interior)
             total += sum_by_group(at, d_map, labels, first_group + columns, False, spec)
     store(locate(by_row, batch, head, x.end_row - x.first_row), rows - x.first_row, columns, chunk, total)
